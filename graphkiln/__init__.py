@@ -1,0 +1,50 @@
+"""Compile ONNX models into verified graphs and ONNX Runtime sessions.
+
+The names in `__all__` are the public interface; every submodule is private. They are imported on
+first use, so that `load_session` works on a host that has only numpy and onnxruntime.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from graphkiln.errors import GraphkilnError
+from graphkiln.version import __version__
+
+if TYPE_CHECKING:
+    from graphkiln.api import compile, verify
+    from graphkiln.options import Options
+    from graphkiln.remote.client import Client
+    from graphkiln.report import Report
+    from graphkiln.runtime.session import HostMismatchWarning, load_session
+
+__all__ = [
+    "Client",
+    "GraphkilnError",
+    "HostMismatchWarning",
+    "Options",
+    "Report",
+    "__version__",
+    "compile",
+    "load_session",
+    "verify",
+]
+
+_HOMES = {
+    "Client": "graphkiln.remote.client",
+    "HostMismatchWarning": "graphkiln.runtime.session",
+    "Options": "graphkiln.options",
+    "Report": "graphkiln.report",
+    "compile": "graphkiln.api",
+    "load_session": "graphkiln.runtime.session",
+    "verify": "graphkiln.api",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'graphkiln' has no attribute {name!r}")
+        return getattr(importlib.import_module(_HOMES[name]), name)
+
+    def __dir__() -> list[str]:
+        return __all__

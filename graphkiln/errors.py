@@ -1,0 +1,38 @@
+"""The one error type, and its stable codes."""
+
+import enum
+
+
+class Code(enum.StrEnum):
+    """Why a request failed. The values are public: callers branch on them."""
+
+    INVALID_MODEL = "invalid_model"
+    UNSUPPORTED_MODEL = "unsupported_model"
+    INVALID_OPTIONS = "invalid_options"
+    UNKNOWN_TARGET = "unknown_target"
+    INVALID_SAMPLE = "invalid_sample"
+    INVALID_OUTPUT = "invalid_output"
+    INVALID_BUNDLE = "invalid_bundle"
+    HOST_MISMATCH = "host_mismatch"
+    VERIFICATION_FAILED = "verification_failed"
+    COMPILE_FAILED = "compile_failed"
+    INTERNAL = "internal"
+
+
+class GraphkilnError(Exception):
+    """A failure with a stable `code` and a one-line `message` that names the cause."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(str(code), message)
+        # A plain string, so that a client can carry a code that only a newer server knows.
+        self.code = str(code)
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def one_line(error: BaseException, limit: int = 400) -> str:
+    """Shorten another library's error so that it fits inside one of our messages."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= limit else text[: limit - 3] + "..."

@@ -1,0 +1,1 @@
+"""One core, with thin REST and gRPC front ends over it."""

@@ -1,0 +1,1 @@
+"""Blob store, cache, job records, queue and the isolated compile process."""
