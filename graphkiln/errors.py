@@ -18,6 +18,23 @@ class Code(enum.StrEnum):
     COMPILE_FAILED = "compile_failed"
     INTERNAL = "internal"
 
+    # These arise only in the service and its client.
+    INVALID_REQUEST = "invalid_request"
+    DIGEST_MISMATCH = "digest_mismatch"
+    MISSING_BLOB = "missing_blob"
+    NOT_FOUND = "not_found"
+    METHOD_NOT_ALLOWED = "method_not_allowed"
+    UNSUPPORTED_MEDIA_TYPE = "unsupported_media_type"
+    TOO_LARGE = "too_large"
+    IDEMPOTENCY_CONFLICT = "idempotency_conflict"
+    NO_RESULT = "no_result"
+    TIME_LIMIT = "time_limit"
+    MEMORY_LIMIT = "memory_limit"
+    CANCELLED = "cancelled"
+    UNAVAILABLE = "unavailable"
+    INVALID_RESPONSE = "invalid_response"
+    INVALID_SETTINGS = "invalid_settings"
+
 
 class GraphkilnError(Exception):
     """A failure with a stable `code` and a one-line `message` that names the cause."""

@@ -1,0 +1,142 @@
+"""What travels between client and service. These are the REST bodies; the proto mirrors them."""
+
+import enum
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from graphkiln.errors import Code, GraphkilnError
+from graphkiln.remote import digests
+from graphkiln.report import Summary
+
+MAX_FILES = 10_000
+MAX_SAMPLES = 1_000
+
+Digest = Annotated[str, Field(pattern=digests.PATTERN)]
+
+
+class State(enum.StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def finished(self) -> bool:
+        return self not in (State.QUEUED, State.RUNNING)
+
+
+class Cache(enum.StrEnum):
+    """`joined` shares the compile of an identical request that was in flight."""
+
+    MISS = "miss"
+    HIT = "hit"
+    JOINED = "joined"
+
+
+class CompileRequest(BaseModel):
+    """A compile of files that are already uploaded."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    model: Digest = Field(description="The digest of the model.")
+    files: dict[str, Digest] = Field(
+        default={},
+        max_length=MAX_FILES,
+        description="The model's external data: path relative to the model, to digest.",
+    )
+    samples: list[Digest] = Field(
+        default=[],
+        max_length=MAX_SAMPLES,
+        description="The digests of .npz files, each one set of inputs to verify on.",
+    )
+    options: dict[str, Any] = Field(default={}, description="How to compile the model.")
+
+    @classmethod
+    def parse(cls, values: object) -> Self:
+        """Validate a caller's request, raising `invalid_request` with the faults named."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise invalid_request(error.errors()) from None
+
+    def blobs(self) -> list[str]:
+        """The digests of all that the compile reads, each once."""
+        return list(dict.fromkeys([self.model, *self.files.values(), *self.samples]))
+
+
+class Failure(BaseModel):
+    """Why a compile failed."""
+
+    code: str = Field(description="A stable name for the cause.")
+    message: str
+
+
+class Compilation(BaseModel):
+    """One request to compile a model, and what came of it."""
+
+    id: str
+    state: State
+    cache: Cache
+    stage: str | None = Field(default=None, description="What a running compile is doing.")
+    files: dict[str, Digest] = Field(default={}, description="The result: path to digest.")
+    summary: Summary | None = None
+    error: Failure | None = None
+    created_at: datetime
+
+
+class CompilationPage(BaseModel):
+    """Compilations, newest first."""
+
+    compilations: list[Compilation]
+    next_page_token: str | None = Field(default=None, description="Null on the last page.")
+
+
+class Blob(BaseModel):
+    """A stored file."""
+
+    digest: Digest
+    size: int
+
+
+class Target(BaseModel):
+    """A device that running workers compile for."""
+
+    name: str
+    compiler_version: str
+    fingerprint: dict[str, str] = Field(description="What a host must match to use the session.")
+    workers: int
+
+
+class TargetList(BaseModel):
+    """The targets on offer. A bare name such as `cpu` means the first that has that name."""
+
+    targets: list[Target]
+
+
+class Problem(BaseModel):
+    """An error, as an RFC 9457 problem document."""
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str
+    code: str = Field(description="A stable name for the cause.")
+
+
+def invalid_request(faults: Iterable[Mapping[str, Any]]) -> GraphkilnError:
+    """Turn pydantic's account of a malformed request into our error."""
+
+    def explain(fault: Mapping[str, Any]) -> str:
+        place = ".".join(str(part) for part in fault["loc"])[:200]
+        reason = {
+            "extra_forbidden": f"no such field; the fields are {list(CompileRequest.model_fields)}",
+            "model_type": "the body must be a JSON object",
+            "string_pattern_mismatch": digests.EXPECTED,
+        }.get(fault["type"], fault["msg"])
+        return f"{place!r}: {reason}" if place else reason
+
+    return GraphkilnError(Code.INVALID_REQUEST, "; ".join(map(explain, list(faults)[:5])))
