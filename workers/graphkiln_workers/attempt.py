@@ -1,0 +1,69 @@
+"""One attempt at a job: fetch its files, compile them in a child, publish the result."""
+
+import asyncio
+import shutil
+import tempfile
+from pathlib import Path
+
+from graphkiln.errors import GraphkilnError
+from graphkiln_workers.backend import Backend
+from graphkiln_workers.cache import Result
+from graphkiln_workers.isolation import Compiler, Limits, OnStage
+from graphkiln_workers.jobs import Spec
+
+# Every model is compiled under this name, so that what its sender called it cannot matter.
+MODEL_NAME = "model.onnx"
+
+
+async def attempt(
+    backend: Backend,
+    compiler: Compiler,
+    limits: Limits,
+    scratch: Path,
+    tenant: str,
+    spec: Spec,
+    on_stage: OnStage,
+) -> Result:
+    # A job is delivered again if its worker died between publishing and saying so.
+    if published := await backend.cache.find(tenant, spec.key):
+        return published
+
+    request = spec.request
+    root = Path(tempfile.mkdtemp(dir=scratch))
+    model, folder = root / "input" / MODEL_NAME, root / "output"
+    data = {model.parent / place: digest for place, digest in request.files.items()}
+    samples = {root / f"sample-{n}.npz": digest for n, digest in enumerate(request.samples, 1)}
+    try:
+        await on_stage("fetch")
+        for path, digest in {model: request.model, **data, **samples}.items():
+            await backend.blobs.get_file(tenant, digest, path)
+
+        folder.mkdir()
+        summary = await compiler.compile(
+            model, folder, request.options, list(samples), limits, on_stage
+        )
+
+        await on_stage("store")
+        stored = {
+            path.relative_to(folder).as_posix(): await backend.blobs.put_file(tenant, path)
+            for path in sorted(folder.rglob("*"))
+            if path.is_file()
+        }
+    except GraphkilnError as error:
+        raise GraphkilnError(error.code, _without(error.message, model.parent, root)) from None
+    finally:
+        await asyncio.to_thread(shutil.rmtree, root, ignore_errors=True)
+
+    result = Result(
+        files={place: blob.digest for place, blob in stored.items()},
+        sizes={blob.digest: blob.size for blob in stored.values()},
+        summary=summary,
+    )
+    return await backend.cache.publish(tenant, spec.key, result)
+
+
+def _without(message: str, *folders: Path) -> str:
+    """Make a message fit to send: a library's text may quote our folders, or not be Unicode."""
+    for folder in folders:
+        message = message.replace(f"{folder}/", "")
+    return message.encode(errors="backslashreplace").decode()

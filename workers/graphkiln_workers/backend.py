@@ -1,0 +1,54 @@
+"""Everything that API processes and workers share, opened together."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from obstore.exceptions import BaseError as StoreError
+from obstore.store import LocalStore
+from redis.exceptions import RedisError
+
+from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln_workers import queue
+from graphkiln_workers.blobs import BlobStore
+from graphkiln_workers.cache import ResultCache
+from graphkiln_workers.jobs import Jobs
+from graphkiln_workers.roster import Roster
+from graphkiln_workers.settings import Settings
+
+STORE_FOLDER = "store"
+
+
+@dataclass(frozen=True)
+class Backend:
+    url: str
+    redis: queue.Redis
+    blobs: BlobStore
+    cache: ResultCache
+    jobs: Jobs
+    roster: Roster
+
+
+@contextlib.asynccontextmanager
+async def open_backend(settings: Settings, url: str) -> AsyncIterator[Backend]:
+    blobs = BlobStore(LocalStore(settings.folder(STORE_FOLDER)))
+    async with queue.connect(url) as redis:
+        jobs = Jobs(redis, settings.record_ttl)
+        try:
+            await jobs.counts()
+        except RedisError as error:
+            raise GraphkilnError(Code.UNAVAILABLE, f"cannot use Redis: {one_line(error)}") from None
+        cache = ResultCache(redis, blobs, settings.record_ttl)
+        yield Backend(url, redis, blobs, cache, jobs, Roster(redis, settings.worker_grace))
+
+
+def as_error(error: Exception) -> GraphkilnError:
+    """What to tell a caller about an exception. The server's paths and addresses stay out of it."""
+    if isinstance(error, GraphkilnError):
+        return error
+    if isinstance(error, RedisError):
+        return GraphkilnError(Code.UNAVAILABLE, "Redis is unavailable: try again shortly")
+    if isinstance(error, StoreError | OSError):
+        cause = "is full" if "No space left" in str(error) else "failed: see its log"
+        return GraphkilnError(Code.UNAVAILABLE, f"the service's storage {cause}")
+    return GraphkilnError(Code.INTERNAL, "the service failed unexpectedly: see its log")

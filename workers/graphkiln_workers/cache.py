@@ -1,0 +1,78 @@
+"""Finished compiles by cache key. The blob store holds the truth, and Redis an index of it."""
+
+from pydantic import BaseModel, ValidationError
+
+from graphkiln.options import Options
+from graphkiln.remote.wire import CompileRequest, Digest
+from graphkiln.report import Summary
+from graphkiln_workers.blobs import BlobStore
+from graphkiln_workers.names import hashed, redis_key, store_path
+from graphkiln_workers.queue import Redis
+from graphkiln_workers.roster import Offer
+
+
+class Result(BaseModel):
+    files: dict[str, Digest]
+    sizes: dict[Digest, int]
+    summary: Summary
+
+
+def cache_key(tenant: str, request: CompileRequest, options: Options, offer: Offer) -> str:
+    """Name all that decides the result of a compile. `options` holds the resolved target."""
+    return hashed(
+        tenant,
+        request.model,
+        request.files,
+        request.samples,
+        options.canonical(),
+        offer.compiler_version,
+        offer.fingerprint,
+    )
+
+
+def index_key(tenant: str, key: str) -> str:
+    return redis_key(tenant, "result", key)
+
+
+class ResultCache:
+    def __init__(self, redis: Redis, blobs: BlobStore, index_ttl: int) -> None:
+        self._redis = redis
+        self._blobs = blobs
+        self._index_ttl = index_ttl
+
+    async def find(self, tenant: str, key: str) -> Result | None:
+        """Return the result for `key` if all its files are still stored."""
+        index = index_key(tenant, key)
+        if indexed := await self._redis.get(index):
+            if result := await self._intact(tenant, indexed):
+                return result
+            await self._redis.delete(index)
+        record = await self._blobs.read_record(_record_path(tenant, key))
+        if record and (result := await self._intact(tenant, record)):
+            await self._redis.set(index, record, ex=self._index_ttl)
+            return result
+        return None
+
+    async def publish(self, tenant: str, key: str, result: Result) -> Result:
+        """Record a result and return the one that stands, which is the first to be published."""
+        path, record = _record_path(tenant, key), result.model_dump_json().encode()
+        if not await self._blobs.write_record(path, record, overwrite=False):
+            if earlier := await self.find(tenant, key):
+                return earlier
+            await self._blobs.write_record(path, record, overwrite=True)
+        await self._redis.set(index_key(tenant, key), record, ex=self._index_ttl)
+        return result
+
+    async def _intact(self, tenant: str, record: bytes) -> Result | None:
+        try:
+            result = Result.model_validate_json(record)
+        except ValidationError:
+            return None
+        for digest, size in result.sizes.items():
+            if await self._blobs.size(tenant, digest) != size:
+                return None
+        return result
+
+
+def _record_path(tenant: str, key: str) -> str:
+    return store_path(tenant, "results", key[:2], f"{key}.json")

@@ -1,0 +1,148 @@
+"""A worker: announces its targets, takes jobs from their queues, and runs one at a time."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+from redis.exceptions import RedisError
+
+from graphkiln.errors import Code, GraphkilnError
+from graphkiln_workers import queue
+from graphkiln_workers.attempt import attempt
+from graphkiln_workers.backend import Backend, as_error
+from graphkiln_workers.isolation import Compiler, ForkserverLostError, Limits, start_compiler
+from graphkiln_workers.jobs import Outcome, Spec
+from graphkiln_workers.roster import HEARTBEAT_SECONDS, Announcement
+from graphkiln_workers.scratch import scratch_folder
+from graphkiln_workers.settings import Settings
+from graphkiln_workers.tasks import in_background
+
+# A job that keeps taking its worker down with it must not go round for ever.
+MAX_ATTEMPTS = 3
+_CANCEL_CHECK_SECONDS = 0.2
+
+log = logging.getLogger(__name__)
+
+
+async def work(
+    backend: Backend, settings: Settings, name: str, targets: Sequence[str] = ()
+) -> None:
+    """Work until cancelled. A compile that is running then goes back to its queue."""
+    limits = Limits(
+        seconds=settings.compile_timeout,
+        memory=settings.compile_memory or psutil.virtual_memory().total * 3 // 4,
+    )
+    with scratch_folder(settings.folder("scratch")) as scratch:
+        while True:
+            async with start_compiler() as compiler:
+                try:
+                    offers = await compiler.offers(targets)
+                except ForkserverLostError:
+                    message = "the worker cannot load the compiler: the cause is printed above"
+                    raise GraphkilnError(Code.INTERNAL, message) from None
+                announcement = Announcement(worker=name, started=time.time(), offers=offers)
+                await _Shift(backend, compiler, limits, scratch).run(announcement)
+            log.warning("the forkserver of worker %s exited; starting another", name)
+
+
+class _Shift:
+    """The work done with one forkserver. The next may load other code, so it announces anew."""
+
+    def __init__(self, backend: Backend, compiler: Compiler, limits: Limits, scratch: Path) -> None:
+        self._backend = backend
+        self._compiler = compiler
+        self._limits = limits
+        self._scratch = scratch
+        self._turn = asyncio.Lock()
+        self._ending = False
+
+    async def run(self, announcement: Announcement) -> None:
+        url, name = self._backend.url, announcement.worker
+        log.info("worker %s offers %s", name, ", ".join(o.target for o in announcement.offers))
+        jobs = [queue.consume(url, o.queue, name, self._handle) for o in announcement.offers]
+        duties = [*jobs, self._keep_announcing(announcement), self._compiler.lost()]
+        try:
+            async with in_background(duties) as tasks:
+                try:
+                    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                    done.pop().result()
+                finally:
+                    self._ending = True
+        finally:
+            with contextlib.suppress(RedisError):
+                await self._backend.roster.withdraw(name)
+
+    async def _keep_announcing(self, announcement: Announcement) -> None:
+        while not self._ending:
+            with contextlib.suppress(RedisError):
+                await self._backend.roster.announce(announcement)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+
+    async def _handle(self, tenant: str, job: str) -> bool:
+        jobs = self._backend.jobs
+        async with self._turn:
+            if self._ending:
+                return False
+            if not (started := await jobs.start(tenant, job)):
+                return True
+            spec, number = started
+            if number > MAX_ATTEMPTS:
+                message = f"each of {MAX_ATTEMPTS} workers died while compiling this model"
+                outcome: Outcome | None = Outcome.of(GraphkilnError(Code.COMPILE_FAILED, message))
+            else:
+                try:
+                    outcome = await self._attempt_while_wanted(tenant, job, spec)
+                except ForkserverLostError:
+                    return False
+            if outcome is None:
+                await jobs.give_back(tenant, job)
+                return not await jobs.is_wanted(tenant, job)
+            await jobs.finish(tenant, job, outcome)
+            cause = f": {outcome.error.message!r}" if outcome.error else ""
+            log.info("job %s %s%s", job, outcome.state, cause)
+            return True
+
+    async def _attempt_while_wanted(self, tenant: str, job: str, spec: Spec) -> Outcome | None:
+        """Return None if the attempt was cut short: nobody waits for it, or the shift is ending."""
+        running = asyncio.create_task(self._attempt(tenant, job, spec))
+        try:
+            while not self._ending:
+                await asyncio.wait([running], timeout=_CANCEL_CHECK_SECONDS)
+                if running.done():
+                    break
+                # An outage of Redis is no reason to throw a long compile away.
+                with contextlib.suppress(RedisError):
+                    if not await self._backend.jobs.is_wanted(tenant, job):
+                        break
+        finally:
+            running.cancel()
+            await asyncio.wait([running])
+        return None if running.cancelled() else running.result()
+
+    async def _attempt(self, tenant: str, job: str, spec: Spec) -> Outcome:
+        async def on_stage(stage: str) -> None:
+            with contextlib.suppress(RedisError):
+                await self._backend.jobs.set_stage(tenant, job, stage)
+
+        try:
+            return Outcome.of(
+                await attempt(
+                    self._backend,
+                    self._compiler,
+                    self._limits,
+                    self._scratch,
+                    tenant,
+                    spec,
+                    on_stage,
+                )
+            )
+        except (ForkserverLostError, RedisError):
+            raise
+        except Exception as error:
+            if not isinstance(error, GraphkilnError):
+                log.exception("job %s failed in the worker", job)
+            return Outcome.of(as_error(error))
