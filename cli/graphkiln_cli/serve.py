@@ -1,0 +1,83 @@
+"""`graphkiln serve`."""
+
+import ipaddress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from graphkiln_service.server import Ready
+
+_EXAMPLE = "digits.onnx"
+
+
+def serve(
+    host: Annotated[
+        str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(help="The REST port; 0 picks a free one.", show_default="8000")
+    ] = None,
+    grpc_port: Annotated[
+        int | None, typer.Option(help="The gRPC port; 0 picks a free one.", show_default="50051")
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(help="How many compiles run at once.", show_default="1")
+    ] = None,
+    data_dir: Annotated[
+        Path | None,
+        typer.Option(help="Where files are kept.", show_default="~/.local/share/graphkiln"),
+    ] = None,
+    redis_url: Annotated[
+        str | None, typer.Option(help="A Redis to use, instead of starting one.")
+    ] = None,
+) -> None:
+    """Run the compile service: REST, gRPC, workers and Redis.
+
+    Each option can also be set as a variable, such as GRAPHKILN_GRPC_PORT.
+    """
+    from graphkiln_service import server
+    from graphkiln_service.settings import ServiceSettings
+    from graphkiln_workers.process import run_until_signalled
+
+    settings = ServiceSettings.load(
+        host=host,
+        port=port,
+        grpc_port=grpc_port,
+        workers=workers,
+        data_dir=data_dir,
+        redis_url=redis_url,
+    )
+    run_until_signalled(server.serve(settings, lambda ready: _greet(ready, settings.data_dir)))
+
+
+def _greet(ready: "Ready", data_dir: Path) -> None:
+    from graphkiln_service.ports import authority
+
+    address = ipaddress.ip_address(ready.host)
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(ready.host, ready.host)
+    rest = f"http://{authority(host, ready.port)}"
+    model = _EXAMPLE if Path(_EXAMPLE).is_file() else "model.onnx"
+    lines = [
+        "graphkiln is ready",
+        f"  REST     {rest}",
+        f"  gRPC     grpc://{authority(host, ready.grpc_port)}",
+        f"  API docs {rest}/docs",
+        f"  targets  {', '.join(ready.targets) or 'none until a worker joins'}",
+        f"  data     {typer.format_filename(data_dir)}",
+        "",
+    ]
+    if ready.embedded:
+        lines += [
+            "Running on the embedded store: results outlive a restart, but queued jobs do not.",
+            "Install redis-server or valkey-server to keep them.",
+            "",
+        ]
+    if not address.is_loopback:
+        lines += [f"Warning: anyone who can reach {ready.host} can use this service.", ""]
+    lines += [
+        "Compile a model (Ctrl-C here stops the service):",
+        f"  curl -F model=@{model} '{rest}/v1/compilations?wait=600'",
+    ]
+    typer.echo("\n".join(lines))

@@ -1,0 +1,101 @@
+"""Reading a compile request from either of its bodies: JSON, or a form with the files in it."""
+
+import codecs
+from collections.abc import AsyncIterator
+from typing import Any
+
+import pydantic_core
+from fastapi import Request
+
+from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.options import Options
+from graphkiln.remote.wire import MAX_FILES, MAX_SAMPLES, CompileRequest
+from graphkiln_service.core import Core, check_data_paths
+from graphkiln_service.rest import multipart
+
+# The same as gRPC's limit on a message.
+MAX_JSON_BYTES = 4 << 20
+
+# The fields of the form, and how often each may come.
+_FIELDS = {"model": 1, "files": MAX_FILES, "samples": MAX_SAMPLES, "options": 1}
+
+
+async def read_request(core: Core, tenant: str, request: Request) -> CompileRequest:
+    content_type = request.headers.get("content-type", "")
+    media_type = content_type.partition(";")[0].strip().lower()
+    if media_type == "application/json":
+        body = await _read_json(request.stream(), "the body", Code.INVALID_REQUEST)
+        return CompileRequest.parse(body)
+    if media_type == "multipart/form-data":
+        return await _read_form(core, tenant, multipart.parts(content_type, request.stream()))
+    message = (
+        f"the Content-Type is {media_type[:100]!r}: send multipart/form-data "
+        "(curl -F model=@FILE) or application/json"
+    )
+    raise GraphkilnError(Code.UNSUPPORTED_MEDIA_TYPE, message)
+
+
+async def _read_form(
+    core: Core, tenant: str, parts: AsyncIterator[multipart.Part]
+) -> CompileRequest:
+    found: dict[str, list[Any]] = {name: [] for name in _FIELDS}
+    places: list[str] = []
+    async for part in parts:
+        if part.name not in _FIELDS:
+            known = ", ".join(_FIELDS)
+            raise _invalid(f"unknown form field {part.name[:100]!r}: the fields are {known}")
+        if len(found[part.name]) == (limit := _FIELDS[part.name]):
+            raise _invalid(f"the form has more than {limit} of the field {part.name!r}")
+        if part.name == "options":
+            found["options"].append(await _read_options(part))
+        elif not part.filename:
+            # Browsers send an empty part for a file input that was left blank.
+            if any([chunk.strip() async for chunk in _bounded(part.chunks, part.name)]):
+                raise _invalid(f"{part.name!r} must be a file: with curl, -F {part.name}=@FILE")
+        else:
+            if part.name == "files":
+                check_data_paths([part.filename])
+                places.append(part.filename)
+            found[part.name].append((await core.put_blob(tenant, part.chunks)).digest)
+
+    if not found["model"]:
+        raise _invalid("the form has no model: with curl, -F model=@FILE")
+    check_data_paths(places)
+    return CompileRequest(
+        model=found["model"][0],
+        files=dict(zip(places, found["files"], strict=True)),
+        samples=found["samples"],
+        options=found["options"][0] if found["options"] else {},
+    )
+
+
+async def _read_options(part: multipart.Part) -> dict[str, Any]:
+    options = await _read_json(part.chunks, "options", Code.INVALID_OPTIONS)
+    if not isinstance(options, dict):
+        raise GraphkilnError(Code.INVALID_OPTIONS, "options must be a JSON object")
+    # Checked now as well, so that a mistake does not cost the upload that follows it.
+    Options.parse(options)
+    return options
+
+
+async def _read_json(chunks: AsyncIterator[bytes], what: str, code: Code) -> Any:
+    text = b"".join([chunk async for chunk in _bounded(chunks, what)])
+    try:
+        return pydantic_core.from_json(text.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        raise GraphkilnError(code, f"cannot read {what} as JSON: {one_line(error)}") from None
+
+
+async def _bounded(chunks: AsyncIterator[bytes], what: str) -> AsyncIterator[bytes]:
+    size = 0
+    async for chunk in chunks:
+        size += len(chunk)
+        if size > MAX_JSON_BYTES:
+            limit = f"{MAX_JSON_BYTES >> 20} MiB"
+            message = f"{what} is over {limit}, the limit for all but a part with a file name"
+            raise GraphkilnError(Code.TOO_LARGE, message)
+        yield chunk
+
+
+def _invalid(message: str) -> GraphkilnError:
+    return GraphkilnError(Code.INVALID_REQUEST, message)

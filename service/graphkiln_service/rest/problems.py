@@ -1,0 +1,67 @@
+"""Every failure of a REST request as an RFC 9457 problem document."""
+
+from collections.abc import Mapping
+from http import HTTPStatus
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from obstore.exceptions import BaseError as StoreError
+from redis.exceptions import RedisError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from graphkiln.errors import Code, GraphkilnError
+from graphkiln.remote.wire import Problem, invalid_request
+from graphkiln_service.core import Core
+from graphkiln_service.status import status_of
+
+MEDIA_TYPE = "application/problem+json"
+
+# Starlette handles `Exception` apart, and logs it as a crash, so what is foreseen is named too.
+_HANDLED = (
+    GraphkilnError,
+    HTTPException,
+    RequestValidationError,
+    ClientDisconnect,
+    RedisError,
+    StoreError,
+    OSError,
+    Exception,
+)
+
+
+def install(app: FastAPI, core: Core) -> None:
+    async def handle(request: Request, error: Exception) -> Response:
+        headers = error.headers if isinstance(error, HTTPException) else None
+        return _respond(core.refuse(_translate(request, error)), headers or {})
+
+    for kind in _HANDLED:
+        app.add_exception_handler(kind, handle)
+
+
+def problem(error: GraphkilnError) -> Problem:
+    status = HTTPStatus(status_of(error.code).http)
+    return Problem(title=status.phrase, status=status, detail=error.message, code=error.code)
+
+
+def _translate(request: Request, error: Exception) -> Exception:
+    """Give the framework's own errors our codes."""
+    if isinstance(error, RequestValidationError):
+        return invalid_request(error.errors())
+    if isinstance(error, ClientDisconnect):
+        return GraphkilnError(Code.INVALID_REQUEST, "the request ended before its body did")
+    if not isinstance(error, HTTPException):
+        return error
+    path = request.scope["path"][:200]
+    if error.status_code == HTTPStatus.NOT_FOUND:
+        return GraphkilnError(Code.NOT_FOUND, f"no route {path!r}: they are listed at /docs")
+    if error.status_code == HTTPStatus.METHOD_NOT_ALLOWED:
+        return GraphkilnError(Code.METHOD_NOT_ALLOWED, f"{path!r} does not take {request.method}")
+    return GraphkilnError(Code.INVALID_REQUEST, error.detail)
+
+
+def _respond(error: GraphkilnError, headers: Mapping[str, str]) -> Response:
+    document = problem(error)
+    if error.code == Code.UNAVAILABLE:
+        headers = {**headers, "Retry-After": "1"}
+    return Response(document.model_dump_json(), document.status, headers, MEDIA_TYPE)

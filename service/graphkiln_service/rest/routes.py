@@ -1,0 +1,208 @@
+"""The REST routes. Each is a thin call to the core; the docstrings are the OpenAPI descriptions."""
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from graphkiln.errors import Code, GraphkilnError
+from graphkiln.remote.wire import Blob, Compilation, CompilationPage, TargetList
+from graphkiln_service.core import DEFAULT_PAGE_SIZE, MAX_WAIT_SECONDS, Core
+from graphkiln_service.rest import archive, bodies, problems, schema
+from graphkiln_workers.blobs import Download
+from graphkiln_workers.names import DEFAULT_TENANT
+
+_BYTES = "application/octet-stream"
+
+
+async def _core(request: Request) -> Core:
+    core: Core = request.app.state.core
+    return core
+
+
+async def _tenant() -> str:
+    return DEFAULT_TENANT
+
+
+TheCore = Annotated[Core, Depends(_core)]
+Tenant = Annotated[str, Depends(_tenant)]
+Wait = Annotated[
+    float,
+    Query(description=f"Seconds to wait for the compile to finish, up to {MAX_WAIT_SECONDS}."),
+]
+
+router = APIRouter(responses=schema.PROBLEMS)
+
+
+@router.post(
+    "/v1/compilations",
+    tags=["compilations"],
+    openapi_extra=schema.COMPILE_BODY,
+    response_description="The compile has finished: `state` says whether it succeeded.",
+    responses={202: {"model": Compilation, "description": "The compile is queued or running."}},
+)
+async def compile(
+    core: TheCore,
+    tenant: Tenant,
+    request: Request,
+    response: Response,
+    wait: Wait = 0,
+    idempotency_key: Annotated[
+        str | None, Header(description="A repeat with the same key gets the same compilation.")
+    ] = None,
+) -> Compilation:
+    """Compile a model, sent as a form or named by the digests of blobs."""
+    asked = await bodies.read_request(core, tenant, request)
+    compilation = await core.submit(tenant, asked, wait, idempotency_key)
+    response.status_code = 200 if compilation.state.finished else 202
+    response.headers["Location"] = f"/v1/compilations/{compilation.id}"
+    return compilation
+
+
+@router.get("/v1/compilations", tags=["compilations"])
+async def list_compilations(
+    core: TheCore, tenant: Tenant, page_size: int = DEFAULT_PAGE_SIZE, page_token: str | None = None
+) -> CompilationPage:
+    """List compilations, newest first."""
+    return await core.page(tenant, page_size, page_token)
+
+
+@router.get("/v1/compilations/{id}", tags=["compilations"])
+async def get_compilation(core: TheCore, tenant: Tenant, id: str, wait: Wait = 0) -> Compilation:
+    """Read a compilation, whatever its state."""
+    return await core.get(tenant, id, wait)
+
+
+@router.delete("/v1/compilations/{id}", tags=["compilations"], status_code=204)
+async def delete_compilation(core: TheCore, tenant: Tenant, id: str) -> None:
+    """Forget a compilation, cancelling it if it is unfinished. Its result stays in the cache."""
+    await core.delete(tenant, id)
+
+
+@router.post("/v1/compilations/{id}/cancel", tags=["compilations"])
+async def cancel_compilation(core: TheCore, tenant: Tenant, id: str) -> Compilation:
+    """Cancel a compilation. The compile stops unless another request shares it."""
+    return await core.cancel(tenant, id)
+
+
+@router.get(
+    "/v1/compilations/{id}/events",
+    tags=["compilations"],
+    response_class=StreamingResponse,
+    responses=schema.streams("text/event-stream"),
+)
+async def watch_compilation(core: TheCore, tenant: Tenant, id: str) -> Response:
+    """Follow a compilation as server-sent events, each holding the whole of it, until it ends."""
+    # Once the stream has begun, an unknown id could no longer be a 404.
+    await core.get(tenant, id)
+
+    async def events() -> AsyncIterator[str]:
+        last = None
+        try:
+            async with contextlib.aclosing(core.watch(tenant, id)) as readings:
+                async for now in readings:
+                    yield ":\n\n" if now == last else f"data: {now.model_dump_json()}\n\n"
+                    last = now
+        except Exception as error:
+            document = problems.problem(core.refuse(error))
+            yield f"event: problem\ndata: {document.model_dump_json()}\n\n"
+
+    headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+    return StreamingResponse(events(), headers=headers, media_type="text/event-stream")
+
+
+@router.get(
+    "/v1/compilations/{id}/files/{path:path}",
+    tags=["results"],
+    response_class=StreamingResponse,
+    responses=schema.streams(_BYTES),
+)
+async def download_file(core: TheCore, tenant: Tenant, id: str, path: str) -> Response:
+    """Download one file of the result."""
+    files = await core.result_files(tenant, id)
+    if path not in files:
+        message = f"the result has no file {path[:200]!r}: it has {', '.join(files)}"
+        raise GraphkilnError(Code.NOT_FOUND, message)
+    return _send(await core.open_blob(tenant, files[path].digest), files[path].digest)
+
+
+@router.get(
+    "/v1/compilations/{id}/bundle.zip",
+    tags=["results"],
+    response_class=StreamingResponse,
+    responses=schema.streams("application/zip"),
+)
+async def download_bundle(core: TheCore, tenant: Tenant, id: str) -> Response:
+    """Download every file of the result."""
+    files = await core.result_files(tenant, id)
+    return StreamingResponse(
+        archive.zipped(files, functools.partial(core.open_blob, tenant)),
+        headers={"Content-Disposition": 'attachment; filename="bundle.zip"'},
+        media_type="application/zip",
+    )
+
+
+@router.head("/v1/blobs/{digest}", tags=["blobs"], response_class=Response)
+async def find_blob(core: TheCore, tenant: Tenant, digest: str) -> Response:
+    """Ask whether a blob is stored."""
+    if (size := await core.blob_size(tenant, digest)) is None:
+        raise GraphkilnError(Code.NOT_FOUND, f"no blob {digest} is stored")
+    return Response(headers=_blob_headers(digest, size), media_type=_BYTES)
+
+
+@router.put("/v1/blobs/{digest}", tags=["blobs"], status_code=201, openapi_extra=schema.BLOB_BODY)
+async def upload_blob(core: TheCore, tenant: Tenant, digest: str, request: Request) -> Blob:
+    """Store a file under its digest, `sha256:` and 64 hexadecimal digits."""
+    return await core.put_blob(tenant, request.stream(), digest)
+
+
+@router.get(
+    "/v1/blobs/{digest}",
+    tags=["blobs"],
+    response_class=StreamingResponse,
+    responses=schema.streams(_BYTES),
+)
+async def download_blob(core: TheCore, tenant: Tenant, digest: str) -> Response:
+    """Download a blob."""
+    return _send(await core.open_blob(tenant, digest), digest)
+
+
+@router.get("/v1/targets", tags=["service"])
+async def list_targets(core: TheCore) -> TargetList:
+    """List the targets that running workers offer."""
+    return TargetList(targets=await core.targets())
+
+
+@router.get("/healthz", tags=["service"])
+async def health() -> dict[str, str]:
+    """Answer for as long as the process runs."""
+    return {"status": "ok"}
+
+
+@router.get("/readyz", tags=["service"])
+async def readiness(core: TheCore) -> dict[str, str]:
+    """Answer 200 if Redis, the blob store and a worker are there, else 503 with the cause."""
+    await core.check_ready()
+    return {"status": "ok"}
+
+
+@router.get(
+    "/metrics", tags=["service"], response_class=Response, responses=schema.streams("text/plain")
+)
+async def metrics(core: TheCore) -> Response:
+    """Metrics for Prometheus."""
+    return Response(await core.metrics(), media_type=CONTENT_TYPE_LATEST)
+
+
+def _send(download: Download, digest: str) -> Response:
+    headers = _blob_headers(digest, download.size)
+    return StreamingResponse(download.chunks, headers=headers, media_type=_BYTES)
+
+
+def _blob_headers(digest: str, size: int) -> dict[str, str]:
+    # A blob is whatever someone uploaded, so a browser must not take it for a page.
+    return {"Content-Length": str(size), "ETag": f'"{digest}"', "X-Content-Type-Options": "nosniff"}
