@@ -6,7 +6,7 @@ from pathlib import Path
 
 __version__ = "0.1.0"
 
-_COMPILER_LIBRARIES = ("numpy", "onnx", "onnx-ir", "onnx-shape-inference")
+_COMPILER_LIBRARIES = ("numpy", "onnx", "onnx-ir")
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+"""Model files to and from onnx-ir, and what is known about the operators and values in them."""

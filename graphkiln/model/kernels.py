@@ -1,0 +1,116 @@
+"""What the installed ONNX Runtime can read and run on the CPU."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+
+from graphkiln.errors import Code, GraphkilnError
+from graphkiln.model.operators import Signature
+
+OLDEST_OPSET = 7
+_CPU = "CPUExecutionProvider"
+
+
+def open_plain(model: Path | bytes, threads: int = 0) -> ort.InferenceSession:
+    """Open a model on the CPU with ONNX Runtime's optimiser off: the meaning that we preserve."""
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4
+    options.enable_cpu_mem_arena = False
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    source = model if isinstance(model, bytes) else str(model)
+    return ort.InferenceSession(source, options, providers=[_CPU], enable_fallback=False)
+
+
+def lacks_operator(error: Exception) -> bool:
+    """Whether ONNX Runtime refused a model for want of a kernel, not because it is invalid."""
+    signs = "NOT_IMPLEMENTED", "is not a registered function/op", "No Op registered for"
+    return any(sign in str(error) for sign in signs)
+
+
+def check_readable(model: ir.Model, name: str) -> None:
+    """Raise `unsupported_model` if the model's IR version or an opset is too new."""
+
+    def refuse(what: str, newest: int) -> GraphkilnError:
+        reader = f"ONNX Runtime {ort.__version__} reads up to {newest}"
+        message = f"{name}: {what}, but {reader}; export the model for an older one"
+        return GraphkilnError(Code.UNSUPPORTED_MODEL, message)
+
+    for imports in (model.opset_imports, *(f.opset_imports for f in model.functions.values())):
+        for domain in ("", "ai.onnx.ml"):
+            version = imports.get(domain, 0)
+            if version > (newest := newest_opset(domain)):
+                raise refuse(f"it uses {domain} opset {version}".replace("  ", " "), newest)
+    versions = range(min(model.ir_version, onnx.IR_VERSION), 0, -1)
+    newest = next((version for version in versions if _reads(version, "", OLDEST_OPSET)), 0)
+    if model.ir_version > newest:
+        raise refuse(f"it has IR version {model.ir_version}", newest)
+
+
+@functools.cache
+def newest_opset(domain: str = "") -> int:
+    """The newest version of a standard domain that both onnx and ONNX Runtime know."""
+    known = onnx.defs.onnx_ml_opset_version() if domain else onnx.defs.onnx_opset_version()
+    return next(version for version in range(known, 0, -1) if _reads(8, domain, version))
+
+
+@functools.cache
+def _reads(ir_version: int, domain: str, opset: int) -> bool:
+    x, y = (onnx.helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, [1]) for n in "xy")
+    graph = onnx.helper.make_graph([onnx.helper.make_node("Neg", ["x"], ["y"])], "probe", [x], [y])
+    imports = [onnx.helper.make_opsetid(*entry) for entry in {"": 13, domain: opset}.items()]
+    model = onnx.helper.make_model(graph, ir_version=ir_version, opset_imports=imports)
+    try:
+        open_plain(model.SerializeToString(), threads=1)
+    except Exception:  # ONNX Runtime's errors share no base class.
+        return False
+    return True
+
+
+def type_name(dtype: ir.DataType) -> str:
+    """An element type as schemas spell it."""
+    return f"tensor({dtype.name.lower()})"
+
+
+def can_run(signature: Signature, dtypes: Sequence[ir.DataType | None]) -> bool:
+    """Whether the standard allows, and the CPU runs, an operator on inputs of these types."""
+    schema = signature.schema
+    formals = schema.inputs
+    bound: dict[str, str] = {}
+    for index, dtype in enumerate(dtypes):
+        if dtype is not None:
+            formal = formals[min(index, len(formals) - 1)]
+            if type_name(dtype) not in formal.types:
+                return False
+            # The CPU provider computes float16 in float where it has no kernel.
+            runs_as = ir.DataType.FLOAT if dtype == ir.DataType.FLOAT16 else dtype
+            bound[formal.type_str] = type_name(runs_as)
+    kernels = [
+        types
+        for (first, last), types in _cpu_kernels()[schema.domain, schema.name]
+        if first <= schema.since_version <= last
+    ]
+    if not kernels:  # It is expanded into other operators, all of which have float kernels.
+        expands = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
+        return bool(expands) and set(bound.values()) <= {"tensor(float)"}
+    return any(
+        all(name in types.get(variable, (name,)) for variable, name in bound.items())
+        for types in kernels
+    )
+
+
+@functools.cache
+def _cpu_kernels() -> Mapping[tuple[str, str], list[tuple[tuple[int, int], dict[str, Any]]]]:
+    kernels = defaultdict(list)
+    for kernel in ort.capi._pybind_state.get_all_opkernel_def():
+        if kernel.provider == _CPU:
+            entry = kernel.version_range, kernel.type_constraints
+            kernels[kernel.domain, kernel.op_name].append(entry)
+    return kernels

@@ -1,0 +1,45 @@
+"""Value names. Within a graph and its subgraphs each is used once, so no edit can capture one."""
+
+from collections import Counter
+
+import onnx_ir as ir
+
+from graphkiln.model import walk
+
+
+class Names:
+    """Hands out names that no value or node under `root` has."""
+
+    def __init__(self, root: ir.Graph) -> None:
+        self._taken = {value.name for graph in walk.graphs(root) for value in walk.defined(graph)}
+        self._taken.update(node.name for node in walk.nodes(root))
+        self._counts: Counter[str] = Counter()
+
+    def fresh(self, stem: str) -> str:
+        """A new name that starts with `stem`."""
+        while True:
+            self._counts[stem] += 1
+            name = f"{stem}_{self._counts[stem]}"
+            if name not in self._taken:
+                self._taken.add(name)
+                return name
+
+
+def make_unique(root: ir.Graph) -> None:
+    """Rename the values and nodes in subgraphs whose names also occur elsewhere under `root`."""
+    graphs = list(walk.graphs(root))
+    if len(graphs) == 1:
+        return
+    names = Names(root)
+    value_names: set[str | None] = set()
+    node_names: set[str] = set()
+    for graph in graphs:
+        for value in list(walk.defined(graph)):
+            if value.name in value_names:
+                value.name = names.fresh(value.name or "value")
+            value_names.add(value.name)
+        for node in graph:
+            if node.name in node_names:
+                node.name = names.fresh(node.name)
+            if node.name:
+                node_names.add(node.name)
