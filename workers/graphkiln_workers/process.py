@@ -10,6 +10,8 @@ from typing import Any
 
 import uvloop
 
+from graphkiln_workers.queue import tidy_log
+
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # Each subscriber of the embedded store keeps a thread busy, which would starve the default few.
 _THREADS = 256
@@ -17,7 +19,9 @@ _THREADS = 256
 
 def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
     """Run `main`. SIGINT or SIGTERM cancels it, and a second signal ends the process at once."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    handler = logging.StreamHandler()
+    handler.addFilter(tidy_log)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
     for package in ("graphkiln_workers", "graphkiln_service"):
         logging.getLogger(package).setLevel(logging.INFO)
 

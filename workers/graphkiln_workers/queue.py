@@ -5,12 +5,15 @@ Delivery is at least once. A task carries two ids and nothing else, as docket pi
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import timedelta
 from typing import Any, TypeAlias
 
 import redis.asyncio
 from docket import Docket, Retry, Worker
+from docket.dependencies import ForcedRetry
+from redis.exceptions import RedisError
 
 from graphkiln_workers.names import EVERYONE, redis_key
 from graphkiln_workers.settings import EMBEDDED_URL
@@ -88,6 +91,14 @@ async def consume(url: str, queue: str, worker_name: str, handle: Handler) -> No
             reconnection_delay=_RETRY_DELAY,
         ) as worker:
             await worker.run_forever()
+
+
+def tidy_log(record: logging.LogRecord) -> bool:
+    """A log filter: docket reports a job given back, or Redis being away, as if it had crashed."""
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, RedisError):
+        record.msg, record.args, record.exc_info = f"{record.getMessage()}: {error}", None, None
+    return not isinstance(error, ForcedRetry)
 
 
 async def _signature(tenant: str, job: str) -> None:
