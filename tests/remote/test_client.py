@@ -1,0 +1,172 @@
+"""`graphkiln.Client` against a real service, and against a server of ours that misbehaves."""
+
+import http.server
+import json
+import signal
+import socket
+import subprocess
+import threading
+
+import numpy as np
+import pytest
+
+import graphkiln
+from graphkiln import Client, GraphkilnError
+from tests.service import models
+from tests.service.callers import RestCaller, digest_of
+from tests.service.harness import GRAPHKILN, Service, environment, eventually
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory):
+    with Service(tmp_path_factory.mktemp("client"), store="embedded") as service:
+        yield service
+
+
+@pytest.fixture(params=["rest_url", "grpc_url"])
+def url(service, request):
+    return getattr(service, request.param)
+
+
+@pytest.fixture
+def model(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(models.small())
+    return tmp_path / "m.onnx"
+
+
+def failure(url, model, **details):
+    """Compile, expecting an error and no output."""
+    before = set(model.parent.rglob("*"))
+    with Client(url) as client, pytest.raises(GraphkilnError) as caught:
+        client.compile(model, model.parent / "out", **details)
+    assert set(model.parent.rglob("*")) == before
+    return caught.value
+
+
+def test_only_missing_files_are_uploaded(service, url, tmp_path):
+    weights = np.random.default_rng().random((4, 1024), "f")
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/w.bin").write_bytes(weights.tobytes())
+    x = np.ones((2, 4), "f")
+
+    def compile(out):
+        before = service.metric("graphkiln_uploaded_bytes_total")
+        with Client(url) as client:
+            report = client.compile(tmp_path / "m.onnx", tmp_path / out, samples=[{"x": x}])
+        return report, service.metric("graphkiln_uploaded_bytes_total") - before
+
+    (tmp_path / "m.onnx").write_bytes(models.external("./data/w.bin"))
+    report, sent = compile("first")
+    assert isinstance(report, graphkiln.Report)
+    assert (report.compilation.cache, report.summary.verdict) == ("miss", "verified")
+    assert sent > weights.nbytes
+    (y,) = graphkiln.load_session(tmp_path / "first").run(None, {"x": x})
+    np.testing.assert_allclose(y, x @ weights, rtol=1e-5)
+
+    report, sent = compile("second")
+    assert (report.compilation.cache, sent) == ("hit", 0)
+
+    size = (tmp_path / "m.onnx").write_bytes(models.external("./data/w.bin"))
+    report, sent = compile("third")
+    assert (report.compilation.cache, sent) == ("miss", size)
+
+
+def test_a_graph_alone_is_the_same_as_a_local_one(url, model, tmp_path, monkeypatch):
+    monkeypatch.setenv("GRAPHKILN_SERVER", url)
+    with Client() as client:
+        client.compile(str(model), str(tmp_path / "remote.onnx"))
+    graphkiln.compile(model, tmp_path / "local.onnx")
+    assert (tmp_path / "remote.onnx").read_bytes() == (tmp_path / "local.onnx").read_bytes()
+
+
+def test_failures_keep_their_codes_and_write_nothing(service, url, model):
+    uploaded = service.metric("graphkiln_uploaded_bytes_total")
+    assert failure(url, model, target="tpu").code == "unknown_target"
+    assert failure(url, model, fast=True).code == "invalid_options"
+    assert failure(url, model.with_name("absent.onnx")).code == "invalid_model"
+    assert service.metric("graphkiln_uploaded_bytes_total") == uploaded
+
+    assert failure(url, model, samples=[{"x": np.ones(3, "f")}]).code == "invalid_sample"
+    model.write_bytes(models.cyclic())
+    assert failure(url, model).code == "invalid_model"
+
+
+def test_a_damaged_download_is_refused(service, url, model, tmp_path_factory):
+    with Client(url) as client:
+        files = client.compile(model, tmp_path_factory.mktemp("ok") / "out").compilation.files
+    stored = service.blob_path(files["model.onnx"])
+    stored.write_bytes(stored.read_bytes()[::-1])
+    assert failure(url, model).code == "digest_mismatch"
+
+
+def test_ctrl_c_cancels_the_compile(service, url, model):
+    model.write_bytes(models.endless())
+    command = [*GRAPHKILN, "compile", model, "-o", model.parent / "out", "--server", url]
+    with RestCaller(service) as api, subprocess.Popen(command, env=environment()) as process:
+        try:
+            eventually(lambda: [c for c in api.page(1).compilations if c.stage], "it is running")
+            eventually(service.compile_processes, "it is in its child")
+        finally:
+            process.send_signal(signal.SIGINT)
+        assert process.wait() != 0
+        assert api.page(1).compilations[0].state == "cancelled"
+    assert list(model.parent.iterdir()) == [model]
+
+
+@pytest.mark.parametrize("url", [None, "localhost:8000", "ftp://h", "http://", "grpc://h:port"])
+def test_a_bad_url_is_explained(url, monkeypatch):
+    monkeypatch.delenv("GRAPHKILN_SERVER", raising=False)
+    with pytest.raises(GraphkilnError, match="http://HOST:PORT"):
+        Client(url)
+
+
+@pytest.mark.parametrize("scheme", ["http", "https", "grpc"])
+def test_a_service_that_is_down_is_named(scheme, model):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"{scheme}://127.0.0.1:{closed.getsockname()[1]}"
+        error = failure(url, model)
+    assert error.code == "unavailable"
+    assert url in error.message
+
+
+def finished(files):
+    return json.dumps(
+        {
+            "id": "1",
+            "state": "succeeded",
+            "cache": "hit",
+            "created_at": "2030-01-01T00:00:00Z",
+            "a_later_field": 1,
+            "files": dict.fromkeys(files, digest_of(b"")),
+        }
+    )
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        (finished(["../escaped"]), "unsafe to write"),
+        (finished(["model.onnx"]), "no readable report.json"),
+        ("<html>Welcome</html>", "did not answer as a graphkiln service does"),
+    ],
+)
+def test_a_wrong_answer_is_refused(model, answer, cause):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["content-length"]))
+            self.do_GET()
+            self.wfile.write(answer.encode())
+
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            error = failure(f"http://127.0.0.1:{server.server_port}", model)
+        finally:
+            server.shutdown()
+    assert error.code == "invalid_response"
+    assert cause in error.message

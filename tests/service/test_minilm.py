@@ -1,0 +1,48 @@
+"""A real model, the way a user would send it."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import onnxruntime
+
+import graphkiln
+from graphkiln.remote import digests
+from graphkiln.remote.wire import CompileRequest
+from tests.needs import missing
+from tests.service.callers import GrpcCaller
+from tests.service.harness import Service
+
+
+def test_minilm_is_compiled_once(tmp_path):
+    curl = shutil.which("curl") or missing("curl is not on PATH")
+    try:
+        found = huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    except Exception as error:
+        missing(f"MiniLM cannot be downloaded: {error}")
+    model = Path(found)
+
+    with Service(tmp_path / "data") as service, GrpcCaller(service) as api:
+        url = f"{service.rest_url}/v1/compilations?wait=280"
+        command = [curl, "-sS", "--noproxy", "*", "-F", f"model=@{model}", url]
+        first = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+        assert (first["state"], first["cache"]) == ("succeeded", "miss"), first
+        assert first["summary"]["verdict"] == "verified"
+        assert first["summary"]["nodes_after"] < first["summary"]["nodes_before"]
+
+        again = api.submit(CompileRequest(model=digests.of_file(model)))
+        assert (again.cache, again.files) == ("hit", first["files"])
+
+    with Service(tmp_path / "data") as service, graphkiln.Client(service.grpc_url) as client:
+        restarted = client.compile(model, tmp_path / "bundle").compilation
+        assert (restarted.cache, restarted.files) == ("hit", first["files"])
+        assert service.metric("graphkiln_uploaded_bytes_total") == 0
+
+    ids = np.array([[101, 7592, 2088, 102], [101, 2742, 102, 0]])
+    inputs = {"input_ids": ids, "attention_mask": np.sign(ids), "token_type_ids": 0 * ids}
+    (expected,) = onnxruntime.InferenceSession(model).run(None, inputs)
+    (actual,) = graphkiln.load_session(tmp_path / "bundle").run(None, inputs)
+    np.testing.assert_allclose(actual, expected, atol=1e-4)

@@ -1,0 +1,108 @@
+"""Two API processes and separate workers, on one Redis and one data folder."""
+
+import contextlib
+import signal
+
+import pytest
+
+from graphkiln import GraphkilnError
+from graphkiln.remote.wire import CompileRequest
+from tests.service import models
+from tests.service.callers import WAIT, GrpcCaller, RestCaller
+from tests.service.harness import Program, Service, all_exit, eventually, outside_redis
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """Yield Redis, and functions that start an API process and a worker."""
+    with outside_redis() as (url, redis), contextlib.ExitStack() as running:
+
+        def serve(**variables):
+            service = Service(tmp_path, "--workers", 0, "--redis-url", url, **variables)
+            return running.enter_context(service)
+
+        def work(*arguments, **variables):
+            shared = ["--redis-url", url, "--data-dir", tmp_path]
+            worker = running.enter_context(Program("worker", *shared, *arguments, **variables))
+            worker.wait_for("offers")
+            eventually(lambda: redis.keys("*:alive:*"), "the worker has announced itself")
+            return worker
+
+        yield redis, serve, work
+
+
+def test_api_processes_share_jobs_and_results(cluster):
+    redis, serve, work = cluster
+    service = serve()
+    with RestCaller(service) as one, GrpcCaller(serve()) as two:
+        request = one.request(models.small())
+        assert service.http.get("/readyz").status_code == 503
+        with pytest.raises(GraphkilnError, match="no worker is running"):
+            one.submit(request)
+
+        work("--target", "cpu:generic")
+        with two.busy():
+            first, second = one.submit(request), two.submit(request)
+        assert (first.cache, second.cache) == ("miss", "joined")
+        done = two.get(first.id, WAIT)
+        assert (done.summary.target, done.files) == ("cpu:generic", one.get(second.id).files)
+
+        owners = {tuple(key.decode().split(":")[:3]) for key in redis.scan_iter()}
+        assert owners == {("graphkiln", "v1", "default"), ("graphkiln", "v1", "_all")}
+
+        # A flush loses records and jobs, but no result, and nobody waits for what is gone.
+        running = one.start_endless()
+        events = two.watch(running.id)
+        next(events)
+        redis.flushall()
+        with pytest.raises(GraphkilnError, match="no compilation"):
+            list(events)
+        eventually(one.targets, "the worker has announced itself again")
+        assert (one.submit(request).cache, one.submit(request).files) == ("hit", done.files)
+        assert one.compile(models.small()).state == "succeeded"
+
+        redis.shutdown(nosave=True)
+        refusal = service.http.get("/v1/compilations")
+        assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
+        with pytest.raises(GraphkilnError, match="Redis is unavailable"):
+            two.submit(request)
+        assert service.http.get("/healthz").status_code == 200
+        assert service.stop() == 0
+
+
+def test_the_job_of_a_killed_worker_goes_to_another(cluster):
+    _, serve, work = cluster
+    service, doomed = serve(), work()
+    with RestCaller(service) as api:
+        running = api.start_endless()
+        children = doomed.compile_processes()
+        assert len(children) == 1
+        doomed.stop(signal.SIGKILL)
+        all_exit(children)
+
+        heir = work()
+        eventually(heir.compile_processes, "the job runs again")
+        eventually(lambda: service.metric("graphkiln_attempts_total") == 2, "it is counted")
+        assert api.get(running.id).state == "running"
+        # The new worker has swept up after the old.
+        assert len(list(service.data_dir.glob("scratch/*"))) == 1
+
+
+def test_a_job_waits_for_a_restarting_worker_but_not_for_ever(cluster):
+    redis, serve, work = cluster
+    with RestCaller(serve(GRAPHKILN_WORKER_GRACE=1)) as api:
+        work().stop()
+        assert api.targets() == []
+        queued = api.submit(api.request(models.small()))
+        assert queued.state == "queued"
+        worker = work()
+        assert api.get(queued.id, WAIT).state == "succeeded"
+
+        running = api.start_endless()
+        worker.stop()
+        # As if the announcements had expired.
+        redis.delete(*redis.keys("*:worker:*"))
+        stranded = api.get(running.id, WAIT)
+        assert (stranded.state, stranded.error.code) == ("failed", "unavailable")
+        with pytest.raises(GraphkilnError, match="no worker is running"):
+            api.submit(CompileRequest(model=api.put(models.small())))

@@ -1,0 +1,116 @@
+"""A worker and the records it shares, in this process on the embedded store."""
+
+import asyncio
+
+import pytest
+
+from graphkiln import GraphkilnError
+from graphkiln.remote.wire import CompileRequest
+from graphkiln.report import Summary
+from graphkiln_workers.backend import open_backend
+from graphkiln_workers.cache import Result
+from graphkiln_workers.jobs import Spec
+from graphkiln_workers.queue import Queues
+from graphkiln_workers.settings import EMBEDDED_URL, Settings
+from graphkiln_workers.tasks import in_background
+from graphkiln_workers.worker import MAX_ATTEMPTS, work
+from tests.service import models
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Run a scenario with a backend of its own."""
+    settings = Settings(data_dir=tmp_path)
+
+    async def opened(scenario):
+        async with open_backend(settings, EMBEDDED_URL) as backend:
+            await scenario(backend, settings)
+
+    return lambda scenario: asyncio.run(opened(scenario))
+
+
+async def put(backend, data, tenant="a"):
+    async def chunks():
+        yield data
+
+    return await backend.blobs.put(tenant, chunks())
+
+
+async def result(backend, data):
+    blob = await put(backend, data)
+    sizes = dict.fromkeys(["nodes_before", "nodes_after", "bytes_before", "bytes_after"], 1)
+    summary = Summary(verdict="verified", target=None, seconds=1, **sizes)
+    return Result(files={"f": blob.digest}, sizes={blob.digest: blob.size}, summary=summary)
+
+
+async def until(read):
+    async with asyncio.timeout(90):
+        while not (value := await read()):  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+    return value
+
+
+@pytest.mark.parametrize(
+    ("lost", "state"), [(MAX_ATTEMPTS - 1, "succeeded"), (MAX_ATTEMPTS, "failed")]
+)
+def test_attempts_are_bounded(run, lost, state):
+    async def scenario(backend, settings):
+        async with in_background([work(backend, settings, "w", ["cpu:generic"])]):
+            (member,) = await until(backend.roster.members)
+            queue = member.announcement.offers[0].queue
+            request = CompileRequest(model=(await put(backend, models.small())).digest)
+            record = await backend.jobs.admit(
+                "a", Spec(key="k", queue=queue, request=request), None
+            )
+            for _ in range(lost):
+                await backend.jobs.start("a", record.job)
+            # An attempt that a stopping worker gives back does not count.
+            await backend.jobs.start("a", record.job)
+            await backend.jobs.give_back("a", record.job)
+
+            async def finished():
+                compilation = (await backend.jobs.read("a", record.compilation.id)).compilation
+                return compilation.state.finished and compilation
+
+            queues = Queues(EMBEDDED_URL)
+            await queues.add(queue, "a", record.job)
+            assert (await until(finished)).state == state
+            await queues.aclose()
+
+    run(scenario)
+
+
+def test_the_first_result_published_wins(run):
+    async def scenario(backend, settings):
+        first, second = await result(backend, b"1"), await result(backend, b"2")
+        assert await backend.cache.publish("a", "key", first) == first
+        assert await backend.cache.publish("a", "key", second) == first
+        assert await backend.cache.find("a", "key") == first
+
+    run(scenario)
+
+
+def test_a_request_that_just_missed_a_result_does_not_start_a_job(run):
+    async def scenario(backend, settings):
+        published = await backend.cache.publish("a", "key", await result(backend, b"1"))
+        spec = Spec(key="key", queue="q", request=CompileRequest(model=published.files["f"]))
+        assert await backend.jobs.admit("a", spec, None) is None
+        assert await backend.jobs.newest("a", 10) == []
+
+    run(scenario)
+
+
+def test_tenants_share_nothing(run):
+    async def scenario(backend, settings):
+        published = await backend.cache.publish("a", "key", await result(backend, b"1"))
+        digest = published.files["f"]
+        spec = Spec(key="other", queue="q", request=CompileRequest(model=digest))
+        record = await backend.jobs.admit("a", spec, None)
+
+        assert await backend.cache.find("b", "key") is None
+        assert await backend.jobs.read("b", record.compilation.id) is None
+        assert (await backend.jobs.admit("b", spec, None)).compilation.cache == "miss"
+        with pytest.raises(GraphkilnError, match="no blob"):
+            await backend.blobs.open("b", digest)
+
+    run(scenario)
