@@ -1,6 +1,8 @@
 """The one error type, and its stable codes."""
 
+import difflib
 import enum
+from collections.abc import Iterable
 
 
 class Code(enum.StrEnum):
@@ -53,3 +55,9 @@ def one_line(error: BaseException, limit: int = 400) -> str:
     """Shorten another library's error so that it fits inside one of our messages."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def suggest(name: str, known: Iterable[str], otherwise: str) -> str:
+    """Offer the known name that is nearest to a misspelt one."""
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f"did you mean {close[0]!r}?" if close else otherwise

@@ -1,13 +1,12 @@
 """The options of a compile, the same for Python, the command line, REST and gRPC."""
 
-import difflib
 import json
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import Code, GraphkilnError, suggest
 
 
 class Options(BaseModel):
@@ -27,15 +26,47 @@ class Options(BaseModel):
         default=True,
         description="Run the result against the original before handing it out.",
     )
+    require_verified: bool = Field(
+        default=False,
+        description="Fail unless the verdict is `verified`.",
+    )
+    input_shapes: dict[str, tuple[Annotated[int, Field(ge=-1, lt=2**31)], ...]] = Field(
+        default={},
+        description="Fix the sizes of inputs, by name; -1 leaves an axis as it is.",
+    )
+    test_shapes: dict[str, tuple[Annotated[int, Field(ge=0, lt=2**31)], ...]] = Field(
+        default={},
+        description="Sizes of inputs, by name, for verification to generate. The model keeps its own.",
+    )
+    opset: int | None = Field(
+        default=None,
+        ge=7,
+        description="Upgrade the model to this opset first.",
+    )
     skip: tuple[str, ...] = Field(
         default=(),
         description="Names of rules that must not fire.",
+    )
+    keep: tuple[str, ...] = Field(
+        default=(),
+        description="Names of tensors that stay observable, as further outputs in this order.",
+    )
+    dump_ir: bool = Field(
+        default=False,
+        description="Also return the graph as text, as loaded and after each stage.",
     )
 
     @field_validator("skip")
     @classmethod
     def _as_set(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(sorted(set(names)))
+
+    @model_validator(mode="after")
+    def _check_verification(self) -> Self:
+        for name in ("require_verified", "test_shapes"):
+            if getattr(self, name) and not self.verify:
+                raise ValueError(f"{name} needs verification, which is switched off")
+        return self
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -50,9 +81,9 @@ class Options(BaseModel):
     def _explain(cls, fault: Mapping[str, Any]) -> str:
         place = ".".join(str(part) for part in fault["loc"])
         if fault["type"] == "extra_forbidden":
-            close = difflib.get_close_matches(place, list(cls.model_fields), n=1)
-            known = ", ".join(cls.model_fields)
-            hint = f"did you mean {close[0]!r}?" if close else f"the options are {known}"
+            hint = suggest(
+                place, cls.model_fields, f"the options are {', '.join(cls.model_fields)}"
+            )
             return f"unknown option {place!r}: {hint}"
         reason = fault["msg"].removeprefix("Value error, ")
         return f"option {place!r}: {reason}" if place else f"options: {reason}"

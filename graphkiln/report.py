@@ -22,8 +22,82 @@ class Summary(BaseModel):
     seconds: float = Field(description="How long the compile took.")
 
 
+class OutputCheck(BaseModel):
+    """How far one output is from the original's, over all tests.
+
+    An element passes if its error is at most `atol + rtol * abs(expected)`. `atol` is that of the
+    test in which the largest error occurred. Errors are null where they are not finite.
+    """
+
+    name: str
+    passed: bool
+    max_abs_error: float | None
+    max_rel_error: float | None = Field(description="Relative to the largest expected value.")
+    atol: float
+    rtol: float
+    noise_floor: float = Field(
+        description="How far the original moves when its weights are nudged."
+    )
+
+
+class Verification(BaseModel):
+    """The result of comparing a model with the original. It is true only if `verified`."""
+
+    verdict: str = Field(description="`verified`, `unverified` or `different`.")
+    reason: str | None = None
+    samples: int = Field(default=0, description="How many of the user's samples were run.")
+    generated: int = Field(default=0, description="How many generated inputs were run.")
+    outputs: list[OutputCheck] = []
+
+    def __bool__(self) -> bool:
+        return self.verdict == VERIFIED
+
+
+class Blame(BaseModel):
+    """A rule that gave a wrong result, and that the compile then went without."""
+
+    rule: str
+    owner: str = Field(description="`graphkiln` or `onnxruntime`.")
+    tensor: str | None = Field(description="The first tensor that diverged.")
+    reason: str
+
+
+class RuleRecord(BaseModel):
+    """What one rule did in one stage. The time includes its attempts that did not fire."""
+
+    name: str
+    fired: int
+    seconds: float
+
+
+class StageRecord(BaseModel):
+    """One stage of the pipeline."""
+
+    name: str
+    seconds: float
+    nodes: int | None = Field(default=None, description="Nodes left, if the stage rewrites.")
+    rules: list[RuleRecord] = []
+
+
+class SegmentRecord(BaseModel):
+    """Nodes of the portable graph that run together on one device."""
+
+    index: int
+    device: str
+    nodes: int
+    depends_on: list[int]
+    inputs: list[str]
+    outputs: list[str]
+
+
 class Report(BaseModel):
     """The contents of `report.json`. Fields that this release does not know are ignored."""
 
     version: int = REPORT_VERSION
     summary: Summary
+    verification: dict[str, Verification] = Field(default={}, description="`graph` and `session`.")
+    blamed: list[Blame] = []
+    warnings: list[str] = []
+    stages: list[StageRecord] = []
+    operators: dict[str, dict[str, int]] = Field(default={}, description="`before` and `after`.")
+    segments: list[SegmentRecord] = []

@@ -1,6 +1,7 @@
 """What the installed ONNX Runtime can read and run on the CPU."""
 
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,16 +11,23 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.model.operators import Signature
 
 OLDEST_OPSET = 7
 _CPU = "CPUExecutionProvider"
 
 
-def open_plain(model: Path | bytes, threads: int = 0) -> ort.InferenceSession:
-    """Open a model on the CPU with ONNX Runtime's optimiser off: the meaning that we preserve."""
+def open_plain(
+    model: Path | bytes, threads: int = 0, weights: Mapping[str, ort.OrtValue] = {}
+) -> ort.InferenceSession:
+    """Open a model on the CPU with ONNX Runtime's optimiser off: the meaning that we preserve.
+
+    `weights` stand in for the constants of those names, and must outlive the session.
+    """
     options = ort.SessionOptions()
+    for name, weight in weights.items():
+        options.add_initializer(name, weight)
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
@@ -29,10 +37,14 @@ def open_plain(model: Path | bytes, threads: int = 0) -> ort.InferenceSession:
     return ort.InferenceSession(source, options, providers=[_CPU], enable_fallback=False)
 
 
-def lacks_operator(error: Exception) -> bool:
-    """Whether ONNX Runtime refused a model for want of a kernel, not because it is invalid."""
+def explain_refusal(error: Exception, name: str) -> str:
+    """Say which operator ONNX Runtime lacks, or raise `invalid_model` if that is not the cause."""
+    detail = re.sub(r"^.*?(Load model from .*? failed:|\d+ : [A-Z_]+ : (?!Load))", "", str(error))
+    detail = one_line(Exception(detail))
     signs = "NOT_IMPLEMENTED", "is not a registered function/op", "No Op registered for"
-    return any(sign in str(error) for sign in signs)
+    if any(sign in str(error) for sign in signs):
+        return f"ONNX Runtime lacks an operator that the model uses: {detail}"
+    raise GraphkilnError(Code.INVALID_MODEL, f"{name}: ONNX Runtime refuses it: {detail}") from None
 
 
 def check_readable(model: ir.Model, name: str) -> None:

@@ -55,14 +55,20 @@ def load(path: Path, work: Path) -> Loaded:
         if not proto.opset_import:
             raise GraphError("the model imports no opset; the file may be truncated")
         _place_tensors(proto, files | {OWN_FILE: path.resolve()}, scratch)
-        _tidy(proto)
-        model = _deserialize(proto)
-        validate(model)
+        model = from_proto(proto, scratch)
     except GraphError as error:
         raise invalid(path, str(error)) from None
+    return Loaded(model, path, tuple(dict.fromkeys(files.values())), scratch)
+
+
+def from_proto(proto: onnx.ModelProto, scratch: Scratch) -> ir.Model:
+    """Convert a model whose external tensors are already checked and at absolute paths."""
+    _tidy(proto)
+    model = _deserialize(proto)
+    validate(model)
     for root in walk.roots(model):
         _normalise(root, model, scratch)
-    return Loaded(model, path, tuple(dict.fromkeys(files.values())), scratch)
+    return model
 
 
 def _place_tensors(proto: onnx.ModelProto, files: dict[str, Path], scratch: Scratch) -> None:

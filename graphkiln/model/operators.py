@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from graphkiln.model import walk
 
-_DRAWING = frozenset(
+DRAWING = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"}
     | {"RandomUniformLike"}
 )
@@ -119,7 +119,7 @@ def draws(node: ir.Node) -> bool:
     if node.op_type == "Dropout" and (training := operand(node, 2)) is not None:
         mode = constant(training)
         return mode is None or bool(mode.numpy().any())
-    return node.op_type in _DRAWING
+    return node.op_type in DRAWING
 
 
 class Opset:

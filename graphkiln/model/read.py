@@ -16,7 +16,7 @@ LARGE_BYTES = 1024
 OWN_FILE = f"own-file-{secrets.token_hex(16)}"
 """The location given to data inside the model file. It is random so that no model can claim it."""
 
-_TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
+TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
 _RAW_DATA = 9
 # Packed floats and doubles have the same bytes as raw data.
 _PACKED_DATA = {4: onnx.TensorProto.FLOAT, 10: onnx.TensorProto.DOUBLE}
@@ -36,7 +36,7 @@ def read_proto(path: Path) -> onnx.ModelProto:
                 raise invalid(path, "the file is empty")
             if head.startswith(b"version https://git-lfs"):
                 raise invalid(path, "this is a Git LFS pointer, not the model; run `git lfs pull`")
-            if path.suffix in _TEXT_SUFFIXES:
+            if path.suffix in TEXT_SUFFIXES:
                 return _parse_text(path)
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
                 return _parse_binary(path, buffer)

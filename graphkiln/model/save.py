@@ -94,7 +94,9 @@ def _write_inline(slim: bytes, path: Path) -> None:
         protos.drop_reference(tensor)
         return [tensor.SerializeToString(), wire.prefix(_RAW_DATA, span.length), span]
 
-    pieces = wire.replace_tensors(slim, lambda a, b: slim.find(_EXTERNAL_MARK, a, b) >= 0, with_data)
+    pieces = wire.replace_tensors(
+        slim, lambda a, b: slim.find(_EXTERNAL_MARK, a, b) >= 0, with_data
+    )
     with path.open("wb") as file:
         for piece in pieces:
             file.writelines([piece] if isinstance(piece, bytes) else chunks(piece))

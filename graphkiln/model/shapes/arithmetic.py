@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.model.operators import BROADCASTING, COMPARISONS, REDUCTIONS, UNARY, operand
+from graphkiln.model.operators import BROADCASTING, COMPARISONS, REDUCTIONS, UNARY, constant
 from graphkiln.model.shapes import dims
 from graphkiln.model.shapes.dims import Dim, at_least
 from graphkiln.model.shapes.fact import Fact, broadcast_shapes
@@ -151,7 +151,14 @@ def _dequantize(site: Site) -> Fact:
 
 @transfer("Range")
 def _range(site: Site) -> Fact:
-    if any(fact.content is None for fact in site.inputs) or operand(site.node, 2) is None:
+    if site.dtype == ir.DataType.FLOAT and None not in map(constant, site.node.inputs):
+        first, last, delta = (np.float32(site.setting(n)) for n in ("start", "limit", "delta"))
+        # Only a range of whole numbers has a length that does not depend on rounding.
+        if delta and all(
+            float(each).is_integer() and abs(each) < 2**23 for each in (first, last, delta)
+        ):
+            return Fact(site.dtype, (len(range(int(first), int(last), int(delta))),))
+    if any(fact.content is None for fact in site.inputs):
         return Fact(site.dtype, site.unknown_shape(1))
     start, limit, step = (site.elements(index).array().item() for index in range(3))
     if all(isinstance(each, int) for each in (start, limit, step)):

@@ -48,7 +48,9 @@ class Fact(NamedTuple):
     def can_hold_content(self) -> bool:
         """Whether the value is a small tensor of integers."""
         shape = self.shape
-        return self.dtype in _CONTENT_RANGES and is_static(shape) and math.prod(shape) <= MAX_CONTENT
+        return (
+            self.dtype in _CONTENT_RANGES and is_static(shape) and math.prod(shape) <= MAX_CONTENT
+        )
 
     def array(self) -> Array:
         """The content in its shape, for numpy to rearrange."""

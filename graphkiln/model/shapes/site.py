@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Undecided(Exception):
-    """A transfer function needs something that is not known."""
+    """A transfer function or a rule needs something that is not known."""
 
 
 class Site:
@@ -92,9 +92,9 @@ class Site:
 
 
 def from_front(axis: int, rank: int) -> int:
-    """Count `axis` from the front; raise `ValueError` if there is no such axis."""
+    """Count `axis` from the front; a node that names no real axis is left alone."""
     if not -rank <= axis < rank:
-        raise ValueError(f"axis {axis} is out of range for rank {rank}")
+        raise Undecided
     return axis % rank
 
 

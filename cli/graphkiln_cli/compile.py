@@ -1,0 +1,85 @@
+"""`graphkiln compile`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import graphkiln
+from graphkiln_cli.arguments import AsJson, Samples, parse_shapes
+from graphkiln_cli.terminal import say_rows, summary_rows
+
+
+def _repeatable(flag: str, metavar: str, text: str) -> Any:
+    return typer.Option(flag, metavar=metavar, help=f"{text} Repeatable.")
+
+
+def compile(
+    model: Annotated[Path, typer.Argument(help="An ONNX file, with any external data beside it.")],
+    out: Annotated[
+        Path,
+        typer.Option(
+            "--output",
+            "-o",
+            help="A folder for the bundle, or a path ending in .onnx for the portable graph alone.",
+        ),
+    ],
+    server: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            envvar="GRAPHKILN_SERVER",
+            help="Compile on a service, at http://HOST:PORT or grpc://HOST:PORT.",
+        ),
+    ] = None,
+    target: Annotated[
+        str, typer.Option(help="cpu for the compiling host's CPU, or cpu:generic for any.")
+    ] = "cpu",
+    sample: Samples = None,
+    verify: Annotated[bool, typer.Option(help="Run the result against the original.")] = True,
+    require_verified: Annotated[
+        bool, typer.Option("--require-verified", help="Fail unless the verdict is verified.")
+    ] = False,
+    input_shape: Annotated[
+        list[str] | None,
+        _repeatable("--input-shape", "NAME:SIZES", "Fix an input's sizes, as in x:1,3,224,224."),
+    ] = None,
+    test_shape: Annotated[
+        list[str] | None,
+        _repeatable("--test-shape", "NAME:SIZES", "Verify at these sizes, without fixing them."),
+    ] = None,
+    opset: Annotated[int | None, typer.Option(help="Upgrade the model to this opset.")] = None,
+    skip: Annotated[
+        list[str] | None, _repeatable("--skip", "RULE", "Leave out a rule of `graphkiln rules`.")
+    ] = None,
+    keep: Annotated[
+        list[str] | None, _repeatable("--keep", "TENSOR", "Make a tensor a further output.")
+    ] = None,
+    dump_ir: Annotated[
+        bool, typer.Option("--dump-ir", help="Also write the graph as text after each stage.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Optimise a model, build a session for it, and verify both."""
+    options: dict[str, Any] = {
+        "samples": sample or (),
+        "target": target,
+        "verify": verify,
+        "require_verified": require_verified,
+        "input_shapes": parse_shapes("--input-shape", input_shape),
+        "test_shapes": parse_shapes("--test-shape", test_shape),
+        "opset": opset,
+        "skip": skip or (),
+        "keep": keep or (),
+        "dump_ir": dump_ir,
+    }
+    rows = [("wrote", str(out))]
+    if server:
+        with graphkiln.Client(server) as client:
+            remote = client.compile(model, out, **options)
+        rows.insert(0, ("cache", f"{remote.compilation.cache}, as {remote.compilation.id}"))
+    report = remote if server else graphkiln.compile(model, out, **options)
+    if as_json:
+        print(report.model_dump_json(indent=2, ensure_ascii=True))
+    else:
+        say_rows(summary_rows(report) + rows)

@@ -1,0 +1,60 @@
+"""The entry point. Commands import what is heavy only when they run, so `--help` is quick."""
+
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from graphkiln.errors import Code, GraphkilnError
+from graphkiln.version import __version__
+from graphkiln_cli.compile import compile
+from graphkiln_cli.rules import rules
+from graphkiln_cli.serve import serve
+from graphkiln_cli.terminal import say
+from graphkiln_cli.verify import verify
+from graphkiln_cli.worker import worker
+
+_USAGE_ERRORS = (Code.INVALID_OPTIONS, Code.UNKNOWN_TARGET)
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in (compile, verify, rules, serve, worker):
+    app.command()(_command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        say(f"graphkiln {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _graphkiln(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    """Compile ONNX models into verified graphs and ONNX Runtime sessions.
+
+    Exit status: 0 done, 1 failed or different, 2 wrong usage.
+    """
+
+
+def main() -> None:
+    """Run the command line."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    # What onnx-ir warns of in a broken model, the loader reports as an error.
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)
+    try:
+        app(prog_name="graphkiln")
+    except GraphkilnError as error:
+        say(f"error: {error.message}", error=True)
+        sys.exit(2 if error.code in _USAGE_ERRORS else 1)

@@ -1,0 +1,68 @@
+"""Print for people. Names from a model are text, never terminal commands."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from graphkiln.report import Report, Verification
+
+
+def say(line: str, *, error: bool = False) -> None:
+    """Print one line, with control characters spelled out."""
+    stream = sys.stderr if error else sys.stdout
+    text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
+    encoding = stream.encoding or "ascii"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+
+
+def say_rows(rows: Iterable[tuple[str, str]]) -> None:
+    """Print labelled lines, aligned."""
+    listed = list(rows)
+    width = max((len(label) for label, _ in listed), default=0)
+    for label, text in listed:
+        say(f"{label:<{width}}  {text}")
+
+
+def summary_rows(report: Report) -> list[tuple[str, str]]:
+    """The before and after of a compile."""
+    summary = report.summary
+    rows = [
+        ("verdict", f"{summary.verdict}: {summary.reason}" if summary.reason else summary.verdict)
+    ]
+    rows += [("target", summary.target)] if summary.target else []
+    rows += [
+        ("nodes", f"{summary.nodes_before:,} -> {summary.nodes_after:,}"),
+        ("size", f"{_size(summary.bytes_before)} -> {_size(summary.bytes_after)}"),
+        ("time", f"{summary.seconds:.2f} s"),
+    ]
+    for blame in report.blamed:
+        place = f" at {blame.tensor!r}" if blame.tensor else ""
+        rows.append(("left out", f"{blame.owner}'s {blame.rule} went wrong{place}: {blame.reason}"))
+    return rows + [("warning", warning) for warning in report.warnings]
+
+
+def output_rows(result: Verification) -> list[tuple[str, str]]:
+    """Each output's error beside what was allowed."""
+    return [
+        (
+            check.name,
+            f"{'ok' if check.passed else 'DIFFERS'}: largest error {_number(check.max_abs_error)} "
+            f"(relative {_number(check.max_rel_error)}), allowed {check.atol:.2g} + "
+            f"{check.rtol:.2g} x |expected|, noise floor {check.noise_floor:.2g}",
+        )
+        for check in result.outputs
+    ]
+
+
+def _number(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.2g}"
+
+
+def _size(count: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count} B"

@@ -1,0 +1,63 @@
+"""The public functions that run in this process."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from graphkiln import output, pipeline
+from graphkiln.report import Report, Verification
+from graphkiln.verification.samples import Sample, pack
+
+
+def compile(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    samples: Sequence[Sample] = (),
+    **options: Any,
+) -> Report:
+    """Compile a model here, without a service or a cache.
+
+    Args:
+        model: An ONNX file, with any external data beside it.
+        out: A folder for the bundle, or a path ending in `.onnx` for the portable graph alone.
+        samples: Inputs to verify on: `.npz` files, `name:file.npy`, `test_data_set` folders, or
+            dictionaries of arrays. Without any, inputs are generated.
+        **options: The fields of `Options`.
+
+    Raises:
+        GraphkilnError: With a `code` and a message that names the cause. Nothing is written.
+    """
+    source, parsed = Path(model), output.options_for(Path(out), options)
+    with tempfile.TemporaryDirectory() as scratch:
+        packed = pack(samples, Path(scratch))
+        with output.staged(Path(out), parsed, source) as folder:
+            return pipeline.run(source, folder, parsed, packed)
+
+
+def verify(
+    a: str | os.PathLike[str],
+    b: str | os.PathLike[str],
+    *,
+    samples: Sequence[Sample] = (),
+    num_tests: int | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Verification:
+    """Check that `b` can stand in for `a`. The result is true only if its verdict is `verified`.
+
+    Args:
+        a: The original model.
+        b: Another model, or a bundle folder, whose session is then checked.
+        samples: Inputs to compare on, as for `compile`.
+        num_tests: How many inputs to generate; by default none if there are samples.
+        rtol: The relative tolerance, in place of the default for each element type.
+        atol: The absolute tolerance, in place of the one derived from the noise floor.
+    """
+    from graphkiln.verification.pair import verify_pair
+
+    with tempfile.TemporaryDirectory() as scratch:
+        work = Path(scratch)
+        return verify_pair(Path(a), Path(b), pack(samples, work), work, num_tests, rtol, atol)

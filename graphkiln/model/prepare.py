@@ -1,0 +1,135 @@
+"""Apply the options that change a model's interface or opset, before any rule runs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import onnx
+import onnx.inliner
+import onnx_ir as ir
+
+from graphkiln.errors import Code, GraphkilnError, one_line, suggest
+from graphkiln.model import kernels, walk
+from graphkiln.model.load import Loaded, from_proto
+from graphkiln.model.save import to_proto
+from graphkiln.model.shapes import Facts
+from graphkiln.model.shapes.annotate import Annotator
+
+
+def _refuse(message: str) -> GraphkilnError:
+    return GraphkilnError(Code.INVALID_OPTIONS, message)
+
+
+def spell_shape(shape: Sequence[object] | ir.Shape) -> str:
+    """Write a declared or actual shape for a message."""
+    return "[" + ", ".join("?" if size in (None, -1) else str(size) for size in shape) + "]"
+
+
+def fits(declared: ir.Shape | None, sizes: Sequence[int]) -> bool:
+    """Whether `sizes` has the declared rank and fixed sizes. A size of -1 fits anything."""
+    return declared is None or (
+        len(declared) == len(sizes)
+        and all(
+            not isinstance(fixed, int) or -1 in (fixed, size) or fixed == size
+            for fixed, size in zip(declared, sizes, strict=True)
+        )
+    )
+
+
+def check_shapes(graph: ir.Graph, shapes: Mapping[str, Sequence[int]], option: str) -> None:
+    """Raise `invalid_options` unless each of `shapes` fits the input that it names."""
+    inputs = {value.name or "": value for value in graph.inputs}
+    for name, sizes in shapes.items():
+        if name not in inputs:
+            hint = suggest(name, inputs, f"the inputs are {', '.join(map(repr, inputs))}")
+            raise _refuse(f"{option}: the model has no input {name!r}; {hint}")
+        declared = inputs[name].shape
+        if not isinstance(inputs[name].type, ir.TensorType):
+            raise _refuse(f"{option}: input {name!r} is not a tensor")
+        if declared is not None and not fits(declared, sizes):
+            shown = f"{spell_shape(sizes)} does not fit input {name!r}"
+            raise _refuse(f"{option}: {shown}, which is {spell_shape(declared)}")
+
+
+def pin_inputs(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:
+    """Fix sizes of the model's inputs, and those of its outputs that follow from them."""
+    if not shapes:
+        return
+    check_shapes(model.graph, shapes, "input_shapes")
+    for value in model.graph.inputs:
+        if (sizes := shapes.get(value.name or "")) is not None:
+            old = value.shape or [None] * len(sizes)
+            value.shape = ir.Shape(o if n < 0 else n for o, n in zip(old, sizes, strict=True))
+            default = value.const_value
+            if default is not None and not fits(value.shape, default.shape.numpy()):
+                raise _refuse(f"input_shapes: the default of {value.name!r} has another shape")
+
+
+def declare_fixed_outputs(facts: Facts) -> None:
+    """Write the sizes of the model's outputs that are now fixed."""
+    for value in facts.model.graph.outputs:
+        known = facts.of(value).shape
+        if known is not None and value.shape is not None and len(known) == len(value.shape):
+            sizes = zip(value.shape, known, strict=True)
+            value.shape = ir.Shape(new if isinstance(new, int) else old for old, new in sizes)
+
+
+def expose(model: ir.Model, names: Sequence[str]) -> None:
+    """Make tensors of the main graph further outputs."""
+    if not names:
+        return
+    graph = model.graph
+    values = {value.name or "": value for value in walk.defined(graph)}
+    facts = Facts.of_model(model)
+    facts.infer_graph(graph)
+    annotator = Annotator(facts)
+    for name in names:
+        if name not in values:
+            inner = (
+                v for root in walk.roots(model) for g in walk.graphs(root) for v in walk.defined(g)
+            )
+            if any(value.name == name for value in inner):
+                raise _refuse(f"keep: {name!r} is inside a subgraph or function, out of reach")
+            raise _refuse(
+                f"keep: there is no tensor {name!r}; {suggest(name, values, 'check the name')}"
+            )
+        value = values[name]
+        if not value.is_graph_output():
+            if not value.is_graph_input():
+                annotator.declare(value)
+            graph.outputs.append(value)
+
+
+def upgrade(loaded: Loaded, opset: int | None) -> Loaded:
+    """Convert the model to a newer `opset`. Without one, check that its own is new enough."""
+    model, name = loaded.model, loaded.path.name
+    current = model.opset_imports.get("")
+    if opset is None or opset == current or current is None:
+        if current is not None and current < kernels.OLDEST_OPSET:
+            raise GraphkilnError(
+                Code.UNSUPPORTED_MODEL,
+                f"{name}: it uses opset {current}, but ONNX Runtime reads opset "
+                f"{kernels.OLDEST_OPSET} and later; upgrade it with the `opset` option",
+            )
+        return loaded
+    if not current < opset <= kernels.newest_opset():
+        span = f"from the model's own, {current}, to {kernels.newest_opset()}"
+        raise _refuse(f"opset: cannot convert to {opset}; it must be {span}")
+    proto = to_proto(model)
+    try:
+        # The converter skips functions, whose bodies must share the model's opset.
+        flat = onnx.inliner.inline_local_functions(proto) if proto.functions else proto
+        converted = onnx.version_converter.convert_version(flat, opset)
+    except Exception as error:  # It reports what it cannot convert with errors of many types.
+        message = f"{name}: cannot convert opset {current} to {opset}: {one_line(error)}"
+        raise GraphkilnError(Code.UNSUPPORTED_MODEL, message) from None
+    # Only the nodes and their constants are taken: the converter drops or rewrites the rest.
+    for field in ("node", "initializer"):
+        proto.graph.ClearField(field)  # type: ignore[arg-type]
+        getattr(proto.graph, field).extend(getattr(converted.graph, field))
+    del proto.functions[:], proto.opset_import[:]
+    proto.opset_import.extend(converted.opset_import)
+    if model.ir_version < 4:  # From IR version 4 on, a listed initializer could be overridden.
+        del proto.graph.input[len(model.graph.inputs) :]
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    proto.ir_version = max(model.ir_version, needed, 4)
+    return replace(loaded, model=from_proto(proto, loaded.scratch))

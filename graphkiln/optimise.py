@@ -1,0 +1,87 @@
+"""From a model file to the portable graph: the device-independent half of the pipeline."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx_ir as ir
+
+from graphkiln import passes
+from graphkiln.errors import Code, GraphkilnError, suggest
+from graphkiln.model import kernels, prepare, walk
+from graphkiln.model.load import Loaded, load
+from graphkiln.model.shapes import Facts
+from graphkiln.model.shapes.annotate import Annotator
+from graphkiln.model.validate import callers_first
+from graphkiln.options import Options
+from graphkiln.rewrite import Editor
+from graphkiln.rewrite.driver import Driver
+from graphkiln.rewrite.trace import Trace
+
+
+def check_rule_names(names: tuple[str, ...]) -> None:
+    """Raise `invalid_options` for a name that was never a rule's."""
+    known = [rule.name for rule in passes.all_rules()]
+    for name in names:
+        if name not in known and name not in passes.RETIRED:
+            hint = suggest(name, known, "`graphkiln rules` lists them")
+            raise GraphkilnError(Code.INVALID_OPTIONS, f"skip: there is no rule {name!r}; {hint}")
+
+
+def open_model(path: Path, work: Path, options: Options) -> Loaded:
+    """Load a model, with the opset and the interface that `options` ask for."""
+    loaded = load(path, work)
+    kernels.check_readable(loaded.model, path.name)
+    loaded = prepare.upgrade(loaded, options.opset)
+    prepare.pin_inputs(loaded.model, options.input_shapes)
+    prepare.check_shapes(loaded.model.graph, options.test_shapes, "test_shapes")
+    prepare.expose(loaded.model, options.keep)
+    return loaded
+
+
+class Optimiser:
+    """Runs the stages of rules over one model, in place."""
+
+    def __init__(self, loaded: Loaded, trace: Trace) -> None:
+        self._model = loaded.model
+        self._scratch = loaded.scratch
+        self._trace = trace
+        self._main = Editor(Facts.of_model(self._model), self._scratch, trace)
+
+    def run_stage(self, name: str) -> None:
+        """Apply a stage's rules to the main graph and to every function."""
+        self._trace.stage = name
+        for editor in self._editors():
+            Driver(editor, passes.STAGES[name]).run()
+
+    def finish(self, *, fix_outputs: bool) -> None:
+        """Drop functions that are never called, and declare the shapes that are known."""
+        _drop_unused_functions(self._model)
+        facts = self._main.facts
+        facts.infer_graph(facts.root)
+        annotator = Annotator(facts)
+        for node in facts.root:
+            if facts.opset.signature(node) is not None:
+                for value in node.outputs:
+                    if value.name and not value.is_graph_output():
+                        annotator.declare(value)
+        if fix_outputs:
+            prepare.declare_fixed_outputs(facts)
+
+    def _editors(self) -> Iterator[Editor]:
+        """Callers come first, so that a body is rewritten knowing what all its calls pass."""
+        yield self._main
+        callers = [self._main.facts]
+        for function in callers_first(self._model):
+            callers[-1].infer_graph(callers[-1].root)
+            callers.append(Facts.of_function(function, callers))
+            yield Editor(callers[-1], self._scratch, self._trace)
+
+
+def _drop_unused_functions(model: ir.Model) -> None:
+    if model.functions:
+        called = {node.op_identifier() for node in walk.nodes(model.graph)}
+        for function in callers_first(model):
+            if function.identifier() in called:
+                called.update(node.op_identifier() for node in walk.nodes(function.graph))
+            else:
+                del model.functions[function.identifier()]

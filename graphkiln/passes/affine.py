@@ -1,0 +1,268 @@
+"""Fold constant scales and shifts, BatchNormalization among them, into the weights next to them."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from graphkiln.model.operators import operand
+from graphkiln.model.shapes.site import Undecided
+from graphkiln.model.tensors import Array
+from graphkiln.passes.sensitivity import rounding_matters
+from graphkiln.rewrite import Builder, Const, Maybe, Scalar, Var, any_op, one_of, op, rule
+from graphkiln.rewrite.pattern import Op, Pattern
+
+x, w, k, bias = Var("x"), Const("w"), Const("k"), Const("bias")
+
+_MAX_WEIGHT_BYTES = 128 << 20
+_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
+
+
+class Affine(NamedTuple):
+    """`value * scale + shift`, with one entry of each for every channel."""
+
+    scale: Array
+    shift: Array
+
+
+def _arithmetic(source: Pattern) -> Op:
+    return any_op("Add", "Div", "Mul", "Sub")(source, k)
+
+
+def _read_arithmetic(
+    node: ir.Node, k: ir.Value, rank: int, axis: int, count: int, g: Builder
+) -> Affine:
+    """Read `node` as acting on the `count` channels along `axis` of a tensor of `rank`."""
+    shape = (1,) * (rank - g.rank(k)) + g.shape(k)
+    varies = [i for i, size in enumerate(shape) if size != 1]
+    if len(shape) != rank or g.dtype(k) not in _FLOATS:
+        raise Undecided
+    if varies and (varies != [axis] or shape[axis] != count):
+        raise Undecided
+    values = np.broadcast_to(g.array(k).astype(np.float64).reshape(-1), (count,))
+    ones, zeros = np.ones(count), np.zeros(count)
+    with np.errstate(divide="ignore"):
+        return {
+            "Add": Affine(ones, values),
+            "Sub": Affine(ones, -values),
+            "Mul": Affine(values, zeros),
+            "Div": Affine(1 / values, zeros),
+        }[node.op_type]
+
+
+def _read_batchnorm(node: ir.Node, count: int, g: Builder) -> Affine:
+    # Training shows as an attribute or, before opset 14, as further outputs.
+    is_training = g.setting(node, "training_mode") or any(v.name for v in node.outputs[1:])
+    if is_training or any(g.shape(value) != (count,) for value in node.inputs[1:]):
+        raise Undecided
+    gain, shift, mean, variance = (g.array(value).astype(np.float64) for value in node.inputs[1:])
+    with np.errstate(all="ignore"):
+        scale = gain / np.sqrt(variance + g.setting(node, "epsilon"))
+        return Affine(scale, shift - mean * scale)
+
+
+def _stored(exact: Array, like: ir.Value, g: Builder) -> ir.Value:
+    """A constant of the type of `like`, which must hold `exact` without overflow or underflow."""
+    dtype = g.dtype(like).numpy()
+    largest = max(float(exact.max(initial=0)), -float(exact.min(initial=0)))
+    limits = np.finfo(dtype)
+    if not largest <= float(limits.max) or 0 < largest < float(limits.tiny / limits.eps) / 64:
+        raise Undecided
+    return g.constant(exact.astype(dtype, copy=False))
+
+
+def _scaled(w: ir.Value, grouped: tuple[int, ...], scale: Array, g: Builder) -> ir.Value:
+    """The weights, seen in the shape `grouped`, times `scale`."""
+    if (scale == 1).all():
+        return w
+    if g.dtype(w) not in _FLOATS or math.prod(grouped) * g.dtype(w).itemsize > _MAX_WEIGHT_BYTES:
+        raise Undecided
+    weights = g.array(w)
+    with np.errstate(all="ignore"):
+        factor = scale.astype(np.result_type(weights, np.float32))
+        return _stored((weights.reshape(grouped) * factor).reshape(weights.shape), w, g)
+
+
+def _weight_shape(w: ir.Value) -> tuple[int, ...]:
+    assert w.const_value is not None
+    return w.const_value.shape.numpy()
+
+
+def _outputs_of(layer: ir.Node, w: ir.Value, g: Builder) -> tuple[int, int]:
+    """The rank of a layer's result, and the number of channels along its second axis."""
+    shape = _weight_shape(w)
+    if layer.op_type == "Gemm":
+        return 2, shape[not g.setting(layer, "transB")]
+    return len(shape), shape[0] if layer.op_type == "Conv" else shape[1] * g.setting(layer, "group")
+
+
+def _apply_after(
+    layer: ir.Node, w: ir.Value, bias: ir.Value | None, affine: Affine, g: Builder
+) -> ir.Value:
+    shape, (scale, shift) = _weight_shape(w), affine
+    offset = np.zeros(1) if bias is None else g.array(bias).astype(np.float64)
+    settings: dict[str, None] = {}
+    if layer.op_type == "Gemm":
+        weights = _scaled(w, shape, scale[:, None] if g.setting(layer, "transB") else scale, g)
+        offset, settings = offset * g.setting(layer, "beta"), {"beta": None}
+    elif layer.op_type == "Conv":
+        weights = _scaled(w, (shape[0], math.prod(shape[1:])), scale[:, None], g)
+    else:  # The weights of ConvTranspose are [inputs, outputs per group, ...].
+        groups = g.setting(layer, "group")
+        grouped = groups, shape[0] // groups, shape[1], math.prod(shape[2:])
+        weights = _scaled(w, grouped, scale.reshape(groups, 1, -1, 1), g)
+    with np.errstate(all="ignore"):
+        offset = offset * scale + shift
+    new_bias = None if bias is None and not offset.any() else _stored(offset, w, g)
+    return g.like(layer, layer.inputs[0], weights, new_bias, **settings)
+
+
+_layer = any_op("Conv", "ConvTranspose", "Gemm")(x, w, Maybe(bias)).named("layer")
+
+
+@rule(op.BatchNormalization(_layer))
+def fuse_conv_batchnorm(
+    node: ir.Node, layer: ir.Node, w: ir.Value, bias: ir.Value | None, g: Builder
+) -> ir.Value:
+    """Fold BatchNormalization into the Conv, ConvTranspose or Gemm before it."""
+    return _apply_after(layer, w, bias, _read_batchnorm(node, _outputs_of(layer, w, g)[1], g), g)
+
+
+@rule(_arithmetic(_layer))
+def fuse_conv_scale_shift(
+    node: ir.Node, layer: ir.Node, w: ir.Value, bias: ir.Value | None, k: ir.Value, g: Builder
+) -> ir.Value:
+    """Fold a scale or shift of whole channels into the Conv, ConvTranspose or Gemm before it."""
+    rank, count = _outputs_of(layer, w, g)
+    return _apply_after(layer, w, bias, _read_arithmetic(node, k, rank, 1, count, g), g)
+
+
+@rule(op.BatchNormalization(op.MatMul(x, w)))
+def fuse_matmul_batchnorm(node: ir.Node, x: ir.Value, w: ir.Value, g: Builder) -> ir.Value | None:
+    """A product of matrices followed by BatchNormalization is a Gemm."""
+    if g.rank(x) != 2 or g.rank(w) != 2:
+        return None
+    shape = _weight_shape(w)
+    scale, shift = _read_batchnorm(node, shape[1], g)
+    return g.Gemm(x, _scaled(w, shape, scale, g), _stored(shift, w, g))
+
+
+_matmul = op.MatMul(x, w)
+
+
+@rule(any_op("Div", "Mul")(one_of(op.Add(_matmul, bias), _matmul), k))
+def fuse_matmul_scale(
+    node: ir.Node, x: ir.Value, w: ir.Value, bias: ir.Value | None, k: ir.Value, g: Builder
+) -> ir.Value | None:
+    """Fold a scale of the columns into the weights and the bias of a MatMul."""
+    shape, rank = _weight_shape(w), max(g.fact(x).least_rank, 1)
+    if len(shape) != 2 or (bias is not None and g.rank(bias) > 1):
+        return None
+    scale = _read_arithmetic(node, k, rank, rank - 1, shape[1], g).scale
+    product = g.MatMul(x, _scaled(w, shape, scale, g))
+    return product if bias is None else g.Add(product, _stored(g.array(bias) * scale, w, g))
+
+
+@rule(_arithmetic(op.BatchNormalization(x).named("norm")))
+def fuse_batchnorm_scale_shift(
+    node: ir.Node, norm: ir.Node, x: ir.Value, k: ir.Value, g: Builder
+) -> ir.Value | None:
+    """Fold a scale or shift of whole channels into the BatchNormalization before it."""
+    _, gain, offset, mean, variance = norm.inputs
+    assert gain is not None
+    count = g.array(gain).size
+    _read_batchnorm(norm, count, g)
+    scale, shift = _read_arithmetic(node, k, g.rank(x), 1, count, g)
+    with np.errstate(all="ignore"):
+        gains, offsets = g.array(gain) * scale, g.array(offset) * scale + shift
+    return g.like(norm, x, _stored(gains, gain, g), _stored(offsets, gain, g), mean, variance)
+
+
+def _ends_composite(x: ir.Value) -> bool:
+    """Whether a step on `x` may end a spelled-out GELU or layer norm, which runtimes look for."""
+    frontier = [x]
+    for _ in range(3):
+        producers = [producer for value in frontier if (producer := value.producer()) is not None]
+        if any(each.op_type in ("Erf", "Sqrt", "Tanh") for each in producers) and frontier != [x]:
+            return True
+        steps = (each for each in producers if each.op_type in ("Add", "Div", "Mul"))
+        frontier = [value for each in steps for value in each.inputs if value is not None]
+    return False
+
+
+@rule(
+    op.Conv(
+        one_of(_arithmetic(x).named("step"), op.BatchNormalization(x).named("step")), w, Maybe(bias)
+    )
+)
+def fuse_scale_shift_conv(
+    node: ir.Node,
+    step: ir.Node,
+    x: ir.Value,
+    w: ir.Value,
+    bias: ir.Value | None,
+    k: ir.Value | None,
+    g: Builder,
+) -> ir.Value | None:
+    """Fold a scale into the Conv after it; a shift too, if the Conv does not pad."""
+    shape, groups = _weight_shape(w), g.setting(node, "group")
+    count = shape[1] * groups
+    if g.rank(x) != len(shape) or g.shape(x)[1] != count or _ends_composite(x):
+        return None
+    if k is None:
+        scale, shift = _read_batchnorm(step, count, g)
+    else:
+        scale, shift = _read_arithmetic(step, k, len(shape), 1, count, g)
+    grouped = groups, shape[0] // groups, shape[1], math.prod(shape[2:])
+    if shift.any():
+        pads = any(g.setting(node, "pads") or ()) or g.setting(node, "auto_pad").startswith("SAME")
+        # Centring before the sum is more exact than after it, which shows for a large shift.
+        if pads or g.dtype(w) == ir.DataType.FLOAT16 or not np.abs(shift).max() <= 16:
+            return None
+        taps = g.array(w).reshape(grouped).sum(axis=3, dtype=np.float64)
+        offset = (taps * shift.reshape(groups, 1, -1)).sum(axis=2).reshape(-1)
+        bias = _stored(offset if bias is None else offset + g.array(bias), w, g)
+    return g.like(node, x, _scaled(w, grouped, scale.reshape(groups, 1, -1, 1), g), bias)
+
+
+@rule(op.Gemm(any_op("Div", "Mul")(x, Scalar("factor")).named("step"), Var("b")))
+def fuse_scale_gemm(
+    node: ir.Node, step: ir.Node, x: ir.Value, factor: float, b: ir.Value, g: Builder
+) -> ir.Value | None:
+    """Fold a factor on the left operand of a Gemm into its `alpha`."""
+    if g.dtype(x) != ir.DataType.FLOAT or not _is_moderate(factor) or _ends_composite(x):
+        return None
+    alpha = g.setting(node, "alpha") * (factor if step.op_type == "Mul" else 1 / factor)
+    return g.like(node, x, b, operand(node, 2), alpha=alpha) if _is_moderate(alpha) else None
+
+
+def _is_moderate(factor: float) -> bool:
+    return 1e-6 <= abs(factor) <= 1e6
+
+
+@rule(any_op("Div", "Mul")(any_op("Div", "Mul")(x, Scalar("a")).named("inner"), Scalar("b")))
+def merge_scales(
+    node: ir.Node, inner: ir.Node, x: ir.Value, a: float, b: float, g: Builder
+) -> ir.Value | None:
+    """Two moderate float factors are one, unless the result is rounded or compared."""
+    if g.dtype(x) not in (ir.DataType.FLOAT, ir.DataType.DOUBLE) or _ends_composite(x):
+        return None
+    if not (_is_moderate(a) and _is_moderate(b)):
+        return None
+    if node.outputs[0].name in g.editor.analysis(rounding_matters):
+        return None
+    a, b = (f if n.op_type == "Mul" else 1 / f for f, n in ((a, inner), (b, node)))
+    return g.Mul(x, g.constant(a * b, like=x))
+
+
+RULES = [
+    fuse_conv_batchnorm,
+    fuse_conv_scale_shift,
+    fuse_matmul_batchnorm,
+    fuse_matmul_scale,
+    fuse_batchnorm_scale_shift,
+    fuse_scale_shift_conv,
+    fuse_scale_gemm,
+    merge_scales,
+]

@@ -1,0 +1,129 @@
+"""Compute constant nodes now, with ONNX Runtime's own kernels, unless that bloats the model."""
+
+import math
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from graphkiln.model import kernels, walk
+from graphkiln.model.operators import constant
+from graphkiln.model.shapes.fact import MAX_CONTENT, is_static
+from graphkiln.model.tensors import Array
+from graphkiln.rewrite import Builder, any_op, rule
+
+GROWTH_BYTES = 32 * 1024
+"""How much larger than the constants that it frees a result may be."""
+
+_MAX_BYTES = 128 << 20
+# Results may take the place of a constant this many times before they count as growth.
+_MAX_COPIES = 4
+
+# Runtimes recognise a quantised model by these, and their inputs are its compact weights.
+_QUANTISATION = frozenset({"DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"})
+# The size of these results is only known afterwards, but it is bounded by that of the inputs.
+_BOUNDED = frozenset({"Compress", "NonZero", "Reshape", "Slice", "Squeeze", "Unique"})
+
+
+@rule(any_op()())
+def fold_constants(node: ir.Node, g: Builder) -> list[ir.Value | None] | None:
+    """Replace an operator on constants with its result, within the growth budget."""
+    operands = list(dict.fromkeys(value for value in node.inputs if value is not None))
+    if not operands or any(constant(value) is None for value in operands):
+        return None
+    if node.op_type == "Identity" or walk.subgraphs(node) or not g.opset.is_pure(node):
+        return None
+    if _unpacks_weights(node, g) or sum(map(_bytes, operands)) > _MAX_BYTES:
+        return None
+    outputs = [value for value in node.outputs if value.name]
+    budget = min(GROWTH_BYTES + sum(map(_freed_bytes, operands)), _MAX_BYTES)
+    if _expected_bytes(node, outputs, g) > budget:
+        return None
+    feeds = {value: g.array(value) for value in operands}
+    results = _evaluate(node, feeds, outputs, g)
+    if results is None or sum(result.nbytes for result in results) > budget:
+        return None
+    # ONNX Runtime keeps a float16 result as a float for the next node, where it may still fit.
+    if any(r.dtype == np.float16 and np.isinf(r).any() for r in results):
+        return None
+    folded = dict(zip(outputs, results, strict=True))
+    return [g.constant(folded[value]) if value in folded else None for value in node.outputs]
+
+
+def _bytes(value: ir.Value) -> int:
+    assert value.const_value is not None
+    return value.const_value.nbytes
+
+
+def _freed_bytes(value: ir.Value) -> int:
+    """This reader's share of a constant that will be gone once all its readers are folded."""
+    if _bytes(value) < GROWTH_BYTES // 32 or value.is_graph_output():
+        return 0
+    readers = value.consumers()
+    for reader in readers:
+        if any(each is not None and constant(each) is None for each in reader.inputs):
+            return 0
+    return _bytes(value) * _MAX_COPIES // max(len(readers), _MAX_COPIES)
+
+
+def _unpacks_weights(node: ir.Node, g: Builder) -> bool:
+    if node.op_type != "Cast":
+        return node.op_type in _QUANTISATION
+    source = g.dtype(node.inputs[0])
+    is_packed = source not in (ir.DataType.BOOL, ir.DataType.STRING) and source.bitwidth <= 8
+    return is_packed and g.array(node.inputs[0]).size > MAX_CONTENT
+
+
+def _expected_bytes(node: ir.Node, outputs: list[ir.Value], g: Builder) -> float:
+    total = 0.0
+    for fact in map(g.fact, outputs):
+        if not fact.is_tensor or fact.dtype is None:
+            return math.inf
+        if is_static(fact.shape):
+            width = 8 if fact.dtype == ir.DataType.STRING else fact.dtype.itemsize
+            total += math.prod(fact.shape) * width
+        elif node.op_type not in _BOUNDED and not node.domain:
+            return math.inf
+    return total
+
+
+def _evaluate(
+    node: ir.Node, feeds: dict[ir.Value, Array], outputs: list[ir.Value], g: Builder
+) -> list[Array] | None:
+    """Run the node alone; None if ONNX Runtime cannot, or numpy cannot hold its types."""
+    dtypes = [g.dtype(value).numpy() for value in (*feeds, *outputs)]
+    if any(dtype.kind not in "biufO" or dtype.isbuiltin != 1 for dtype in dtypes):
+        return None
+    if node.op_type in ("Div", "Mod") and not _divides_safely(*map(g.array, node.inputs)):
+        return None
+    inputs = [
+        onnx.helper.make_tensor_value_info(value.name or "", g.dtype(value), array.shape)
+        for value, array in feeds.items()
+    ]
+    results = [onnx.ValueInfoProto(name=value.name) for value in outputs]
+    graph = onnx.helper.make_graph([ir.serde.serialize_node(node)], "fold", inputs, results)
+    imports = [onnx.helper.make_opsetid(node.domain, g.opset.imports[node.domain])]
+    model = onnx.helper.make_model(graph, ir_version=8, opset_imports=imports)
+    try:
+        session = kernels.open_plain(model.SerializeToString(), threads=1)
+        arrays: list[Array] = session.run(None, {v.name: _as_feed(a) for v, a in feeds.items()})
+    except Exception:  # ONNX Runtime's errors share no base class.
+        return None
+    return arrays
+
+
+def _as_feed(array: Array) -> Array:
+    if array.dtype.kind in "OS":
+        return np.array([text.decode() for text in array.flat], object).reshape(array.shape)
+    return array
+
+
+def _divides_safely(dividend: Array, divisor: Array) -> bool:
+    """Integer division by zero, or of the least number by -1, can kill the process."""
+    if divisor.dtype.kind == "f":
+        return True
+    overflows = (divisor == -1).any() and (dividend == np.iinfo(dividend.dtype).min).any()
+    return bool(divisor.all() and not overflows)
+
+
+RULES = [fold_constants]

@@ -1,0 +1,148 @@
+"""Cancel and merge Concat, Split and Slice."""
+
+import numpy as np
+import onnx_ir as ir
+
+from graphkiln.model import walk
+from graphkiln.model.shapes import Dim, layout
+from graphkiln.model.shapes.fact import is_static
+from graphkiln.model.shapes.site import Undecided, from_front
+from graphkiln.passes.views import view_as
+from graphkiln.rewrite import Builder, Scalar, Var, op, rule
+
+x = Var("x")
+_concat = op.Concat().named("concat")
+
+
+def _axis(node: ir.Node, g: Builder) -> int:
+    """The node's axis, counted from the front if the rank is known."""
+    axis: int = g.setting(node, "axis")
+    rank = g.fact(node.inputs[0]).rank
+    return axis if rank is None else from_front(axis, rank)
+
+
+def _made_by(value: ir.Value | None, op_type: str, g: Builder) -> ir.Node | None:
+    node = None if value is None else value.producer()
+    return node if node is not None and node.op_type == op_type and g.opset.is_plain(node) else None
+
+
+def _fixed_cuts(node: ir.Node, g: Builder) -> list[layout.Cut]:
+    cuts = layout.cuts(g.site(node))
+    if not all(is_static((cut.start, cut.end)) for cut in cuts):
+        raise Undecided
+    return cuts
+
+
+def _slice(x: ir.Value, cuts: list[layout.Cut], g: Builder) -> ir.Value:
+    axes, starts, ends, steps = map(list, zip(*cuts, strict=True))
+    strided = steps if any(step != 1 for step in steps) else None
+    return g.Slice(x, starts=starts, ends=ends, axes=axes, steps=strided)
+
+
+@rule(op.Concat())
+def flatten_concat(node: ir.Node, g: Builder) -> ir.Value | None:
+    """Splice inner Concats into the outer one, rejoin a whole Split, and drop empty parts."""
+    axis, parts = _axis(node, g), list(node.inputs)
+    joined: list[ir.Value | None] = []
+    index = 0
+    while index < len(parts):
+        part = parts[index]
+        assert part is not None
+        split, inner = _made_by(part, "Split", g), _made_by(part, "Concat", g)
+        shape, taken = g.fact(part).shape, 1
+        if split and parts[index : index + len(split.outputs)] == list(split.outputs):
+            is_whole = _axis(split, g) == axis
+            joined.append(split.inputs[0] if is_whole else part)
+            taken = len(split.outputs) if is_whole else 1
+        elif inner and _axis(inner, g) == axis and _only_read_by(part, node):
+            joined += inner.inputs
+        elif shape is None or shape[axis] != 0:
+            joined.append(part)
+        index += taken
+    return g.like(node, *joined) if joined and joined != parts else None
+
+
+def _only_read_by(value: ir.Value, node: ir.Node) -> bool:
+    is_local = value.graph is node.graph and not value.is_graph_output()
+    return is_local and walk.reader_count(value) == node.inputs.count(value)
+
+
+@rule(op.Split(_concat), shared=True)
+def cancel_concat_split(node: ir.Node, concat: ir.Node, g: Builder) -> list[ir.Value | None] | None:
+    """Splitting at the seams of a Concat gives its parts back."""
+    axis = _axis(concat, g)
+    sizes = tuple(g.shape(part)[axis] for part in concat.inputs)
+    is_inverse = _axis(node, g) == axis and layout.split_sizes(g.site(node)) == sizes
+    return list(concat.inputs) if is_inverse else None
+
+
+def _part_at(concat: ir.Node, axis: int, start: int, length: int, g: Builder) -> ir.Value | None:
+    offset: Dim = 0
+    for part in concat.inputs if _axis(concat, g) == axis else ():
+        size = g.shape(part)[axis]
+        if offset == start and size == length:
+            return part
+        offset += size
+    return None
+
+
+@rule(op.Slice(_concat), shared=True)
+def slice_part_of_concat(node: ir.Node, concat: ir.Node, g: Builder) -> ir.Value | None:
+    """A Slice of exactly one part of a Concat is that part."""
+    cuts = _fixed_cuts(node, g)
+    size = g.shape(concat.outputs[0])[cuts[0].axis] if len(cuts) == 1 else None
+    if not isinstance(size, int) or cuts[0].step != 1:
+        return None
+    taken = cuts[0].indices(size)
+    return _part_at(concat, cuts[0].axis, taken.start, len(taken), g)
+
+
+@rule(op.Gather(_concat, Scalar("index")), shared=True)
+def gather_part_of_concat(
+    node: ir.Node, concat: ir.Node, index: int, g: Builder
+) -> ir.Value | None:
+    """Indexing a stack gives the tensor that was stacked there."""
+    axis = _axis(node, g)
+    size = g.shape(concat.outputs[0])[axis]
+    part = _part_at(concat, axis, from_front(index, size), 1, g) if isinstance(size, int) else None
+    return None if part is None else view_as(g, part, g.shape(node.outputs[0]))
+
+
+@rule(op.Slice(op.Slice(x).named("inner")))
+def merge_slices(node: ir.Node, inner: ir.Node, x: ir.Value, g: Builder) -> ir.Value | None:
+    """Two Slices are one if they cut different axes, or go forwards along one of known length."""
+    cuts = {cut.axis: cut for cut in _fixed_cuts(inner, g)}
+    for cut in _fixed_cuts(node, g):
+        if (first := cuts.get(cut.axis)) is not None:
+            size = g.shape(x)[cut.axis]
+            if not isinstance(size, int) or min(first.step, cut.step) < 1:
+                return None
+            outer = first.indices(size)
+            within = cut.indices(len(outer))
+            taken = outer[within.start : within.stop : within.step]
+            cut = layout.Cut(cut.axis, taken.start, taken.stop, min(taken.step, size + 1))
+        cuts[cut.axis] = cut
+    return _slice(x, list(cuts.values()), g) if cuts else None
+
+
+@rule(op.Squeeze(op.Slice(x).named("inner"), axes=Var("axes")))
+def slice_and_squeeze_to_gather(
+    inner: ir.Node, x: ir.Value, axes: list[int] | None, g: Builder
+) -> ir.Value | None:
+    """Slicing one index from an axis and squeezing that axis is a Gather."""
+    cuts, shape = _fixed_cuts(inner, g), g.shape(x)
+    if len(cuts) != 1 or [from_front(axis, len(shape)) for axis in axes or ()] != [cuts[0].axis]:
+        return None
+    size = shape[cuts[0].axis]
+    taken = cuts[0].indices(size) if isinstance(size, int) else ()
+    return g.Gather(x, np.array(taken[0], np.int64), axis=cuts[0].axis) if len(taken) == 1 else None
+
+
+RULES = [
+    flatten_concat,
+    cancel_concat_split,
+    slice_part_of_concat,
+    gather_part_of_concat,
+    merge_slices,
+    slice_and_squeeze_to_gather,
+]

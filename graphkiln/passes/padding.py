@@ -1,0 +1,50 @@
+"""Fold explicit zero padding into the window operator that follows it."""
+
+import numpy as np
+import onnx_ir as ir
+
+from graphkiln.model.shapes import layout
+from graphkiln.model.shapes.fact import is_static
+from graphkiln.model.shapes.site import Undecided
+from graphkiln.rewrite import Builder, Var, op, rule
+
+_pad = op.Pad(Var("x"), mode="constant", constant_value=Var("fill")).named("pad")
+
+
+def _total_pads(node: ir.Node, pad: ir.Node, fill: float | None, g: Builder) -> list[int]:
+    """The node's own `pads` plus those of `pad`, which must add zeros to spatial axes only."""
+    amounts = layout.pad_amounts(g.site(pad))
+    extra = (*(before for before, _ in amounts[2:]), *(after for _, after in amounts[2:]))
+    if np.any(fill) or amounts[:2] != [(0, 0), (0, 0)] or not is_static(extra):
+        raise Undecided
+    if min(extra, default=-1) < 0 or g.setting(node, "auto_pad") not in ("NOTSET", "VALID"):
+        raise Undecided
+    own = (g.setting(node, "auto_pad") == "NOTSET" and g.setting(node, "pads")) or [0] * len(extra)
+    return [a + b for a, b in zip(own, extra, strict=True)]
+
+
+@rule(op.Conv(_pad))
+def fuse_pad_conv(
+    node: ir.Node, pad: ir.Node, x: ir.Value, fill: float | None, g: Builder
+) -> ir.Value:
+    """Conv pads with zeros itself."""
+    pads = _total_pads(node, pad, fill, g)
+    return g.like(node, x, *node.inputs[1:], pads=pads, auto_pad=None)
+
+
+@rule(op.AveragePool(_pad, kernel_shape=Var("kernel")))
+def fuse_pad_average_pool(
+    node: ir.Node, pad: ir.Node, x: ir.Value, fill: float | None, kernel: list[int], g: Builder
+) -> ir.Value | None:
+    """AveragePool pads with zeros itself, provided that all its padding counts in the average."""
+    if any(g.setting(node, "pads") or ()) and not g.setting(node, "count_include_pad"):
+        return None
+    if g.setting(node, "ceil_mode") or set(g.setting(node, "dilations") or ()) - {1}:
+        return None
+    pads = _total_pads(node, pad, fill, g)
+    if any(amount >= size for amount, size in zip(pads, kernel * 2, strict=True)):
+        return None  # ONNX Runtime refuses a window that is all padding.
+    return g.like(node, x, pads=pads, auto_pad=None, count_include_pad=1)
+
+
+RULES = [fuse_pad_conv, fuse_pad_average_pool]

@@ -1,0 +1,52 @@
+"""The stages of a compile, in order.
+
+load -> simplify -> recognise -> fuse -> save -> verify graph         => the portable graph
+     -> partition -> build session -> verify session                  => the bundle
+"""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from graphkiln import finish, targets
+from graphkiln.device_session import DeviceSession
+from graphkiln.model import walk
+from graphkiln.optimise import check_rule_names, open_model
+from graphkiln.options import Options
+from graphkiln.partition.segments import partition
+from graphkiln.portable import PortableGraph
+from graphkiln.progress import Progress
+from graphkiln.report import Report
+from graphkiln.verification.reference import Reference
+from graphkiln.verification.samples import read_samples
+
+
+def run(
+    model: Path,
+    folder: Path,
+    options: Options,
+    samples: Sequence[Path] = (),
+    on_stage: Callable[[str], None] | None = None,
+) -> Report:
+    """Compile `model` into the empty `folder`, which holds no usable result if this raises."""
+    progress = Progress(on_stage)
+    target = targets.resolve(options.target)
+    check_rule_names(options.skip)
+    with finish.explaining_faults(model), tempfile.TemporaryDirectory(dir=folder) as scratch:
+        work = Path(scratch)
+        with progress.stage("load"):
+            loaded = open_model(model, work, options)
+            feeds = read_samples(samples, loaded.model.graph)
+            outcome = finish.Outcome(options, loaded.size, walk.operator_counts(loaded.model))
+        reference = None
+        if options.verify:
+            with progress.stage("run original"):
+                reference = Reference(loaded, work, feeds, options.test_shapes, keep=options.keep)
+        loaded, checked = PortableGraph(folder, work, options, progress).make(loaded, reference)
+        outcome.add_graph(loaded.model, checked)
+        if options.emit == "bundle":
+            with progress.stage("partition"):
+                outcome.add_segments(partition(loaded.model.graph, lambda _: target.device))
+            session = DeviceSession(model.name, folder, work, target, progress, reference)
+            outcome.add_session(target, *session.make())
+    return outcome.write(folder, progress)

@@ -1,0 +1,99 @@
+"""Make the portable graph and, if it is wrong, find the rule at fault and go without it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from graphkiln import passes
+from graphkiln.errors import Code, GraphkilnError
+from graphkiln.model import walk
+from graphkiln.model.load import Loaded
+from graphkiln.model.save import data_path, save
+from graphkiln.model.text import to_text
+from graphkiln.optimise import Optimiser, open_model
+from graphkiln.options import Options
+from graphkiln.progress import Progress, rule_records
+from graphkiln.report import DIFFERENT, Blame, Verification
+from graphkiln.rewrite.trace import Trace
+from graphkiln.runtime.manifest import DUMPS, PORTABLE
+from graphkiln.verification.reference import NOT_ASKED_FOR, Reference
+
+_MAX_BLAMED = 8
+
+
+@dataclass
+class PortableGraph:
+    """Writes `model.onnx` into `folder`."""
+
+    folder: Path
+    work: Path
+    options: Options
+    progress: Progress
+
+    def make(self, loaded: Loaded, reference: Reference | None) -> tuple[Loaded, Verification]:
+        """Optimise `loaded`; return the model that was written, and its verification."""
+        skip, path = set(self.options.skip), self.folder / PORTABLE
+        while True:
+            trace = Trace(skip)
+            self._optimise(loaded, trace, path, self.progress, dump=self.options.dump_ir)
+            if reference is None:
+                return loaded, NOT_ASKED_FOR
+            with self.progress.stage("verify graph"):
+                result = reference.check_model(path)
+            if result.verdict != DIFFERENT:
+                return loaded, result
+            with self.progress.stage("blame"):
+                blame = self._blame(loaded.path, trace, result, reference)
+            self.progress.blamed.append(blame)
+            skip.add(blame.rule)
+            loaded = open_model(loaded.path, self.work, self.options)
+
+    def _optimise(
+        self, loaded: Loaded, trace: Trace, path: Path, progress: Progress, *, dump: bool = False
+    ) -> None:
+        optimiser = Optimiser(loaded, trace)
+        if dump:
+            self._dump(loaded, "0-load")
+        for number, name in enumerate(passes.STAGES, 1):
+            with progress.stage(name) as record:
+                optimiser.run_stage(name)
+                record.nodes = sum(walk.operator_counts(loaded.model).values())
+                record.rules = rule_records(trace, name)
+            if dump:
+                self._dump(loaded, f"{number}-{name}")
+        with progress.stage("save"):
+            optimiser.finish(fix_outputs=bool(self.options.input_shapes))
+            data_path(path).unlink(missing_ok=True)
+            save(loaded.model, path, external=bool(loaded.data_files))
+
+    def _dump(self, loaded: Loaded, name: str) -> None:
+        (self.folder / DUMPS).mkdir(exist_ok=True)
+        path = self.folder / DUMPS / f"{name}.onnxtxt"
+        path.write_text(to_text(loaded.model), encoding="utf-8")
+
+    def _blame(
+        self, source: Path, trace: Trace, wrong: Verification, reference: Reference
+    ) -> Blame:
+        """Bisect over the firings for the first one after which the model is wrong."""
+        good, bad = -1, len(trace.firings)
+        while bad - good > 1:
+            middle = (good + bad) // 2
+            result = self._check_prefix(source, trace.skip, middle, reference)
+            if result.verdict == DIFFERENT:
+                bad, wrong = middle, result
+            else:
+                good = middle
+        if bad == 0 or len(self.progress.blamed) >= _MAX_BLAMED:
+            cause = "before any rule" if bad == 0 else f"even without {_MAX_BLAMED} suspect rules"
+            message = f"{source.name}: the result differs from the original {cause}: {wrong.reason}"
+            raise GraphkilnError(Code.VERIFICATION_FAILED, message)
+        rule, tensor = trace.firings[bad - 1]
+        return Blame(rule=rule, owner="graphkiln", tensor=tensor, reason=wrong.reason or "")
+
+    def _check_prefix(
+        self, source: Path, skip: Collection[str], firings: int, reference: Reference
+    ) -> Verification:
+        path = self.work / "prefix.onnx"
+        loaded = open_model(source, self.work, self.options)
+        self._optimise(loaded, Trace(skip, firings), path, Progress())
+        return reference.check_model(path)

@@ -1,0 +1,23 @@
+"""The rewrite engine. A rule is a pattern and a small function; a pass is a list of rules."""
+
+from graphkiln.rewrite.builder import Builder
+from graphkiln.rewrite.editor import Editor
+from graphkiln.rewrite.pattern import Const, Maybe, Scalar, Var, any_op, one_of, op, optional
+from graphkiln.rewrite.rule import Rule, Sweep, rule, sweep
+
+__all__ = [
+    "Builder",
+    "Const",
+    "Editor",
+    "Maybe",
+    "Rule",
+    "Scalar",
+    "Sweep",
+    "Var",
+    "any_op",
+    "one_of",
+    "op",
+    "optional",
+    "rule",
+    "sweep",
+]

@@ -1,0 +1,201 @@
+"""What a rule works with: the facts about its match, and a way to describe the replacement."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from graphkiln.model import kernels, walk
+from graphkiln.model.operators import RUNTIME, Signature, constant, find_signature
+from graphkiln.model.shapes import Fact, Shape
+from graphkiln.model.shapes.site import Site, Undecided
+from graphkiln.model.tensors import Array
+from graphkiln.rewrite.editor import Editor
+
+Operand = ir.Value | Array | None
+
+# These only move elements, so they run on whatever type reached the nodes that they replace.
+_ANY_TYPE = frozenset(
+    {"Concat", "Gather", "Identity", "Reshape", "Shape", "Slice", "Split", "Squeeze", "Transpose"}
+    | {"Unsqueeze", "SequenceConstruct"}
+)
+
+
+class Builder:
+    """Collects new nodes, which enter the graph only if the rule returns a replacement.
+
+    `g.Relu(x)` makes a node. Keywords are settings, and become attributes or constant inputs as
+    the graph's opset wants. Asking for something that is not known, or for an operator that the
+    opset lacks or the CPU cannot run, raises `Undecided`, and the rule does not fire.
+    """
+
+    def __init__(self, editor: Editor, root: ir.Node, matched: Sequence[ir.Node]) -> None:
+        self.editor = editor
+        self.opset = editor.opset
+        self._facts = editor.facts
+        self._root = root
+        self._matched = matched
+        self._nodes: list[ir.Node] = []
+        self._constants: list[ir.Value] = []
+        self._branch: ir.Graph | None = None
+
+    def fact(self, value: ir.Value | None) -> Fact:
+        """All that is known about `value`."""
+        return self._facts.of(value)
+
+    def shape(self, value: ir.Value | None) -> Shape:
+        """The shape of `value`."""
+        shape = self._facts.of(value).shape
+        if shape is None:
+            raise Undecided
+        return shape
+
+    def rank(self, value: ir.Value | None) -> int:
+        """The number of axes of `value`."""
+        return len(self.shape(value))
+
+    def dtype(self, value: ir.Value | None) -> ir.DataType:
+        """The element type of `value`."""
+        dtype = self._facts.of(value).dtype
+        if dtype is None:
+            raise Undecided
+        return dtype
+
+    def array(self, value: ir.Value | None) -> Array:
+        """The data of a constant."""
+        tensor = constant(value)
+        if tensor is None:
+            raise Undecided
+        return tensor.numpy()
+
+    def setting(self, node: ir.Node, name: str) -> Any:
+        """A constant setting of `node`; its default, or None, if it is left out."""
+        value = self.opset.setting(node, name)
+        if value is RUNTIME:
+            raise Undecided
+        return value
+
+    def site(self, node: ir.Node) -> Site:
+        """`node` as shape inference sees it."""
+        return Site(self._facts, node, tuple(map(self._facts.of, node.inputs)))
+
+    def has(self, op_type: str) -> bool:
+        """Whether the graph's opset has this operator."""
+        return find_signature("", op_type, self.opset.version) is not None
+
+    def constant(self, data: Any, like: ir.Value | None = None) -> ir.Value:
+        """A new constant, with the element type of `like` if that is given."""
+        array = np.asarray(data, None if like is None else self.dtype(like).numpy())
+        name = self.editor.names.fresh("constant")
+        value = ir.Value(name=name, const_value=self.editor.scratch.tensor(array))
+        self._constants.append(value)
+        return value
+
+    def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
+        return lambda *operands, **settings: self.node(op_type, operands, settings).outputs[0]
+
+    def like(self, node: ir.Node, *operands: Operand, **settings: Any) -> ir.Value:
+        """A copy of `node` with other operands, and with `settings` in place of its own."""
+        kept = [attribute for name, attribute in node.attributes.items() if name not in settings]
+        return self.node(node.op_type, operands, settings, attributes=kept, like=node).outputs[0]
+
+    def node(
+        self,
+        op_type: str,
+        operands: Sequence[Operand],
+        settings: dict[str, Any],
+        *,
+        outputs: int = 1,
+        attributes: Sequence[ir.Attr] = (),
+        like: ir.Node | None = None,
+    ) -> ir.Node:
+        """Make a standard operator's node."""
+        signature = find_signature("", op_type, self.opset.version)
+        if signature is None:
+            raise Undecided
+        inputs = [self.constant(o) if isinstance(o, np.ndarray) else o for o in operands]
+        attributes = [*attributes, *self._spell(signature, settings, inputs)]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        dtypes = [self._facts.of(value).dtype for value in inputs]
+        is_proven = op_type in _ANY_TYPE or any(op_type == each.op_type for each in self._matched)
+        if not is_proven and not (any(dtypes) and kernels.can_run(signature, dtypes)):
+            raise Undecided
+        if len(inputs) < signature.schema.min_input:
+            raise Undecided
+        node = ir.Node("", op_type, inputs, attributes, num_outputs=outputs)
+        node.name = self.editor.names.fresh(like.name if like and like.name else op_type)
+        for value in node.outputs:
+            value.name = self.editor.names.fresh(op_type.lower())
+        self._nodes.append(node)
+        self._facts.infer(node)
+        return node
+
+    def _spell(
+        self, signature: Signature, settings: dict[str, Any], inputs: list[ir.Value | None]
+    ) -> list[ir.Attr]:
+        """Return the settings that are attributes, and put the others among `inputs`."""
+        attributes = []
+        for name, value in settings.items():
+            if value is None:
+                continue
+            name = signature.spelling(name)
+            if name in signature.attribute_types:
+                kind = signature.attribute_types[name]
+                attributes.append(ir.convenience.convert_attribute(name, value, kind))
+            elif name in signature.inputs:
+                index = signature.inputs[name]
+                inputs += [None] * (index + 1 - len(inputs))
+                formals = signature.schema.inputs
+                is_data = index > 0 and formals[index].type_str == formals[0].type_str
+                data = value if is_data else np.asarray(value, np.int64)
+                inputs[index] = self.constant(data, like=inputs[0] if is_data else None)
+            else:
+                raise Undecided
+        return attributes
+
+    def inline(self, branch: ir.Graph) -> list[ir.Value]:
+        """Take over the nodes of one of the root's subgraphs, and return its outputs."""
+        self._branch = branch
+        return list(branch.outputs)
+
+    def commit(self, replacements: Sequence[ir.Value | None]) -> list[ir.Node]:
+        """Put the new nodes in, redirect the root's readers, and return the nodes that came in."""
+        editor, root, graph = self.editor, self._root, self._root.graph
+        assert graph is not None
+        stored = {value: editor.add_constant(value, graph) for value in self._constants}
+        for value, same in stored.items():
+            if same is not value:
+                value.replace_all_uses_with(same)
+        made = {value for node in self._nodes for value in node.outputs}
+        fresh = made | {value for value, same in stored.items() if same is value}
+        nodes = [*self._take_branch(graph), *self._nodes]
+        graph.insert_before(root, nodes)
+        for old, new in zip(root.outputs, replacements, strict=False):
+            if new is not None and walk.is_read(old):
+                editor.replace(old, stored.get(new, new), is_fresh=new in fresh)
+                fresh.discard(new)
+        editor.remove(root)
+        editor.release([*(node.outputs[0] for node in nodes), *stored.values()])
+        return nodes
+
+    def discard(self) -> None:
+        """Forget the new nodes, which still count as readers of their inputs."""
+        for node in self._nodes:
+            for index in range(len(node.inputs)):
+                node.replace_input_with(index, None)
+
+    def _take_branch(self, graph: ir.Graph) -> list[ir.Node]:
+        branch = self._branch
+        if branch is None:
+            return []
+        for value in branch.outputs:
+            value.shape = None
+        branch.outputs.clear()
+        for name in list(branch.initializers):
+            graph.register_initializer(branch.initializers.pop(name))
+        nodes = list(branch)
+        for node in nodes:
+            walk.unlink(node)
+        return nodes

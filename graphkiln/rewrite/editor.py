@@ -1,0 +1,154 @@
+"""The gateway for every edit. It keeps names, outputs and facts right, and drops what dies."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+
+from graphkiln.model import kernels, tensors, walk
+from graphkiln.model.names import Names
+from graphkiln.model.operators import constant, find_signature
+from graphkiln.model.shapes import Facts
+from graphkiln.model.tensors import MappedTensor, Scratch
+from graphkiln.rewrite.trace import Trace
+
+T = TypeVar("T")
+
+
+class Editor:
+    """Edits the main graph, or one function's body, and the subgraphs in it.
+
+    A name always stands for the same tensor as in the original: a new value that replaces an old
+    one takes its name, and other new values get names that were never used.
+    """
+
+    def __init__(self, facts: Facts, scratch: Scratch, trace: Trace) -> None:
+        self.facts = facts
+        self.model = facts.model
+        self.root = facts.root
+        self.opset = facts.opset
+        self.scratch = scratch
+        self.trace = trace
+        self.names = Names(self.root)
+        self.touched: list[ir.Node] = []
+        """Nodes whose inputs or readers changed, for the driver to look at again."""
+        self._small_constants: dict[Hashable, ir.Value] = {}
+        self._analyses: dict[Callable[..., Any], Any] = {}
+
+    def may_fire(self, value: ir.Value) -> bool:
+        """Ask before each change, naming the value that it concerns."""
+        return self.trace.admit(value.name)
+
+    def analysis(self, analyse: Callable[["Editor"], T]) -> T:
+        """Run a whole-graph analysis once in each round of the driver."""
+        if analyse not in self._analyses:
+            self._analyses[analyse] = analyse(self)
+        result: T = self._analyses[analyse]
+        return result
+
+    def forget_analyses(self) -> None:
+        """Start a new round."""
+        self._analyses.clear()
+
+    def add_constant(self, value: ir.Value, graph: ir.Graph) -> ir.Value:
+        """Store a new constant in `graph`. An equal small one, made before, is used instead."""
+        tensor = value.const_value
+        assert tensor is not None
+        if not isinstance(tensor, MappedTensor):
+            key = graph, tensors.outline(tensor)
+            known = self._small_constants.get(key)
+            if known is not None and known.is_initializer() and known.graph is graph:
+                return known
+            self._small_constants[key] = value
+        graph.register_initializer(value)
+        return value
+
+    def can_take_name(self, old: ir.Value, new: ir.Value) -> bool:
+        """Whether `new` can become the graph output that `old` is, with no node in between."""
+        producer = new.producer()
+        return producer is not None and producer.graph is old.graph and not new.is_graph_output()
+
+    def replace(self, old: ir.Value, new: ir.Value, *, is_fresh: bool = False) -> None:
+        """Make everything that reads `old` read `new`. A fresh value also takes its name."""
+        for reader, index in old.uses():
+            reader.replace_input_with(index, new)
+            self.touched.append(reader)
+        name = old.name
+        assert name is not None
+        if old.is_graph_output():
+            graph = old.graph
+            assert graph is not None
+            if not self.can_take_name(old, new):
+                new = self._copy_as_output(new, old)
+            new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
+            new.metadata_props.update(old.metadata_props)
+            for index, output in enumerate(graph.outputs):
+                if output is old:
+                    graph.outputs[index] = new
+        elif not is_fresh:
+            return
+        old.name = self.names.fresh("replaced")
+        new.name = name
+
+    def _copy_as_output(self, source: ir.Value, output: ir.Value) -> ir.Value:
+        """Outputs keep their names and are made in their own graph, which may take a node."""
+        tensor = constant(source)
+        signature = find_signature("", "Constant", self.opset.version)
+        is_literal = (
+            tensor is not None
+            and not walk.is_read(source)
+            and signature is not None
+            and kernels.type_name(tensor.dtype) in signature.schema.outputs[0].types
+        )
+        if tensor is not None and is_literal:
+            node = ir.Node("", "Constant", [], [ir.AttrTensor("value", tensor)])
+            node.outputs[0].const_value = tensor
+        else:
+            node = ir.Node("", "Identity", [source])
+        node.name = self.names.fresh(node.op_type)
+        node.outputs[0].name = node.name
+        producer = output.producer()
+        assert producer is not None
+        assert producer.graph is not None
+        producer.graph.insert_before(producer, node)
+        self.facts.infer(node)
+        self.release([source])
+        return node.outputs[0]
+
+    def is_dead(self, node: ir.Node) -> bool:
+        """Whether nothing reads `node`. A custom operator may have effects, so it never is."""
+        if any(map(walk.is_read, node.outputs)):
+            return False
+        inner = (each for graph in walk.subgraphs(node) for each in walk.nodes(graph))
+        return all(
+            self.opset.signature(each) is not None or each.op_identifier() in self.model.functions
+            for each in (node, *inner)
+        )
+
+    def remove(self, node: ir.Node) -> None:
+        """Remove a node that nothing reads, and whatever only it read."""
+        self.release(self._detach(node))
+
+    def release(self, values: Iterable[ir.Value]) -> None:
+        """Drop those of `values` that nothing reads any more, and so on upwards."""
+        pending = list(values)
+        while pending:
+            value = pending.pop()
+            producer = value.producer()
+            if producer is None:
+                graph = value.graph
+                is_unused = not value.is_graph_input() and not walk.is_read(value)
+                if is_unused and graph is not None and value.name is not None:
+                    del graph.initializers[value.name]
+            elif producer.graph is not None and self.is_dead(producer):
+                pending += self._detach(producer)
+
+    def _detach(self, node: ir.Node) -> list[ir.Value]:
+        """Unlink a node and those inside it; return the outer values that they read."""
+        read = walk.reads(node)
+        inner = [each for graph in walk.subgraphs(node) for each in walk.nodes(graph)]
+        for each in (node, *inner):
+            for index in range(len(each.inputs)):
+                each.replace_input_with(index, None)
+            walk.unlink(each)
+        return read

@@ -1,0 +1,108 @@
+"""The pattern language: a tree of operators over variables.
+
+    op.Add(op.MatMul(x, Const("w")).named("product"), Var("bias"))
+
+A variable or an operator pattern that is used twice must match the same value both times, so
+diamonds can be described. The operands of commutative operators match in either order.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+
+@dataclass(frozen=True, eq=False)
+class Var:
+    """Any value. As a setting (`perm=Var("p")`), any constant setting, bound as plain Python."""
+
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Const(Var):
+    """A constant. The rule gets the value, and reads the data only if it needs to."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar(Var):
+    """A constant of one element that does not widen its operator's result; bound as a number."""
+
+
+@dataclass(frozen=True, eq=False)
+class Number:
+    """A `Scalar` that is `value`, to the precision of its type. Write the number itself."""
+
+    value: float
+
+
+@dataclass(frozen=True, eq=False)
+class Maybe:
+    """An operand that may be left out."""
+
+    pattern: "Pattern"
+
+
+@dataclass(frozen=True, eq=False)
+class OneOf:
+    """The first of several patterns that leads to a match."""
+
+    choices: tuple["Pattern", ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """The first output of a standard operator; of any, if `op_types` is empty.
+
+    Operands after those listed are not looked at, except that a variadic operator must have
+    exactly the listed ones, if any are.
+    """
+
+    op_types: frozenset[str]
+    operands: tuple["Pattern", ...] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    name: str | None = None
+
+    def named(self, name: str) -> "Op":
+        """Also pass the matched node to the rule, as `name`."""
+        return replace(self, name=name)
+
+
+Pattern = Var | Number | Maybe | OneOf | Op
+
+
+def any_op(*op_types: str | Iterable[str]) -> Callable[..., Op]:
+    """Make patterns for one of several operators: `any_op("Mul", "Div")(x, y)`."""
+    kinds = frozenset(k for each in op_types for k in ([each] if isinstance(each, str) else each))
+
+    def make(*operands: Pattern | float, **settings: Any) -> Op:
+        patterns = (Number(each) if isinstance(each, int | float) else each for each in operands)
+        return Op(kinds, tuple(patterns), settings)
+
+    return make
+
+
+class _Operators:
+    def __getattr__(self, op_type: str) -> Callable[..., Op]:
+        return any_op(op_type)
+
+
+op = _Operators()
+"""`op.Relu(x)` is the pattern of a Relu. Keywords match settings, by a variable or a value."""
+
+
+def one_of(*choices: Pattern) -> OneOf:
+    """Match any of `choices`. Variables of the others reach the rule as None."""
+    return OneOf(choices)
+
+
+def optional(pattern: Op) -> OneOf:
+    """Match `pattern`, or its first operand alone."""
+    return one_of(pattern, pattern.operands[0])
+
+
+def root_types(pattern: Pattern) -> frozenset[str] | None:
+    """The operators that can be at the root of a match; None if any can."""
+    if isinstance(pattern, OneOf):
+        each = [root_types(choice) for choice in pattern.choices]
+        return None if None in each else frozenset().union(*filter(None, each))
+    return pattern.op_types or None if isinstance(pattern, Op) else None

@@ -1,0 +1,60 @@
+"""What this host offers to a session that was finished for particular hardware."""
+
+import functools
+import importlib
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+CPU_PROVIDER = "CPUExecutionProvider"
+ANY_ISA = "generic"
+
+# The widest of these decides the block size of ONNX Runtime's convolution layout.
+_X86_LEVELS = {"avx512f": "avx512", "avx2": "avx2", "avx": "avx"}
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """What a session graph depends on: the provider, the instruction set and ONNX Runtime."""
+
+    provider: str
+    isa: str
+    onnxruntime: str
+
+    def differences(self) -> list[str]:
+        """How this host differs from the fingerprint; nothing if it can run the session graph."""
+        import onnxruntime
+
+        found = []
+        if self.provider not in onnxruntime.get_available_providers():
+            found.append(f"it needs {self.provider}, which is not available here")
+        if self.isa not in (ANY_ISA, host_isa()):
+            found.append(f"it was built for {self.isa} and this CPU is {host_isa()}")
+        if self.onnxruntime != onnxruntime.__version__:
+            versions = f"{self.onnxruntime} and this is {onnxruntime.__version__}"
+            found.append(f"it was built with ONNX Runtime {versions}")
+        return found
+
+
+@functools.cache
+def host_isa() -> str:
+    """This CPU's widest vector instructions, or its architecture where that decides them."""
+    machine = platform.machine().lower()
+    if machine in ("aarch64", "arm64"):
+        return "neon"
+    if machine not in ("x86_64", "amd64"):
+        return machine
+    flags = _x86_flags()
+    return next((isa for flag, isa in _X86_LEVELS.items() if flag in flags), "sse2")
+
+
+def _x86_flags() -> set[str]:
+    try:
+        with Path("/proc/cpuinfo").open() as lines:
+            return set(next(line for line in lines if line.startswith("flags")).split())
+    except (OSError, StopIteration):
+        import numpy
+
+        core = "core" if numpy.__version__.startswith("1.") else "_core"
+        features = importlib.import_module(f"numpy.{core}._multiarray_umath").__cpu_features__
+        return {name.lower() for name, present in features.items() if present}

@@ -1,0 +1,100 @@
+"""`manifest.json`: what is in a bundle, and how to open its session."""
+
+import dataclasses
+import hashlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path, PureWindowsPath
+from typing import Any, Self, TypeVar
+
+from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.runtime.host import Fingerprint
+
+FORMAT_VERSION = 1
+
+MANIFEST = "manifest.json"
+PORTABLE = "model.onnx"
+REPORT = "report.json"
+SESSION = "session/model.onnx"
+DUMPS = "ir"
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class SessionSpec:
+    """A graph in the bundle, with the ONNX Runtime options that it must be opened with."""
+
+    model: str
+    graph_optimization_level: str
+    providers: list[str]
+    provider_options: list[dict[str, str]]
+    disabled_optimizers: list[str] = field(default_factory=list)
+    config: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A bundle's table of contents."""
+
+    format_version: int
+    compiler: str
+    target: str
+    fingerprint: Fingerprint
+    session: SessionSpec
+    """For a host that matches the fingerprint."""
+    fallback: SessionSpec
+    """For any other host: the portable graph."""
+    files: dict[str, str]
+    """The digest of every other file, by its path."""
+
+    def write(self, bundle: Path) -> None:
+        """Write `manifest.json` into `bundle`."""
+        text = json.dumps(dataclasses.asdict(self), indent=2)
+        (bundle / MANIFEST).write_text(text + "\n", encoding="utf-8")
+
+    @classmethod
+    def read(cls, bundle: Path) -> Self:
+        """Read a bundle's manifest, ignoring fields that a later release added."""
+        if not (bundle / MANIFEST).is_file():
+            if bundle.suffix == ".zip" and bundle.is_file():
+                raise invalid_bundle(bundle, "unpack it first; a bundle is a folder")
+            reason = f"it has no {MANIFEST}" if bundle.is_dir() else "there is no such folder"
+            raise invalid_bundle(bundle, reason)
+        try:
+            data = json.loads((bundle / MANIFEST).read_text(encoding="utf-8"))
+            if data["format_version"] > FORMAT_VERSION:
+                found = f"it has format {data['format_version']}"
+                reason = f"{found}, and this release reads {FORMAT_VERSION}; upgrade graphkiln"
+                raise invalid_bundle(bundle, reason)
+            data["fingerprint"] = _from_json(Fingerprint, data["fingerprint"])
+            for key in ("session", "fallback"):
+                data[key] = _from_json(SessionSpec, data[key])
+            manifest = _from_json(cls, data)
+            paths = [manifest.session.model, manifest.fallback.model, *manifest.files]
+            if any(path.anchor or ".." in path.parts for path in map(PureWindowsPath, paths)):
+                raise invalid_bundle(bundle, f"{MANIFEST} names a file outside it")
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise invalid_bundle(bundle, f"{MANIFEST} is damaged: {one_line(error)}") from None
+        return manifest
+
+
+def invalid_bundle(bundle: Path, reason: str) -> GraphkilnError:
+    """The error for a bundle that cannot be opened."""
+    return GraphkilnError(Code.INVALID_BUNDLE, f"cannot open the bundle {str(bundle)!r}: {reason}")
+
+
+def files_in(folder: Path) -> list[str]:
+    """The relative path of every file under `folder`, sorted."""
+    return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
+
+
+def digest_of(path: Path) -> str:
+    """A file's digest, as manifests and the service spell it."""
+    with path.open("rb") as file:
+        return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _from_json(kind: type[T], data: dict[str, Any]) -> T:
+    known = getattr(kind, "__dataclass_fields__")  # noqa: B009
+    return kind(**{name: value for name, value in data.items() if name in known})

@@ -1,0 +1,1 @@
+"""Run a result against the original: the inputs, the comparison and where they part."""

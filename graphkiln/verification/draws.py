@@ -1,0 +1,46 @@
+"""Give two models the same random draws, by seeding their random operators alike."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx_ir as ir
+
+from graphkiln.model import protos, walk
+from graphkiln.model.operators import DRAWING, draws
+from graphkiln.model.read import read_proto
+
+Seeds = dict[tuple[str, str], int]
+"""The seed for each unseeded random node of the original, by its name and its output's name."""
+
+
+def _unseeded(model: ir.Model) -> Iterator[ir.Node]:
+    return (
+        node for node in walk.model_nodes(model) if draws(node) and "seed" not in node.attributes
+    )
+
+
+def choose_seeds(model: ir.Model) -> Seeds:
+    """A different seed for each random node, so that independent draws stay independent."""
+    keys = ((node.name or "", node.outputs[0].name or "") for node in _unseeded(model))
+    return {key: number for number, key in enumerate(keys, 1)}
+
+
+def apply_seeds(model: ir.Model, seeds: Seeds) -> None:
+    """Seed each random node like the original's that has its name, output or place in the order."""
+    left, nodes = dict(seeds), list(_unseeded(model))
+    for part in (0, 1, None):
+        for node in nodes:
+            own = node.name, node.outputs[0].name
+            matches = (key for key in left if part is None or key[part] == own[part])
+            if "seed" not in node.attributes and (key := next(matches, None)) is not None:
+                seed = left.pop(key)
+                is_int = node.op_type == "Dropout"
+                node.attributes["seed"] = (
+                    ir.AttrInt64("seed", seed) if is_int else ir.AttrFloat32("seed", float(seed))
+                )
+
+
+def count(path: Path) -> int:
+    """How many nodes of the model at `path` can draw random numbers."""
+    nodes = (node for body in protos.bodies(read_proto(path)) for node in body.node)
+    return sum(node.op_type in DRAWING or node.op_type == "Dropout" for node in nodes)

@@ -1,0 +1,195 @@
+"""The original's outputs on a set of inputs, and the check of any other model against them."""
+
+import math
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.model import kernels, prepare
+from graphkiln.model.load import Loaded, load
+from graphkiln.model.read import TEXT_SUFFIXES
+from graphkiln.model.save import save
+from graphkiln.report import DIFFERENT, UNVERIFIED, VERIFIED, OutputCheck, Verification
+from graphkiln.verification import draws, noise
+from graphkiln.verification.compare import Distance, Tolerance, compare
+from graphkiln.verification.inputs import Generator
+from graphkiln.verification.samples import Feed
+
+NOT_ASKED_FOR = Verification(verdict=UNVERIFIED, reason="verification was switched off")
+
+# Units in the last place for each measurement of the noise. The first is always made. The others
+# come before a mismatch is believed: a quantised model moves in rare jumps that one try can miss.
+_NUDGES = (1, 1, 2, 4, 4)
+
+Outputs = list[Any]
+
+
+class Reference:
+    """Runs the original once, on the CPU with ONNX Runtime's optimiser off, and keeps the results."""
+
+    def __init__(
+        self,
+        original: Loaded,
+        work: Path,
+        samples: Sequence[Feed],
+        test_shapes: Mapping[str, Sequence[int]],
+        *,
+        keep: Sequence[str] = (),
+        tests: int | None = None,
+        tolerance: Tolerance = Tolerance(),  # noqa: B008
+    ) -> None:
+        """`original` must be as it was loaded; nothing of it but its weights is kept."""
+        self.feeds: list[Feed] = []
+        self.seeds = draws.choose_seeds(original.model)
+        self._work = work
+        self._tolerance = tolerance
+        self._names = [value.name or "" for value in original.model.graph.outputs]
+        self._samples = len(samples)
+        self._expected: list[Outputs] = []
+        self._nudged: list[list[Outputs | None]] = []
+        self._weights = noise.weights_of(original)
+        self._path = self._runnable(original, keep)
+        self._loads = False
+        self._obstacle: str | None = None
+        try:
+            session = kernels.open_plain(self._path)
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            self._obstacle = kernels.explain_refusal(error, original.path.name)
+            return
+        self._loads = True
+        for number, feed in enumerate(samples, 1):
+            if not self._record(session, feed):
+                message = f"sample {number}: the original model fails on it: {self._obstacle}"
+                raise GraphkilnError(Code.INVALID_SAMPLE, message)
+        if tests or test_shapes or not samples:
+            generator = Generator(original.model, test_shapes, lambda f: self._record(session, f))
+            generator.generate(tests)
+            if test_shapes and len(self.feeds) == len(samples):
+                message = f"test_shapes: the original model fails on them: {self._obstacle}"
+                raise GraphkilnError(Code.INVALID_OPTIONS, message)
+        if not self.feeds:
+            self._obstacle = (
+                f"no generated input runs; give a sample. The last error: {self._obstacle}"
+            )
+        elif draws.count(self._path):  # The inputs that failed have used up some draws.
+            session = kernels.open_plain(self._path)
+            self._expected = [session.run(self._names, feed) for feed in self.feeds]
+
+    def _runnable(self, original: Loaded, keep: Sequence[str]) -> Path:
+        """The original's own file where possible, so that our loader is checked too."""
+        home = original.path.parent.resolve()
+        is_linked = not all(file.is_relative_to(home) for file in original.data_files)
+        if keep or self.seeds or is_linked or original.path.suffix in TEXT_SUFFIXES:
+            return self._copy(original.path, keep)
+        return original.path
+
+    def _copy(self, path: Path, keep: Sequence[str] = ()) -> Path:
+        model = load(path, self._work).model
+        prepare.expose(model, keep)
+        draws.apply_seeds(model, self.seeds)
+        copy = Path(tempfile.mkdtemp(dir=self._work)) / "copy.onnx"
+        save(model, copy, external=True)
+        return copy
+
+    def seeded(self, path: Path) -> Path:
+        """The model at `path`, or a copy of it that draws the same numbers as the original."""
+        return self._copy(path) if self.seeds or path.suffix in TEXT_SUFFIXES else path
+
+    def _record(self, session: ort.InferenceSession, feed: Feed) -> bool:
+        try:
+            self._expected.append(session.run(self._names, feed))
+        except Exception as error:
+            self._obstacle = one_line(error)
+            return False
+        self.feeds.append(feed)
+        return True
+
+    def check_model(self, path: Path) -> Verification:
+        """Check a model file, run as the original was."""
+        return self.check(lambda: kernels.open_plain(self.seeded(path)))
+
+    def check(self, open_session: Callable[[], ort.InferenceSession]) -> Verification:
+        """Check a session, which must not have run yet if it draws random numbers."""
+        if not self._loads:
+            return Verification(verdict=UNVERIFIED, reason=self._obstacle)
+        try:
+            session = open_session()
+            actual = [session.run(self._names, feed) for feed in self.feeds]
+        except Exception as error:
+            return Verification(verdict=DIFFERENT, reason=f"it does not run: {one_line(error)}")
+        del session
+        if not self.feeds:
+            return Verification(verdict=UNVERIFIED, reason=self._obstacle)
+        while True:
+            if self._nudged:
+                result = self._judge(actual)
+                is_final = len(self._nudged) == len(_NUDGES) or self._tolerance.atol is not None
+                if result.verdict != DIFFERENT or is_final:
+                    return result
+            self._measure_noise()
+
+    def failure_to_run(self, session: ort.InferenceSession) -> str | None:
+        """Why `session` fails on the first input, if it does. Its values are not looked at."""
+        try:
+            session.run(self._names, self.feeds[0])
+        except Exception as error:
+            return f"it does not run: {one_line(error)}"
+        return None
+
+    def _measure_noise(self) -> None:
+        rng, units = np.random.default_rng(len(self._nudged)), _NUDGES[len(self._nudged)]
+        arrays = {name: noise.nudge(w.numpy(), rng, units) for name, w in self._weights.items()}
+        weights = {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in arrays.items()}
+        session = kernels.open_plain(self._path, weights=weights)
+        results: list[Outputs | None] = []
+        for feed in self.feeds:
+            nudged = {name: noise.nudge(value, rng, units) for name, value in feed.items()}
+            try:
+                results.append(session.run(self._names, nudged))
+            except Exception:  # A size that is computed from floats has changed.
+                results.append(None)
+        self._nudged.append(results)
+
+    def _judge(self, actual: list[Outputs]) -> Verification:
+        checks, faults, doubts = [], [], []
+        for index, name in enumerate(self._names):
+            distances: list[Distance] = []
+            for test, (want, got) in enumerate(zip(self._expected, actual, strict=True)):
+                nudged = [outputs[index] for runs in self._nudged if (outputs := runs[test])]
+                for distance in compare(want[index], got[index], nudged, self._tolerance):
+                    distances.append(distance)
+                    if distance.fault:
+                        faults.append(f"output {name!r}, {self._label(test)}: {distance.fault}")
+            checks.append(_summarise(name, distances))
+            filled = [distance for distance in distances if distance.elements]
+            if filled and all(distance.doubt for distance in filled):
+                doubts.append(f"output {name!r} is {filled[0].doubt} on every input tried")
+        verdict = DIFFERENT if faults else UNVERIFIED if doubts else VERIFIED
+        reason = next(iter(faults + doubts), None)
+        counts = {"samples": self._samples, "generated": len(self.feeds) - self._samples}
+        return Verification(verdict=verdict, reason=reason, outputs=checks, **counts)
+
+    def _label(self, test: int) -> str:
+        if test < self._samples:
+            return f"sample {test + 1}"
+        return f"generated input {test - self._samples + 1}"
+
+
+def _summarise(name: str, distances: list[Distance]) -> OutputCheck:
+    worst = max(distances, key=lambda each: (bool(each.fault), each.error), default=Distance())
+    error = max((each.error for each in distances), default=0)
+    relative = max((each.error / each.scale for each in distances if each.scale), default=0)
+    return OutputCheck(
+        name=name,
+        passed=worst.fault is None,
+        max_abs_error=error if math.isfinite(error) else None,
+        max_rel_error=relative if math.isfinite(error) else None,
+        atol=worst.atol,
+        rtol=worst.rtol,
+        noise_floor=worst.noise,
+    )

@@ -1,0 +1,144 @@
+"""Work out from its readers what values each input can take, and which of them are interesting."""
+
+import re
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from graphkiln.model import walk
+from graphkiln.model.operators import COMPARISONS, VIEWS, constant
+from graphkiln.model.shapes import Facts
+
+# The elements of these operators' first input come out unchanged.
+_CARRYING = VIEWS | {"Cast", "Expand", "Flatten", "Gather", "Identity", "Slice", "Split"}
+_CARRYING |= {"Tile", "Transpose"}
+_INDEXING = frozenset({"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"})
+_MASK_NAME = re.compile("mask", re.IGNORECASE)
+_MAX_STEPS = 2000
+
+
+@dataclass
+class Role:
+    """What is known about one input."""
+
+    index_limit: int | None = None
+    """It indexes an axis of this length; 0 if that length is dynamic."""
+    is_mask: bool = False
+    is_divisor: bool = False
+    is_length: bool = False
+    """It is compared with positions, so it says how much of another input is real."""
+    landmarks: list[Any] = field(default_factory=list)
+    """Constants that it, or something computed from it, is compared with."""
+    decides: bool = False
+    """The condition of an If or a Loop depends on its values."""
+
+
+def find_roles(model: ir.Model) -> dict[str, Role]:
+    """The role of each of the model's inputs."""
+    facts = Facts.of_model(model)
+    facts.infer_graph(model.graph)
+    roles = {
+        value: Role(is_mask=bool(_MASK_NAME.search(value.name or "")))
+        for value in model.graph.inputs
+    }
+    for value, role in roles.items():
+        for reader, index in _readers(value, model):
+            _note(role, reader, index, facts)
+    for node in walk.nodes(model.graph):
+        if node.op_type in ("If", "Loop"):
+            _note_condition(node.inputs[:2], roles)
+    return {value.name or "": role for value, role in roles.items()}
+
+
+def _readers(start: ir.Value, model: ir.Model) -> Iterator[tuple[ir.Node, int]]:
+    """Each use of the elements of `start`, looking through operators that only carry them."""
+    seen, pending = {start}, deque([start])
+    while pending and len(seen) < _MAX_STEPS:
+        for reader, index in pending.popleft().uses():
+            yield reader, index
+            onward: list[ir.Value] = []
+            if (function := model.functions.get(reader.op_identifier())) is not None:
+                onward += function.inputs[index : index + 1]
+            elif reader.op_type == "Concat" or (reader.op_type in _CARRYING and index == 0):
+                onward += reader.outputs
+            elif reader.op_type == "Where" and index:
+                onward += reader.outputs
+            pending += (value for value in onward if value not in seen)
+            seen.update(onward)
+
+
+def _note(role: Role, reader: ir.Node, index: int, facts: Facts) -> None:
+    kind = reader.op_type
+    others = [value for i, value in enumerate(reader.inputs) if i != index and value is not None]
+    if kind in _INDEXING and index == 1:
+        limit = _axis_length(reader, facts)
+        role.index_limit = limit if role.index_limit is None else min(role.index_limit, limit)
+    elif kind in ("Div", "Mod") and index == 1:
+        role.is_divisor = True
+    elif kind == "Cast" and reader.attributes.get_int("to") == ir.DataType.BOOL:
+        role.is_mask = True
+    elif kind == "Sub" and index == 1 and _numbers(others[0]) == [1]:
+        role.is_mask |= not (facts.of(reader.inputs[1]).rank or 0) < 2 and _was_cast(
+            reader.inputs[1]
+        )
+    elif kind in COMPARISONS:
+        role.landmarks += _numbers(others[0])
+        role.is_length |= _counts_positions(others[0])
+    elif kind in ("GRU", "LSTM", "RNN") and index == 4:
+        role.is_length = True
+    elif kind in ("CategoryMapper", "LabelEncoder"):
+        for name in ("keys_strings", "keys_int64s", "cats_strings", "cats_int64s"):
+            role.landmarks += getattr(reader.attributes.get(name), "value", ())[:64]
+
+
+def _was_cast(value: ir.Value | None) -> bool:
+    producer = value and value.producer()
+    return producer is not None and producer.op_type == "Cast"
+
+
+def _axis_length(reader: ir.Node, facts: Facts) -> int:
+    data = reader.inputs[0]
+    shape = facts.of(data).shape or ()
+    axis = reader.attributes.get("axis")
+    try:
+        sizes = shape if reader.op_type.endswith("ND") else [shape[axis and axis.value or 0]]
+    except IndexError:
+        return 0
+    return min((size if isinstance(size, int) else 0 for size in sizes), default=0)
+
+
+def _numbers(value: ir.Value) -> list[Any]:
+    tensor = constant(value)
+    if tensor is None or tensor.size > 1024:
+        return []
+    items = tensor.numpy().reshape(-1).tolist()
+    return [item.decode(errors="replace") if isinstance(item, bytes) else item for item in items]
+
+
+def _counts_positions(value: ir.Value) -> bool:
+    producer = value.producer()
+    while producer is not None and producer.op_type in _CARRYING and producer.inputs[0]:
+        producer = producer.inputs[0].producer()
+    return producer is not None and producer.op_type == "Range"
+
+
+def _note_condition(conditions: Any, roles: dict[ir.Value, Role]) -> None:
+    """Walk up from a condition to the inputs whose values decide it."""
+    pending = deque(value for value in conditions if value is not None)
+    seen, landmarks = set(pending), []
+    while pending and len(seen) < _MAX_STEPS:
+        producer = pending.popleft().producer()
+        if producer is None or producer.op_type in ("Shape", "Size"):
+            continue
+        sources = [value for value in walk.reads(producer) if value not in seen]
+        if producer.op_type in COMPARISONS:
+            landmarks += (n for v in producer.inputs if v is not None for n in _numbers(v)[:4])
+        pending += sources
+        seen.update(sources)
+    for value, role in roles.items():
+        if value in seen:
+            role.decides = True
+            role.landmarks += (each for each in landmarks if each not in role.landmarks)
