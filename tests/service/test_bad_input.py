@@ -28,15 +28,15 @@ BAD_FILES = {
         models.small(),
         [models.sample(x=np.ones((2, 5), "f"))],
         "invalid_sample",
-        "sample-1.npz.*'x'",
+        "sample 1.*'x'",
     ),
     "sample name": (
         models.small(),
         [models.sample(z=np.ones((2, 4), "f"))],
         "invalid_sample",
-        "sample-1.npz.*'[xz]'",
+        "sample 1.*'[xz]'",
     ),
-    "sample format": (models.small(), [b"1,2,3,4"], "invalid_sample", "sample-1.npz"),
+    "sample format": (models.small(), [b"1,2,3,4"], "invalid_sample", "sample 1"),
 }
 
 
