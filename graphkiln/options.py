@@ -36,7 +36,7 @@ class Options(BaseModel):
     )
     test_shapes: dict[str, tuple[Annotated[int, Field(ge=0, lt=2**31)], ...]] = Field(
         default={},
-        description="Sizes of inputs, by name, for verification to generate. The model keeps its own.",
+        description="Sizes of inputs, by name, to verify at. The model keeps its own.",
     )
     opset: int | None = Field(
         default=None,

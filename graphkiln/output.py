@@ -1,4 +1,4 @@
-"""Put a result where the user asked for it: whole or not at all, and over nothing else of theirs."""
+"""Put a result where it was asked for: whole or not at all, and over no other file."""
 
 import contextlib
 import shutil

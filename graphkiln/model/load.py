@@ -91,7 +91,7 @@ def _place_tensors(proto: onnx.ModelProto, files: dict[str, Path], scratch: Scra
             data = _inline_data(tensor, nbytes)
             if on_disk:
                 for field in (*_TYPED_DATA, "raw_data"):
-                    tensor.ClearField(field)  # type: ignore[arg-type]
+                    tensor.ClearField(field)
                 protos.point_at(tensor, scratch.write(data))
 
 

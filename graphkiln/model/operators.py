@@ -4,7 +4,7 @@ import enum
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import onnx
 import onnx_ir as ir
@@ -94,7 +94,7 @@ def find_signature(domain: str, op_type: str, version: int) -> Signature | None:
     return Signature(
         schema,
         {operand.name: index for index, operand in enumerate(schema.inputs)},
-        {name: ir.AttributeType(int(attribute.type)) for name, attribute in attributes.items()},
+        {name: ir.AttributeType(int(cast(int, each.type))) for name, each in attributes.items()},
         defaults,
         tuple(index for index, operand in enumerate(schema.inputs) if operand.option == single),
         tuple(name for name, attribute in attributes.items() if attribute.required),

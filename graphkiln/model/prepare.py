@@ -124,7 +124,7 @@ def upgrade(loaded: Loaded, opset: int | None) -> Loaded:
         raise GraphkilnError(Code.UNSUPPORTED_MODEL, message) from None
     # Only the nodes and their constants are taken: the converter drops or rewrites the rest.
     for field in ("node", "initializer"):
-        proto.graph.ClearField(field)  # type: ignore[arg-type]
+        proto.graph.ClearField(field)
         getattr(proto.graph, field).extend(getattr(converted.graph, field))
     del proto.functions[:], proto.opset_import[:]
     proto.opset_import.extend(converted.opset_import)

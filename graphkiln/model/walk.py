@@ -63,6 +63,11 @@ def reads(node: ir.Node) -> list[ir.Value]:
     return found
 
 
+def producer(value: ir.Value | None) -> ir.Node | None:
+    """The node that makes `value`, if there is a value and a node makes it."""
+    return None if value is None else value.producer()
+
+
 def is_read(value: ir.Value) -> bool:
     """Whether a node or the graph's caller reads `value`."""
     return value.is_graph_output() or reader_count(value) > 0

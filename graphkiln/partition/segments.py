@@ -19,7 +19,7 @@ from graphkiln.model.operators import constant
 
 @dataclass(frozen=True)
 class Segment:
-    """Nodes for one device, with the tensors that cross its boundary. Weights are not among them."""
+    """Nodes for one device, with the tensors, other than weights, that cross its boundary."""
 
     device: str
     nodes: list[ir.Node]

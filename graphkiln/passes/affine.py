@@ -86,7 +86,7 @@ def _scaled(w: ir.Value, grouped: tuple[int, ...], scale: Array, g: Builder) -> 
 
 def _weight_shape(w: ir.Value) -> tuple[int, ...]:
     assert w.const_value is not None
-    return w.const_value.shape.numpy()
+    return tuple(w.const_value.shape.numpy())
 
 
 def _outputs_of(layer: ir.Node, w: ir.Value, g: Builder) -> tuple[int, int]:

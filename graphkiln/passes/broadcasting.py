@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
+from graphkiln.model import walk
 from graphkiln.model.operators import BROADCASTING, constant
 from graphkiln.model.shapes.fact import broadcast_shapes
 from graphkiln.rewrite import Builder, Var, any_op, op, rule
@@ -28,7 +29,7 @@ def make_expand_target_constant(
 def absorb_broadcast(node: ir.Node, g: Builder) -> ir.Value | None:
     """Drop an Expand or ConstantOfShape before an operator that broadcasts to the same shape."""
     for index, value in enumerate(node.inputs):
-        producer = value and value.producer()
+        producer = walk.producer(value)
         if (
             value is None
             or producer is None

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from graphkiln.model import walk
 from graphkiln.model.operators import RUNTIME
-from graphkiln.rewrite import Builder, Const, Editor, Var, op, rule, sweep
+from graphkiln.rewrite import Builder, Const, Editor, Rule, Sweep, Var, op, rule, sweep
 
 _BRANCHES = {"then_branch": Var("then"), "else_branch": Var("otherwise")}
 # The only rank that these operators accept for their first input.
@@ -85,4 +85,8 @@ def remove_unused_branch_outputs(editor: Editor) -> None:
         editor.release(dropped)
 
 
-RULES = [inline_constant_if, inline_only_viable_branch, remove_unused_branch_outputs]
+RULES: list[Rule | Sweep] = [
+    inline_constant_if,
+    inline_only_viable_branch,
+    remove_unused_branch_outputs,
+]

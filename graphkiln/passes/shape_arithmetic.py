@@ -63,7 +63,7 @@ def _ancestors(node: ir.Node, g: Builder) -> list[ir.Value]:
     pending = deque([node])
     while pending and len(found) < _MAX_ANCESTORS:
         for value in pending.popleft().inputs:
-            producer = value and value.producer()
+            producer = walk.producer(value)
             if value and producer is not None and value not in found and g.fact(value).content:
                 found[value] = None
                 pending.append(producer)
@@ -73,7 +73,8 @@ def _ancestors(node: ir.Node, g: Builder) -> list[ir.Value]:
 def _frees_more(node: ir.Node, ancestors: Sequence[ir.Value], kept: Sequence[ir.Value]) -> bool:
     """Whether an ancestor's node dies too when one new node that reads `kept` replaces `node`."""
     return any(
-        value in ancestors
+        value is not None
+        and value in ancestors
         and value not in kept
         and not value.is_graph_output()
         and walk.reader_count(value) == node.inputs.count(value)

@@ -126,10 +126,12 @@ class Driver:
             if new is None:
                 if walk.is_read(old):
                     return None
-            elif root.op_type == "Identity" and old.is_graph_output():
-                # The node that gives an output its name would only be put back.
-                if new is root.inputs[0] and not self._editor.can_take_name(old, new):
-                    return None
+            elif (
+                root.op_type == "Identity"
+                and old.is_graph_output()
+                and not self._editor.can_take_name(old, new)
+            ):
+                return None  # The node that gives an output its name would only be put back.
         return replacements
 
 

@@ -81,7 +81,7 @@ def _compare_tensors(want: Array, got: Array, nudged: Sequence[Any], given: Tole
 
 
 def _compare_exactly(want: Array, got: Array, others: list[Array], given: Tolerance) -> Distance:
-    """Rounding can flip an index or a quantised value, but no more often than it does in the original."""
+    """Rounding can flip an index or a quantised value, but only if it does in the original."""
     wrong = np.asarray(want != got)
     error = scale = noise = 0.0
     if want.dtype.kind in "iub" and want.size:
@@ -131,7 +131,7 @@ def _compare_floats(want: Array, got: Array, others: list[Array], given: Toleran
 
 
 def _is_like_noise(want: Array, gap: Array, others: list[Array], finite: Array) -> bool:
-    """A few noisy elements must not excuse an error in all of them, so the means are compared too."""
+    """A few noisy elements must not excuse an error in all, so the means are compared too."""
     size = np.abs(want[finite].astype(np.float64))
     weight = 1 / np.maximum(size, np.median(size) or 1)
     moved = (np.nan_to_num(np.abs(each[finite] - want[finite]), posinf=0) for each in others)

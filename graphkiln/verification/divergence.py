@@ -23,7 +23,7 @@ def first_divergence(right: Path, wrong: Path, reference: Reference, work: Path)
     except GraphkilnError:
         return None
     made = [{v.name: v for node in model.graph for v in node.outputs if v.name} for model in models]
-    names = [name for name in made[0] if name in made[1]]
+    names: list[str] = [name for name in made[0] if name in made[1]]
     try:
         sessions = [
             kernels.open_plain(_exposing(model, [values[name] for name in names], work))
@@ -32,7 +32,7 @@ def first_divergence(right: Path, wrong: Path, reference: Reference, work: Path)
         for rtol in _TOLERANCES:
             for feed in reference.feeds:
                 results = (session.run(names, feed) for session in sessions)
-                for name, want, got in zip(names, *results, strict=True):
+                for name, want, got in zip(names, next(results), next(results), strict=True):
                     distances = compare(want, got, (), Tolerance(0, 0))
                     if any(each.error > rtol * each.scale for each in distances):
                         return name

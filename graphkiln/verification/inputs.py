@@ -83,7 +83,7 @@ class Generator:
         }
 
     def generate(self, count: int | None) -> None:
-        """Offer feeds to `runs` until `count` are accepted; by default, enough for each decision."""
+        """Offer feeds to `runs` until it accepts `count`; by default, one for each decision."""
         decisions = self._decisions()
         total = max(DEFAULT_TESTS, len(decisions)) if count is None else count
         accepted = 0
@@ -122,7 +122,7 @@ class Generator:
     def _search(
         self, test: int, style: Style, decision: dict[str, Any], ladder: bool = True
     ) -> bool:
-        tried = set()
+        tried: set[object] = set()
         for sizing in self._sizings(test) if ladder else [self._worked[test % len(self._worked)]]:
             shapes = self._shapes_for(sizing)
             key = tuple(shapes.values())

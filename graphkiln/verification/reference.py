@@ -30,7 +30,7 @@ Outputs = list[Any]
 
 
 class Reference:
-    """Runs the original once, on the CPU with ONNX Runtime's optimiser off, and keeps the results."""
+    """Runs the original, on the CPU with ONNX Runtime's optimiser off, and keeps the results."""
 
     def __init__(
         self,

@@ -62,12 +62,14 @@ def _readers(start: ir.Value, model: ir.Model) -> Iterator[tuple[ir.Node, int]]:
             onward: list[ir.Value] = []
             if (function := model.functions.get(reader.op_identifier())) is not None:
                 onward += function.inputs[index : index + 1]
-            elif reader.op_type == "Concat" or (reader.op_type in _CARRYING and index == 0):
-                onward += reader.outputs
-            elif reader.op_type == "Where" and index:
+            elif _carries(reader.op_type, index):
                 onward += reader.outputs
             pending += (value for value in onward if value not in seen)
             seen.update(onward)
+
+
+def _carries(kind: str, index: int) -> bool:
+    return kind == "Concat" or (kind == "Where" if index else kind in _CARRYING)
 
 
 def _note(role: Role, reader: ir.Node, index: int, facts: Facts) -> None:
@@ -81,9 +83,7 @@ def _note(role: Role, reader: ir.Node, index: int, facts: Facts) -> None:
     elif kind == "Cast" and reader.attributes.get_int("to") == ir.DataType.BOOL:
         role.is_mask = True
     elif kind == "Sub" and index == 1 and _numbers(others[0]) == [1]:
-        role.is_mask |= not (facts.of(reader.inputs[1]).rank or 0) < 2 and _was_cast(
-            reader.inputs[1]
-        )
+        role.is_mask |= _was_cast(reader.inputs[1])  # `1 - mask`, as attention does it
     elif kind in COMPARISONS:
         role.landmarks += _numbers(others[0])
         role.is_length |= _counts_positions(others[0])
@@ -95,7 +95,7 @@ def _note(role: Role, reader: ir.Node, index: int, facts: Facts) -> None:
 
 
 def _was_cast(value: ir.Value | None) -> bool:
-    producer = value and value.producer()
+    producer = walk.producer(value)
     return producer is not None and producer.op_type == "Cast"
 
 
@@ -104,7 +104,11 @@ def _axis_length(reader: ir.Node, facts: Facts) -> int:
     shape = facts.of(data).shape or ()
     axis = reader.attributes.get("axis")
     try:
-        sizes = shape if reader.op_type.endswith("ND") else [shape[axis and axis.value or 0]]
+        sizes = (
+            shape
+            if reader.op_type.endswith("ND")
+            else [shape[0 if axis is None else axis.value or 0]]
+        )
     except IndexError:
         return 0
     return min((size if isinstance(size, int) else 0 for size in sizes), default=0)
@@ -128,7 +132,8 @@ def _counts_positions(value: ir.Value) -> bool:
 def _note_condition(conditions: Any, roles: dict[ir.Value, Role]) -> None:
     """Walk up from a condition to the inputs whose values decide it."""
     pending = deque(value for value in conditions if value is not None)
-    seen, landmarks = set(pending), []
+    seen = set(pending)
+    landmarks: list[Any] = []
     while pending and len(seen) < _MAX_STEPS:
         producer = pending.popleft().producer()
         if producer is None or producer.op_type in ("Shape", "Size"):

@@ -85,7 +85,7 @@ def _load_npy(path: Path) -> Any:
 def _read_test_data_set(folder: Path) -> Feed:
     import onnx
 
-    feed = {}
+    feed: Feed = {}
     while (path := folder / f"input_{len(feed)}.pb").is_file():
         try:
             tensor = onnx.TensorProto.FromString(path.read_bytes())
@@ -117,7 +117,7 @@ def _write_npz(arrays: Mapping[str, Any], path: Path, number: int) -> Path:
 
 
 def read_samples(paths: Sequence[Path], graph: ir.Graph) -> list[Feed]:
-    """Read `.npz` samples, raising `invalid_sample` for one that does not fit the graph's inputs."""
+    """Read `.npz` samples, raising `invalid_sample` for one that does not fit the graph."""
     return [_fitted(_read_npz(path, number), graph, number) for number, path in enumerate(paths, 1)]
 
 

@@ -79,7 +79,7 @@ def is_static(sizes: Sequence[Dim] | None) -> TypeGuard[tuple[int, ...]]:
 
 def of_tensor(tensor: ir.TensorProtocol) -> Fact:
     """All about a constant."""
-    fact = Fact(tensor.dtype, tensor.shape.numpy())
+    fact = Fact(tensor.dtype, tuple(tensor.shape.numpy()))
     return fact.holding(map(int, tensor.numpy().flat)) if fact.can_hold_content else fact
 
 

@@ -123,8 +123,8 @@ def cuts(site: Site) -> list[Cut]:
     steps = site.setting("steps") or [1] * len(starts)
     rank = len(site.shape())
     found = [
-        Cut(from_front(axis, rank), *rest)
-        for axis, *rest in zip(axes, starts, ends, steps, strict=True)
+        Cut(from_front(axis, rank), start, end, step)
+        for axis, start, end, step in zip(axes, starts, ends, steps, strict=True)
     ]
     if len({cut.axis for cut in found}) < len(found):
         raise Undecided

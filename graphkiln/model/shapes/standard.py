@@ -7,7 +7,6 @@ from graphkiln.model.operators import Signature, constant
 from graphkiln.model.shapes.dims import Dim
 from graphkiln.model.shapes.fact import MAX_CONTENT, UNKNOWN, Fact
 from graphkiln.model.shapes.site import Site
-from graphkiln.model.tensors import MappedTensor
 
 
 def infer(site: Site, signature: Signature, *, sizes: bool) -> list[Fact]:
@@ -23,15 +22,15 @@ def infer(site: Site, signature: Signature, *, sizes: bool) -> list[Fact]:
     for value, fact in given:
         assert value.name is not None
         assert fact.dtype is not None
-        shape = fact.shape and [
+        shape = [
             size if isinstance(size, int) else symbols.setdefault(size, f"s{len(symbols)}")
-            for size in fact.shape
+            for size in fact.shape or ()
         ]
-        types[value.name] = onnx.helper.make_tensor_type_proto(fact.dtype, shape)
+        known = None if fact.shape is None else shape
+        types[value.name] = onnx.helper.make_tensor_type_proto(fact.dtype, known)
         tensor = constant(value)
         if tensor is not None and tensor.size <= MAX_CONTENT:
-            if not isinstance(tensor, MappedTensor):
-                data[value.name] = ir.serde.serialize_tensor(tensor)
+            data[value.name] = ir.serde.serialize_tensor(tensor)
     imports = [onnx.helper.make_opsetid(*entry) for entry in site.facts.opset.imports.items()]
     try:
         inferred = onnx.shape_inference.infer_node_outputs(
