@@ -1,0 +1,25 @@
+FROM python:3.11-slim AS build
+WORKDIR /source
+COPY . .
+RUN python -m venv /opt/graphkiln \
+    && /opt/graphkiln/bin/pip install --no-cache-dir --constraint constraints.txt .
+
+FROM python:3.11-slim
+# With Redis in the image, `docker run` alone is a whole service whose queue outlives a restart.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends redis-server \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 --create-home graphkiln \
+    && install --directory --owner graphkiln --mode 700 /data
+COPY --from=build /opt/graphkiln /opt/graphkiln
+ENV PATH=/opt/graphkiln/bin:$PATH \
+    ORT_DISABLE_TELEMETRY=1 \
+    GRAPHKILN_DATA_DIR=/data \
+    GRAPHKILN_HOST=0.0.0.0
+USER graphkiln
+VOLUME /data
+EXPOSE 8000 50051
+HEALTHCHECK --interval=10s --start-period=30s \
+    CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/readyz', timeout=5)"]
+ENTRYPOINT ["graphkiln"]
+CMD ["serve"]
