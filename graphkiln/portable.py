@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphkiln import passes
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.model import walk
 from graphkiln.model.load import Loaded
 from graphkiln.model.save import data_path, save
@@ -19,6 +19,10 @@ from graphkiln.runtime.manifest import DUMPS, PORTABLE
 from graphkiln.verification.reference import NOT_ASKED_FOR, Reference
 
 _MAX_BLAMED = 8
+
+
+class _RuleCrash(Exception):
+    """The running rule raised an error, and may have left the graph half edited."""
 
 
 @dataclass
@@ -35,15 +39,22 @@ class PortableGraph:
         skip, path = set(self.options.skip), self.folder / PORTABLE
         while True:
             trace = Trace(skip)
-            self._optimise(loaded, trace, path, self.progress, dump=self.options.dump_ir)
-            if reference is None:
-                return loaded, NOT_ASKED_FOR
-            with self.progress.stage("verify graph"):
-                result = reference.check_model(path)
-            if result.verdict != DIFFERENT:
-                return loaded, result
-            with self.progress.stage("blame"):
-                blame = self._blame(loaded.path, trace, result, reference)
+            try:
+                self._optimise(loaded, trace, path, self.progress, dump=self.options.dump_ir)
+            except _RuleCrash as crash:
+                blame = Blame(rule=trace.rule, owner="graphkiln", tensor=None, reason=str(crash))
+            else:
+                if reference is None:
+                    return loaded, NOT_ASKED_FOR
+                with self.progress.stage("verify graph"):
+                    result = reference.check_model(path)
+                if result.verdict != DIFFERENT:
+                    return loaded, result
+                with self.progress.stage("blame"):
+                    blame = self._blame(loaded.path, trace, result, reference)
+            if len(self.progress.blamed) == _MAX_BLAMED or blame.rule in skip:
+                message = f"{loaded.path.name}: too many rules go wrong; the last: {blame.reason}"
+                raise GraphkilnError(Code.VERIFICATION_FAILED, message)
             self.progress.blamed.append(blame)
             skip.add(blame.rule)
             loaded = open_model(loaded.path, self.work, self.options)
@@ -56,7 +67,16 @@ class PortableGraph:
             self._dump(loaded, "0-load")
         for number, name in enumerate(passes.STAGES, 1):
             with progress.stage(name) as record:
-                optimiser.run_stage(name)
+                try:
+                    optimiser.run_stage(name)
+                except (OSError, MemoryError):
+                    raise
+                except Exception as error:  # One faulty rule need not cost the user the rest.
+                    if not trace.rule:
+                        raise
+                    raise _RuleCrash(
+                        f"it raised {type(error).__name__}: {one_line(error)}"
+                    ) from error
                 record.nodes = sum(walk.operator_counts(loaded.model).values())
                 record.rules = rule_records(trace, name)
             if dump:
@@ -83,9 +103,8 @@ class PortableGraph:
                 bad, wrong = middle, result
             else:
                 good = middle
-        if bad == 0 or len(self.progress.blamed) >= _MAX_BLAMED:
-            cause = "before any rule" if bad == 0 else f"even without {_MAX_BLAMED} suspect rules"
-            message = f"{source.name}: the result differs from the original {cause}: {wrong.reason}"
+        if bad == 0:
+            message = f"{source.name}: the result is wrong before any rule fires: {wrong.reason}"
             raise GraphkilnError(Code.VERIFICATION_FAILED, message)
         rule, tensor = trace.firings[bad - 1]
         return Blame(rule=rule, owner="graphkiln", tensor=tensor, reason=wrong.reason or "")

@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 import onnx
 
 from graphkiln.model import protos
-from graphkiln.model.read import OWN_FILE, invalid, read_proto
+from graphkiln.model.read import LFS_POINTER, OWN_FILE, invalid, read_proto
 
 
 def data_files(model: Path) -> dict[str, Path]:
@@ -42,4 +42,11 @@ def _confine(model: Path, location: str, tensor: str) -> Path:
         raise invalid(model, f"{what} links to a place outside the model's folder")
     if not file.is_file():
         raise invalid(model, f"{what} is not a regular file")
+    try:
+        with file.open("rb") as data:
+            head = data.read(len(LFS_POINTER))
+    except OSError as error:
+        raise invalid(model, f"{what} cannot be read: {error.strerror}") from None
+    if head == LFS_POINTER:
+        raise invalid(model, f"{what} is a Git LFS pointer; run `git lfs pull`")
     return file

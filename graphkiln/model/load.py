@@ -5,6 +5,7 @@ under IR version 3, where `save` spells them differently), and large tensors are
 """
 
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -163,6 +164,8 @@ def _deserialize(proto: onnx.ModelProto) -> ir.Model:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
+        if twice := re.match(r"Output ('.*?') is redeclared", str(cause)):
+            raise GraphError(f"tensor {twice[1]} is produced twice") from None
         raise GraphError(f"the graph is malformed: {one_line(cause)}") from None
 
 

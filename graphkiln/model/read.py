@@ -17,6 +17,7 @@ OWN_FILE = f"own-file-{secrets.token_hex(16)}"
 """The location given to data inside the model file. It is random so that no model can claim it."""
 
 TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
+LFS_POINTER = b"version https://git-lfs"
 _RAW_DATA = 9
 # Packed floats and doubles have the same bytes as raw data.
 _PACKED_DATA = {4: onnx.TensorProto.FLOAT, 10: onnx.TensorProto.DOUBLE}
@@ -34,7 +35,7 @@ def read_proto(path: Path) -> onnx.ModelProto:
             head = file.read(64)
             if not head:
                 raise invalid(path, "the file is empty")
-            if head.startswith(b"version https://git-lfs"):
+            if head.startswith(LFS_POINTER):
                 raise invalid(path, "this is a Git LFS pointer, not the model; run `git lfs pull`")
             if path.suffix in TEXT_SUFFIXES:
                 return _parse_text(path)

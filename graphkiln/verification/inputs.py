@@ -74,12 +74,15 @@ class Generator:
         self._rng = np.random.default_rng(0)
         self._attempts = 0
         self._worked: list[Sizing] = []
-        # Sizes that a given shape fixes for a name hold for the other inputs too.
+        self._fixed = {name: role.sizes for name, role in self._roles.items()}
+        self._fixed |= {name: dict(enumerate(sizes)) for name, sizes in shapes.items()}
+        # A size that is fixed for a named axis holds for the other inputs too.
         self._named = {
-            str(declared): size
-            for name, sizes in shapes.items()
-            for declared, size in zip(self._inputs[name].shape or (), sizes, strict=False)
-            if isinstance(declared, ir.SymbolicDim) and declared.value not in _ANONYMOUS
+            str(declared): self._fixed[name][axis]
+            for name, value in self._inputs.items()
+            for axis, declared in enumerate(value.shape or ())
+            if axis in self._fixed[name] and not isinstance(declared, int)
+            if str(declared) not in _ANONYMOUS
         }
 
     def generate(self, count: int | None) -> None:
@@ -163,6 +166,7 @@ class Generator:
             )
             shape = []
             for axis, size in enumerate(declared):
+                size = self._fixed[name].get(axis, size)
                 if isinstance(size, int) and size >= 0:
                     shape.append(size)
                     continue
@@ -188,7 +192,8 @@ class Generator:
         style: Style,
         decision: dict[str, Any],
     ) -> Feed:
-        length = max(self._named.values(), default=sizing.length)
+        given = (size for shape in self._shapes.values() for size in shape[1:])
+        length = max(given, default=sizing.length)
         feed: Feed = {}
         for name, value in self._inputs.items():
             if value.is_initializer() or value.dtype is None:

@@ -9,8 +9,8 @@ from typing import Any
 import onnx_ir as ir
 
 from graphkiln.model import walk
-from graphkiln.model.operators import COMPARISONS, VIEWS, constant
-from graphkiln.model.shapes import Facts
+from graphkiln.model.operators import BROADCASTING, COMPARISONS, VIEWS, constant
+from graphkiln.model.shapes import Dim, Facts
 
 # The elements of these operators' first input come out unchanged.
 _CARRYING = VIEWS | {"Cast", "Expand", "Flatten", "Gather", "Identity", "Slice", "Split"}
@@ -34,6 +34,8 @@ class Role:
     """Constants that it, or something computed from it, is compared with."""
     decides: bool = False
     """The condition of an If or a Loop depends on its values."""
+    sizes: dict[int, int] = field(default_factory=dict)
+    """Axes that are declared dynamic, but that a weight fixes."""
 
 
 def find_roles(model: ir.Model) -> dict[str, Role]:
@@ -50,7 +52,33 @@ def find_roles(model: ir.Model) -> dict[str, Role]:
     for node in walk.nodes(model.graph):
         if node.op_type in ("If", "Loop"):
             _note_condition(node.inputs[:2], roles)
+    demands = dict(pair for node in reversed(model.graph) for pair in _demands(node, facts))
+    for value, role in roles.items():
+        for axis, size in enumerate(facts.of(value).shape or ()):
+            if not isinstance(size, int) and isinstance(demanded := demands.get(size), int):
+                role.sizes[axis] = demanded
     return {value.name or "": role for value, role in roles.items()}
+
+
+def _demands(node: ir.Node, facts: Facts) -> Iterator[tuple[Dim, Dim]]:
+    """Pairs of a size, and the fixed size that `node` needs it to be."""
+    shapes = [facts.of(value).shape for value in node.inputs[:2]]
+    if len(shapes) < 2 or not shapes[0] or not shapes[1] or not facts.opset.is_plain(node):
+        return
+    a, b = shapes[0], shapes[1]
+    pairs: list[tuple[Dim, Dim]] = []
+    if node.op_type == "MatMul":
+        pairs = [(a[-1], b[-min(len(b), 2)])]
+    elif node.op_type == "Gemm" and len(a) == len(b) == 2:
+        flips = [bool(facts.opset.setting(node, name)) for name in ("transA", "transB")]
+        pairs = [(a[not flips[0]], b[flips[1]])]
+    elif node.op_type == "Conv" and len(a) == len(b) > 2:
+        pairs = [(a[1], b[1] * facts.opset.setting(node, "group"))]
+    elif node.op_type in BROADCASTING:
+        pairs = [pair for pair in zip(a[::-1], b[::-1], strict=False) if 1 not in pair]
+    for left, right in pairs:
+        if isinstance(left, int) != isinstance(right, int):
+            yield (right, left) if isinstance(left, int) else (left, right)
 
 
 def _readers(start: ir.Value, model: ir.Model) -> Iterator[tuple[ir.Node, int]]:

@@ -1,0 +1,61 @@
+# Every target sets up what it needs in .venv. `make PYTHON=...` picks the interpreter.
+PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11 python; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+COMPILE := $(BIN)/python -m compileall -q graphkiln workers service cli
+
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: run demo test lint format stubs bench clean
+
+run: .venv/installed digits.onnx
+	@$(BIN)/graphkiln serve --data-dir .data $(ARGS)
+
+demo: .venv/installed
+	@$(BIN)/python examples/demo.py
+
+test: .venv/installed-dev
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/python proto/generate.py --check
+
+format: .venv/installed-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+stubs: .venv/installed-dev
+	$(BIN)/python proto/generate.py
+
+bench: .venv/installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf .venv .mypy_cache .pytest_cache .ruff_cache .hypothesis digits.onnx
+
+digits.onnx: examples/digits.py | .venv/installed
+	@$(BIN)/python examples/digits.py $@
+
+# Debian's Python has no ensurepip unless python3-venv is installed; its own pip can stand in.
+.venv/created:
+	@test -n "$(PYTHON)" || { echo "graphkiln needs Python 3.11 or newer"; exit 1; }
+	@$(PYTHON) -m venv .venv >/dev/null 2>&1 || { $(PYTHON) -m venv --without-pip .venv \
+		&& $(PYTHON) -m pip --python $(BIN)/python install --quiet pip; } \
+		|| { echo "cannot make a virtual environment: install Python's venv module"; exit 1; }
+	@touch $@
+
+.venv/installed: .venv/created pyproject.toml constraints.txt
+	@echo "Installing graphkiln into .venv"
+	@$(INSTALL) -e .
+	@$(COMPILE)
+	@touch $@
+
+.venv/installed-dev: .venv/created pyproject.toml constraints.txt
+	@echo "Installing graphkiln and its test tools into .venv"
+	@$(INSTALL) -e '.[dev]'
+	@$(COMPILE)
+	@touch .venv/installed $@

@@ -1,0 +1,96 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from graphkiln.passes import all_rules
+from tests.graphs import normal, parse, write
+
+
+def graphkiln(*arguments, python=()):
+    command = [sys.executable, *python, "-m", "graphkiln_cli", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def test_compile_then_verify(digits, tmp_path):
+    np.savez(tmp_path / "s.npz", image=normal(2, 1, 28, 28))
+    done = graphkiln("compile", digits, "-o", tmp_path / "out", "--sample", tmp_path / "s.npz")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.startswith("verdict  verified\n")
+    assert "19 -> 8" in done.stdout
+    checked = graphkiln("verify", digits, tmp_path / "out", "--num-tests", 2)
+    assert checked.returncode == 0
+    assert checked.stdout.endswith("verified: 0 sample and 2 generated inputs\n")
+
+
+def test_flags_reach_the_options(digits, tmp_path):
+    done = graphkiln(
+        *("compile", digits, "-o", tmp_path / "o.onnx", "--json", "--no-verify", "--dump-ir"),
+        *("--input-shape", "image:4,1,28,28", "--keep", "pooled", "--opset", 19),
+        *("--skip", "fuse_matmul_add"),
+    )
+    report, model = json.loads(done.stdout), onnx.load(tmp_path / "o.onnx")
+    assert report["summary"]["verdict"] == "unverified"
+    assert "Gemm" not in report["operators"]["after"]
+    assert model.graph.input[0].type.tensor_type.shape.dim[0].dim_value == 4
+    assert [value.name for value in model.graph.output] == ["log_probs", "pooled"]
+    assert model.opset_import[0].version == 19
+    assert (tmp_path / "o.onnx.ir" / "0-load.onnxtxt").exists()
+
+
+def test_different_models_exit_with_one(tmp_path):
+    text = "g (float[2] x) => (float[2] y) { y = %s (x) }"
+    a, b = (write(tmp_path / f"{kind}.onnx", text % kind) for kind in ("Relu", "Abs"))
+    done = graphkiln("verify", a, b, "--json")
+    assert (done.returncode, json.loads(done.stdout)["verdict"]) == (1, "different")
+    assert graphkiln("verify", a, b, "--atol", 1000).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        (["--target", "tpu"], 2, "unknown target 'tpu'"),
+        (["--input-shape", "1,2"], 2, "expected NAME:SIZES"),
+        (["--test-shape", "image:1,1,28,29"], 2, "does not fit"),
+        (["--sample", "absent.npz"], 1, "no such file"),
+    ],
+)
+def test_an_error_is_one_line(digits, tmp_path, arguments, status, cause):
+    done = graphkiln("compile", digits, "-o", tmp_path / "out", *arguments)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (status, "", 1)
+    assert cause in done.stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_an_unknown_flag_is_a_usage_error(digits):
+    done = graphkiln("compile", digits, "-o", "out", "--fast")
+    assert (done.returncode, "--fast" in done.stderr) == (2, True)
+
+
+def test_a_broken_graph_gets_one_line_and_no_logs(tmp_path):
+    model = write(tmp_path / "m.onnx", "g (float[2] x) => (float[2] y) { y = Add (x, ghost) }")
+    done = graphkiln("compile", model, "-o", tmp_path / "out")
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+
+
+def test_names_from_a_model_cannot_drive_the_terminal(tmp_path):
+    model = parse("g (float[2] x) => (float[2] y) { y = Neg (x) }")
+    model.graph.node[0].output[0] = model.graph.output[0].name = "\x1b[2J[bold]y\n"
+    onnx.save(model, tmp_path / "m.onnx")
+    printed = graphkiln("verify", tmp_path / "m.onnx", tmp_path / "m.onnx").stdout
+    assert printed.startswith("\\x1b[2J[bold]y\\n  ok")
+
+
+def test_rules_lists_every_rule_with_what_it_does():
+    lines = [line.split(maxsplit=1) for line in graphkiln("rules").stdout.splitlines()]
+    assert lines == [[rule.name, rule.summary] for rule in all_rules()]
+
+
+def test_help_imports_nothing_heavy():
+    done = graphkiln("--help", python=["-X", "importtime"])
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"numpy", "onnx", "onnxruntime", "fastapi", "grpc", "redis"}

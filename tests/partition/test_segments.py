@@ -1,0 +1,68 @@
+import random
+
+from graphkiln.model.load import load
+from graphkiln.partition.segments import partition
+from tests.graphs import normal, write
+
+
+def segments_of(tmp_path, text, on_gpu, **weights):
+    graph = load(write(tmp_path / "m.onnx", text, **weights), tmp_path).model.graph
+    return partition(graph, lambda node: "gpu" if node.outputs[0].name in on_gpu else "cpu")
+
+
+def outline(segment):
+    made = "".join(node.outputs[0].name for node in segment.nodes)
+    crossing = ("".join(v.name for v in values) for values in (segment.inputs, segment.outputs))
+    return segment.device, made, segment.depends_on, *crossing
+
+
+def test_one_device_gives_one_segment_without_its_weights(tmp_path):
+    text = "g (float[2] x) => (float[2] b) { a = Mul (x, w) b = Neg (a) }"
+    (segment,) = segments_of(tmp_path, text, "", w=normal(2))
+    assert outline(segment) == ("cpu", "ab", [], "x", "b")
+
+
+def test_nodes_round_another_device_are_not_merged_into_a_cycle(tmp_path):
+    text = "g (float[2] x) => (float[2] c) { a = Neg (x) b = Abs (a) c = Add (a, b) }"
+    assert list(map(outline, segments_of(tmp_path, text, "b"))) == [
+        ("cpu", "a", [], "x", "a"),
+        ("gpu", "b", [0], "a", "b"),
+        ("cpu", "c", [0, 1], "ab", "c"),
+    ]
+
+
+def test_interleaved_branches_share_their_segments(tmp_path):
+    text = """g (float[2] x) => (float[2] e) {
+        a = Neg (x) b = Abs (a) c = Exp (x) d = Sin (c) e = Add (b, d) }"""
+    assert [outline(s)[:2] for s in segments_of(tmp_path, text, "bde")] == [
+        ("cpu", "ac"),
+        ("gpu", "bde"),
+    ]
+
+
+def test_a_capture_is_a_dependency(tmp_path):
+    text = """g (float[2] x, bool c) => (float[2] y) { a = Neg (x)
+        y = If (c) <then_branch = t () => (float[2] p) { p = Abs (a) },
+                    else_branch = e () => (float[2] q) { q = Abs (x) }> }"""
+    assert outline(segments_of(tmp_path, text, "y")[1]) == ("gpu", "y", [0], "cax", "y")
+
+
+def test_segments_of_random_graphs_cover_them_and_only_look_back(tmp_path):
+    rng = random.Random(0)
+    for _ in range(20):
+        body = " ".join(
+            f"v{i} = Add (v{rng.randrange(i)}, v{rng.randrange(i)})" for i in range(1, 40)
+        )
+        on_gpu = {f"v{i}" for i in range(40) if rng.random() < 0.5}
+        segments = segments_of(tmp_path, f"g (float[1] v0) => (float[1] v39) {{ {body} }}", on_gpu)
+        available = {"v0"}
+        for index, segment in enumerate(segments):
+            assert all(earlier < index for earlier in segment.depends_on)
+            local = {value.name for value in segment.inputs}
+            assert local <= available
+            for node in segment.nodes:
+                assert {value.name for value in node.inputs} <= local
+                assert (node.outputs[0].name in on_gpu) == (segment.device == "gpu")
+                local.add(node.outputs[0].name)
+            available |= {value.name for value in segment.outputs}
+        assert sum(len(segment.nodes) for segment in segments) == 39

@@ -1,0 +1,150 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+
+import graphkiln
+from graphkiln.runtime.host import host_isa
+from tests.graphs import normal, run, write
+from tests.needs import missing
+
+FEED = {"image": normal(3, 1, 28, 28)}
+# ONNX Runtime's DivMulFusion makes this b / a, which is wrong for integers.
+MISCOMPILED = """g (int64[3] a, int64[3] b) => (int64[3] y) <int64 one = {1}> {
+    r = Div (one, a) p = Mul (r, b) y = Neg (p) }"""
+
+
+@pytest.fixture
+def bundle(digits, tmp_path):
+    graphkiln.compile(digits, tmp_path / "bundle")
+    return tmp_path / "bundle"
+
+
+def edit_manifest(bundle, change):
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    change(manifest)
+    (bundle / "manifest.json").write_text(json.dumps(manifest))
+
+
+def assert_like_original(outputs, digits):
+    np.testing.assert_allclose(outputs, run(digits, FEED), rtol=1e-4, atol=1e-5)
+
+
+def domains(bundle):
+    graph = onnx.load(bundle / "session" / "model.onnx").graph
+    return {node.domain for node in graph.node}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("threads", "expected"), [(None, 0), (1, 1), (2, 2)])
+def test_a_bundle_opens_as_a_finished_session(bundle, digits, threads, expected):
+    session = graphkiln.load_session(bundle, threads=threads)
+    assert type(session) is ort.InferenceSession
+    options = session.get_session_options()
+    assert options.intra_op_num_threads == expected
+    assert options.graph_optimization_level == ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    assert [(v.name, v.shape) for v in session.get_inputs()] == [("image", ["batch", 1, 28, 28])]
+    assert_like_original(session.run(None, FEED), digits)
+
+
+def test_plain_onnx_runtime_opens_the_session_from_the_manifest(bundle, digits, tmp_path):
+    moved = bundle.rename(tmp_path / "moved élsewhere")
+    spec = json.loads((moved / "manifest.json").read_text())["session"]
+    options = ort.SessionOptions()
+    level = getattr(ort.GraphOptimizationLevel, spec["graph_optimization_level"])
+    options.graph_optimization_level = level
+    session = ort.InferenceSession(moved / spec["model"], options, spec["providers"])
+    assert_like_original(session.run(None, FEED), digits)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_generic_bundle_has_no_layout_of_this_cpu(bundle, digits, tmp_path, monkeypatch):
+    report = graphkiln.compile(digits, tmp_path / "generic", target="cpu:generic")
+    assert (report.summary.target, report.summary.verdict) == ("cpu:generic", "verified")
+    assert "com.microsoft.nchwc" not in domains(tmp_path / "generic")
+    if host_isa() in ("avx2", "avx512"):
+        assert "com.microsoft.nchwc" in domains(bundle)
+    monkeypatch.setattr("graphkiln.runtime.host.host_isa", lambda: "another")
+    session = graphkiln.load_session(tmp_path / "generic", fallback=False)
+    assert_like_original(session.run(None, FEED), digits)
+
+
+def test_another_cpu_gets_the_portable_graph_and_a_warning(bundle, digits):
+    edit_manifest(bundle, lambda m: m["fingerprint"].update(isa="vector9000"))
+    shutil.rmtree(bundle / "session")
+    with pytest.warns(graphkiln.HostMismatchWarning, match="built for vector9000 .* more slowly"):
+        session = graphkiln.load_session(bundle)
+    assert_like_original(session.run(None, FEED), digits)
+    with pytest.raises(graphkiln.GraphkilnError, match="built for vector9000") as caught:
+        graphkiln.load_session(bundle, fallback=False)
+    assert caught.value.code == "host_mismatch"
+
+
+@pytest.mark.filterwarnings("ignore::graphkiln.HostMismatchWarning")
+@pytest.mark.parametrize("target", ["cpu", "cpu:generic"])
+@pytest.mark.parametrize("version", [ort.__version__, "1.0.0"])
+def test_a_blamed_optimiser_stays_off_on_every_host(tmp_path, target, version):
+    graphkiln.compile(write(tmp_path / "m.onnx", MISCOMPILED), tmp_path / "out", target=target)
+    edit_manifest(tmp_path / "out", lambda m: m["fingerprint"].update(onnxruntime=version))
+    feed = {"a": np.int64([1, 2, 3]), "b": np.int64([6, 6, 6])}
+    assert graphkiln.load_session(tmp_path / "out").run(None, feed)[0].tolist() == [-6, 0, 0]
+
+
+def test_fields_of_a_later_release_are_ignored(bundle, digits):
+    edit_manifest(bundle, lambda m: (m.update(new=1), m["session"].update(new=2)))
+    assert_like_original(graphkiln.load_session(bundle).run(None, FEED), digits)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (shutil.rmtree, "no such folder"),
+        (lambda b: (b / "manifest.json").unlink(), "has no manifest.json"),
+        (lambda b: (b / "manifest.json").write_text("{"), "manifest.json is damaged"),
+        (lambda b: (b / "manifest.json").write_text("[]"), "manifest.json is damaged"),
+        (lambda b: edit_manifest(b, lambda m: m.update(format_version=2)), "upgrade graphkiln"),
+        (lambda b: edit_manifest(b, lambda m: m["session"].update(model="../x")), "outside it"),
+        (lambda b: (b / "session/model.onnx.data").unlink(), "model.onnx.data is missing"),
+        (lambda b: (b / "session/model.onnx.data").write_bytes(b"x"), "refuses session/model"),
+    ],
+)
+def test_a_damaged_bundle_is_refused(bundle, damage, cause):
+    damage(bundle)
+    with pytest.raises(graphkiln.GraphkilnError, match=cause) as caught:
+        graphkiln.load_session(bundle)
+    assert caught.value.code == "invalid_bundle"
+
+
+OLD_HOST = """
+import importlib.util, json, sys, warnings
+import numpy, onnxruntime, graphkiln
+assert not any(map(importlib.util.find_spec, ["onnx", "onnx_ir", "pydantic"]))
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    session = graphkiln.load_session(sys.argv[1], threads=2)
+outputs = session.run(None, dict(numpy.load(sys.argv[2])))
+said = [str(w.message) for w in caught if w.category is graphkiln.HostMismatchWarning]
+print(json.dumps([onnxruntime.__version__, said, [o.tolist() for o in outputs]]))
+"""
+
+
+def test_a_bundle_runs_on_an_older_onnx_runtime_with_only_numpy(bundle, digits, tmp_path):
+    host = tmp_path / "host"
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-compile"]
+    wanted = ["--only-binary=:all:", "--target", host, "onnxruntime<1.23", "numpy"]
+    installed = subprocess.run([*pip, *wanted], capture_output=True, text=True, check=False)
+    if installed.returncode:
+        missing(f"an older onnxruntime from pip: {installed.stderr[-200:]}")
+    shutil.copytree(Path(graphkiln.__file__).parent, host / "graphkiln")
+    np.savez(tmp_path / "feed.npz", **FEED)
+    command = [sys.executable, "-S", "-c", OLD_HOST, bundle, tmp_path / "feed.npz"]
+    version, said, outputs = json.loads(subprocess.check_output(command, cwd=host))
+    assert len(said) == 1
+    assert f"ONNX Runtime {ort.__version__} and this is {version}" in said[0]
+    assert_like_original(outputs, digits)
