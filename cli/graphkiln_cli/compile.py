@@ -7,6 +7,7 @@ import typer
 
 import graphkiln
 from graphkiln_cli.arguments import AsJson, Samples, parse_shapes
+from graphkiln_cli.startup import prepare_short_run
 from graphkiln_cli.terminal import say_rows, summary_rows
 
 
@@ -61,6 +62,7 @@ def compile(
     as_json: AsJson = False,
 ) -> None:
     """Optimise a model, build a session for it, and verify both."""
+    prepare_short_run()
     options: dict[str, Any] = {
         "samples": sample or (),
         "target": target,

@@ -1,7 +1,5 @@
 """The entry point. Commands import what is heavy only when they run, so `--help` is quick."""
 
-import logging
-import os
 import sys
 from typing import Annotated
 
@@ -12,6 +10,7 @@ from graphkiln.version import __version__
 from graphkiln_cli.compile import compile
 from graphkiln_cli.rules import rules
 from graphkiln_cli.serve import serve
+from graphkiln_cli.startup import prepare_process
 from graphkiln_cli.terminal import say
 from graphkiln_cli.verify import verify
 from graphkiln_cli.worker import worker
@@ -50,9 +49,7 @@ def _graphkiln(
 
 def main() -> None:
     """Run the command line."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    # What onnx-ir warns of in a broken model, the loader reports as an error.
-    logging.getLogger("onnx_ir").setLevel(logging.ERROR)
+    prepare_process()
     try:
         app(prog_name="graphkiln")
     except GraphkilnError as error:

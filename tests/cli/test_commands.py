@@ -94,3 +94,15 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"numpy", "onnx", "onnxruntime", "fastapi", "grpc", "redis"}
+
+
+def test_sympy_is_imported_only_when_something_uses_it():
+    script = """
+from graphkiln_cli.startup import prepare_short_run
+prepare_short_run()
+import sys, onnx_ir, graphkiln.api
+print("mpmath" in sys.modules, onnx_ir.SymbolicDim("n") + 1, "mpmath" in sys.modules)"""
+    assert (
+        subprocess.check_output([sys.executable, "-c", script]).split()
+        == b"False n + 1 True".split()
+    )

@@ -1,0 +1,1 @@
+"""Measurements of graphkiln beside its peers. Run them with `make bench`."""

@@ -1,0 +1,38 @@
+"""Time whole processes, and print tables."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+# A process inherits its parent's peak memory, so a small one in between starts the command.
+_RUNNER = """
+import json, os, subprocess, sys, time
+started = time.perf_counter()
+child = subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+_, status, usage = os.wait4(child.pid, 0)
+print(json.dumps([time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6, status == 0]))
+"""
+
+
+class Cost(NamedTuple):
+    """What one process took."""
+
+    seconds: float
+    megabytes: float
+    succeeded: bool
+
+
+def cost_of(command: Sequence[object]) -> Cost:
+    """Run a command: its wall time and its peak resident memory."""
+    runner = [sys.executable, "-S", "-c", _RUNNER, *map(str, command)]
+    return Cost(*json.loads(subprocess.check_output(runner)))
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a Markdown table, each row as soon as it is measured."""
+    print(f"\n### {title}\n")
+    print("| " + " | ".join(header) + " |\n|" + "---|" * len(header), flush=True)
+    for row in rows:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

@@ -1,0 +1,53 @@
+"""The corpus and the peers, each set up on first use in a folder that git ignores."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.corpus import MODELS
+
+ROOT = Path(__file__).resolve().parent.parent
+_EXPORTERS = ("torch==2.13.0", "transformers", "onnxscript", "huggingface_hub")
+_PEERS = ("onnxsim==0.8.1", "onnxslim==0.1.98", "onnxscript==0.7.2")
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """Where a benchmark finds its models and programs, and leaves its files."""
+
+    folder: Path
+    names: Sequence[str]
+
+    def model(self, name: str) -> Path:
+        """A corpus model, which is downloaded or exported if it is not there yet."""
+        path = self.folder / "corpus" / f"{name}.onnx"
+        if not path.exists():
+            python = self._environment("exporters", _EXPORTERS) / "python"
+            subprocess.run([python, ROOT / "benchmarks/corpus.py", path.parent, name], check=True)
+        return path
+
+    def samples(self, name: str) -> list[Path]:
+        """A model's sample inputs. Latency is measured on the first."""
+        model = self.model(name)
+        return [model.with_suffix(f".{i}.npz") for i in range(len(MODELS[name].feeds))]
+
+    def peers(self) -> Path:
+        """The `bin` folder of an environment with the peers and our versions of onnx and ORT."""
+        return self._environment("peers", [*_PEERS, "onnxruntime", "-c", ROOT / "constraints.txt"])
+
+    def _environment(self, name: str, requirements: Sequence[str | Path]) -> Path:
+        home = self.folder / name
+        if not (home / "ready").exists():
+            subprocess.run([sys.executable, "-m", "venv", home], check=True)
+            install = [home / "bin/python", "-m", "pip", "install", "--quiet", *requirements]
+            subprocess.run(install, check=True, stdout=sys.stderr)
+            (home / "ready").touch()
+        return home / "bin"
+
+
+def graphkiln_command(*arguments: object) -> list[str]:
+    """The installed `graphkiln` command, as a user would run it."""
+    return [os.fspath(Path(sys.executable).with_name("graphkiln")), *map(str, arguments)]
