@@ -13,28 +13,32 @@ import onnxruntime as ort
 
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.model.operators import Signature
+from graphkiln.model.tensors import Array
 
 OLDEST_OPSET = 7
 _CPU = "CPUExecutionProvider"
 
 
 def open_plain(
-    model: Path | bytes, threads: int = 0, weights: Mapping[str, ort.OrtValue] = {}
+    model: Path | bytes, threads: int = 0, weights: Mapping[str, Array] = {}
 ) -> ort.InferenceSession:
     """Open a model on the CPU with ONNX Runtime's optimiser off: the meaning that we preserve.
 
-    `weights` stand in for the constants of those names, and must outlive the session.
+    `weights` stand in for the constants of those names.
     """
     options = ort.SessionOptions()
-    for name, weight in weights.items():
-        options.add_initializer(name, weight)
+    values = {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in weights.items()}
+    for name, value in values.items():
+        options.add_initializer(name, value)
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
     options.enable_cpu_mem_arena = False
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     source = model if isinstance(model, bytes) else str(model)
-    return ort.InferenceSession(source, options, providers=[_CPU], enable_fallback=False)
+    session = ort.InferenceSession(source, options, providers=[_CPU], enable_fallback=False)
+    session.borrowed_weights = values  # It does not hold on to them itself.
+    return session
 
 
 def explain_refusal(error: Exception, name: str) -> str:
@@ -84,6 +88,11 @@ def _reads(ir_version: int, domain: str, opset: int) -> bool:
     except Exception:  # ONNX Runtime's errors share no base class.
         return False
     return True
+
+
+def is_numpy_type(dtype: ir.DataType) -> bool:
+    """Whether a session takes and returns numbers of this type as numpy arrays."""
+    return dtype != ir.DataType.STRING and dtype.numpy().isbuiltin == 1
 
 
 def type_name(dtype: ir.DataType) -> str:

@@ -25,7 +25,11 @@ def save(model: ir.Model, path: Path, *, external: bool = False) -> None:
 
     The model is not changed, and equal models give equal bytes.
     """
-    proto = to_proto(model)
+    save_proto(to_proto(model), path, external=external)
+
+
+def save_proto(proto: onnx.ModelProto, path: Path, *, external: bool = False) -> None:
+    """Write, and use up, a model whose large tensors are as `to_proto` leaves them."""
     weights = [tensor for tensor in protos.tensors(proto) if protos.is_external(tensor)]
     total = proto.ByteSize() + sum(protos.span_of(tensor).length for tensor in weights)
     if weights and (external or total > _MAX_INLINE_BYTES):

@@ -108,13 +108,14 @@ def _compare_floats(want: Array, got: Array, others: list[Array], given: Toleran
     # a rounding error of 1, however small their result is.
     rounding = 2 * float(np.finfo(want.dtype).eps)
     base = max(unit_atol * min(scale, 1), min(rounding, scale / 10) if scale else rounding)
-    noise = 0.0
+    noise = uncovered = 0.0
     for other in others:
-        moved = np.abs(other.astype(wide) - want)
+        moved = np.nan_to_num(np.abs(other.astype(wide) - want), posinf=0)
+        noise = max(noise, float(moved.max(initial=0)))
         # Elements that the relative part covers are left out, so that huge ones set no floor.
-        counts = np.isfinite(moved) & (NOISE_FACTOR * moved > rtol * size)
-        noise = max(noise, float(moved.max(initial=0, where=counts)))
-    atol = max(base, NOISE_FACTOR * noise) if given.atol is None else given.atol
+        counts = NOISE_FACTOR * moved > rtol * size
+        uncovered = max(uncovered, float(moved.max(initial=0, where=counts)))
+    atol = max(base, NOISE_FACTOR * uncovered) if given.atol is None else given.atol
     same = (got == want) | (np.isnan(got) & np.isnan(want))
     gap = np.where(
         same, 0, np.nan_to_num(np.abs(got.astype(wide) - want), nan=np.inf, posinf=np.inf)

@@ -21,7 +21,7 @@ _WEIGHTED = frozenset(
 )
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 # Any nudge changes the rounding of everything after it, so the largest weights can be left out.
-_MAX_BYTES = 64 << 20
+_MAX_BYTES = 32 << 20
 
 
 def weights_of(loaded: Loaded) -> dict[str, ir.TensorProtocol]:

@@ -4,19 +4,20 @@ import math
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
-import onnxruntime as ort
 
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.model import kernels, prepare
 from graphkiln.model.load import Loaded, load
 from graphkiln.model.read import TEXT_SUFFIXES
 from graphkiln.model.save import save
+from graphkiln.model.tensors import Array
 from graphkiln.report import DIFFERENT, UNVERIFIED, VERIFIED, OutputCheck, Verification
 from graphkiln.verification import draws, noise
 from graphkiln.verification.compare import Distance, Tolerance, compare
+from graphkiln.verification.in_parts import SessionInParts
 from graphkiln.verification.inputs import Generator
 from graphkiln.verification.samples import Feed
 
@@ -26,7 +27,17 @@ NOT_ASKED_FOR = Verification(verdict=UNVERIFIED, reason="verification was switch
 # come before a mismatch is believed: a quantised model moves in rare jumps that one try can miss.
 _NUDGES = (1, 1, 2, 4, 4)
 
+LARGE_MODEL_BYTES = 512 << 20
+"""Larger models are run a part at a time."""
+
 Outputs = list[Any]
+
+
+class Session(Protocol):
+    """Something that runs a model."""
+
+    def run(self, names: Sequence[str], feed: Feed, /) -> Outputs:
+        """Compute the outputs `names`."""
 
 
 class Reference:
@@ -54,10 +65,11 @@ class Reference:
         self._nudged: list[list[Outputs | None]] = []
         self._weights = noise.weights_of(original)
         self._path = self._runnable(original, keep)
+        self._is_large = original.size > LARGE_MODEL_BYTES
         self._loads = False
         self._obstacle: str | None = None
         try:
-            session = kernels.open_plain(self._path)
+            session = self._open(self._path)
         except Exception as error:  # ONNX Runtime's errors share no base class.
             self._obstacle = kernels.explain_refusal(error, original.path.name)
             return
@@ -77,8 +89,14 @@ class Reference:
                 f"no generated input runs; give a sample. The last error: {self._obstacle}"
             )
         elif draws.count(self._path):  # The inputs that failed have used up some draws.
-            session = kernels.open_plain(self._path)
+            session = self._open(self._path)
             self._expected = [session.run(self._names, feed) for feed in self.feeds]
+
+    def _open(self, path: Path, weights: Mapping[str, Array] = {}) -> Session:
+        if self._is_large:
+            return SessionInParts(path, self._work, weights)
+        session: Session = kernels.open_plain(path, weights=weights)
+        return session
 
     def _runnable(self, original: Loaded, keep: Sequence[str]) -> Path:
         """The original's own file where possible, so that our loader is checked too."""
@@ -100,7 +118,7 @@ class Reference:
         """The model at `path`, or a copy of it that draws the same numbers as the original."""
         return self._copy(path) if self.seeds or path.suffix in TEXT_SUFFIXES else path
 
-    def _record(self, session: ort.InferenceSession, feed: Feed) -> bool:
+    def _record(self, session: Session, feed: Feed) -> bool:
         try:
             self._expected.append(session.run(self._names, feed))
         except Exception as error:
@@ -111,9 +129,9 @@ class Reference:
 
     def check_model(self, path: Path) -> Verification:
         """Check a model file, run as the original was."""
-        return self.check(lambda: kernels.open_plain(self.seeded(path)))
+        return self.check(lambda: self._open(self.seeded(path)))
 
-    def check(self, open_session: Callable[[], ort.InferenceSession]) -> Verification:
+    def check(self, open_session: Callable[[], Session]) -> Verification:
         """Check a session, which must not have run yet if it draws random numbers."""
         if not self._loads:
             return Verification(verdict=UNVERIFIED, reason=self._obstacle)
@@ -133,7 +151,7 @@ class Reference:
                     return result
             self._measure_noise()
 
-    def failure_to_run(self, session: ort.InferenceSession) -> str | None:
+    def failure_to_run(self, session: Session) -> str | None:
         """Why `session` fails on the first input, if it does. Its values are not looked at."""
         try:
             session.run(self._names, self.feeds[0])
@@ -144,8 +162,7 @@ class Reference:
     def _measure_noise(self) -> None:
         rng, units = np.random.default_rng(len(self._nudged)), _NUDGES[len(self._nudged)]
         arrays = {name: noise.nudge(w.numpy(), rng, units) for name, w in self._weights.items()}
-        weights = {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in arrays.items()}
-        session = kernels.open_plain(self._path, weights=weights)
+        session = self._open(self._path, arrays)
         results: list[Outputs | None] = []
         for feed in self.feeds:
             nudged = {name: noise.nudge(value, rng, units) for name, value in feed.items()}
