@@ -88,6 +88,17 @@ def test_the_job_of_a_killed_worker_goes_to_another(cluster):
         assert len(list(service.data_dir.glob("scratch/*"))) == 1
 
 
+def test_a_busy_worker_does_not_hold_a_job_that_an_idle_one_could_run(cluster):
+    _, serve, work = cluster
+    work()
+    with RestCaller(serve()) as api, api.busy() as blocker:
+        # Alone, the busy worker is the one to take this from its other queue.
+        waiting = api.submit(api.request(models.small(), target="cpu:generic"))
+        work("--target", "cpu:generic")
+        assert api.get(waiting.id, 30).state == "succeeded"
+        assert api.get(blocker.id).state == "running"
+
+
 def test_a_job_waits_for_a_restarting_worker_but_not_for_ever(cluster):
     redis, serve, work = cluster
     with RestCaller(serve(GRAPHKILN_WORKER_GRACE=1)) as api:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ from graphkiln_workers.tasks import in_background
 # A job that keeps taking its worker down with it must not go round for ever.
 MAX_ATTEMPTS = 3
 _CANCEL_CHECK_SECONDS = 0.2
+_TURN_SECONDS = 1
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +65,10 @@ class _Shift:
     async def run(self, announcement: Announcement) -> None:
         url, name = self._backend.url, announcement.worker
         log.info("worker %s offers %s", name, ", ".join(o.target for o in announcement.offers))
-        jobs = [queue.consume(url, o.queue, name, self._handle) for o in announcement.offers]
+        jobs = [
+            queue.consume(url, o.queue, name, functools.partial(self._handle, o.queue))
+            for o in announcement.offers
+        ]
         duties = [*jobs, self._keep_announcing(announcement), self._compiler.lost()]
         try:
             async with in_background(duties) as tasks:
@@ -82,29 +87,50 @@ class _Shift:
                 await self._backend.roster.announce(announcement)
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
-    async def _handle(self, tenant: str, job: str) -> bool:
-        jobs = self._backend.jobs
-        async with self._turn:
-            if self._ending:
+    async def _handle(self, source: str, tenant: str, job: str) -> bool:
+        if not await self._take_turn(source):
+            return False
+        try:
+            return await self._run_job(tenant, job)
+        finally:
+            self._turn.release()
+
+    async def _take_turn(self, source: str) -> bool:
+        """Wait until the compiler is free, unless another worker reads the queue `source` too.
+
+        Each queue hands over a job even while one from another runs. Holding it would keep it
+        from a worker that is idle.
+        """
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_TURN_SECONDS):
+                    return await self._turn.acquire()
+            running = [m.announcement for m in await self._backend.roster.members() if m.alive]
+            if sum(offer.queue == source for each in running for offer in each.offers) > 1:
                 return False
-            if not (started := await jobs.start(tenant, job)):
-                return True
-            spec, number = started
-            if number > MAX_ATTEMPTS:
-                message = f"each of {MAX_ATTEMPTS} workers died while compiling this model"
-                outcome: Outcome | None = Outcome.of(GraphkilnError(Code.COMPILE_FAILED, message))
-            else:
-                try:
-                    outcome = await self._attempt_while_wanted(tenant, job, spec)
-                except ForkserverLostError:
-                    return False
-            if outcome is None:
-                await jobs.give_back(tenant, job)
-                return not await jobs.is_wanted(tenant, job)
-            await jobs.finish(tenant, job, outcome)
-            cause = f": {outcome.error.message!r}" if outcome.error else ""
-            log.info("job %s %s%s", job, outcome.state, cause)
+
+    async def _run_job(self, tenant: str, job: str) -> bool:
+        jobs = self._backend.jobs
+        if self._ending:
+            return False
+        if not (started := await jobs.start(tenant, job)):
             return True
+        spec, number = started
+        if number > MAX_ATTEMPTS:
+            message = f"each of {MAX_ATTEMPTS} workers died while compiling this model"
+            outcome: Outcome | None = Outcome.of(GraphkilnError(Code.COMPILE_FAILED, message))
+        else:
+            try:
+                outcome = await self._attempt_while_wanted(tenant, job, spec)
+            except ForkserverLostError:
+                return False
+        if outcome is None:
+            await jobs.give_back(tenant, job)
+            return not await jobs.is_wanted(tenant, job)
+        await jobs.finish(tenant, job, outcome)
+        cause = f": {outcome.error.message!r}" if outcome.error else ""
+        log.info("job %s %s%s", job, outcome.state, cause)
+        return True
 
     async def _attempt_while_wanted(self, tenant: str, job: str, spec: Spec) -> Outcome | None:
         """Return None if the attempt was cut short: nobody waits for it, or the shift is ending."""
