@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -60,6 +61,18 @@ def test_curl_names_data_in_a_folder_by_its_file_name(service, tmp_path):
     (tmp_path / "w").write_bytes(models.WEIGHTS.tobytes())
     answer = curl(service, tmp_path, "model=@model.onnx", "files=@w;filename=poids/é.bin")
     assert answer["summary"]["verdict"] == "verified"
+
+
+@pytest.mark.parametrize(
+    ("query", "cause"), [("target=cpu:generic", "'target'.*options"), ("wiat=60", "'wiat'.*wait")]
+)
+def test_an_unknown_query_parameter_is_refused_before_the_upload(service, query, cause):
+    before = service.stored("blobs")
+    form = {"model": ("m.onnx", models.small())}
+    refusal = service.http.post(f"/v1/compilations?{query}", files=form)
+    assert (refusal.status_code, refusal.json()["code"]) == (400, "invalid_request")
+    assert re.search(cause, refusal.json()["detail"])
+    assert service.stored("blobs") == before
 
 
 def test_status_is_202_until_the_compile_has_finished(service):

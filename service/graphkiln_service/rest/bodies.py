@@ -21,6 +21,10 @@ _FIELDS = {"model": 1, "files": MAX_FILES, "samples": MAX_SAMPLES, "options": 1}
 
 
 async def read_request(core: Core, tenant: str, request: Request) -> CompileRequest:
+    # Ignored, `?target=...` would quietly give a result for another target.
+    if unknown := request.query_params.keys() - {"wait"}:
+        hint = "the only one is wait, and options go in the body's field 'options'"
+        raise _invalid(f"unknown query parameter {min(unknown)[:100]!r}: {hint}")
     content_type = request.headers.get("content-type", "")
     media_type = content_type.partition(";")[0].strip().lower()
     if media_type == "application/json":
