@@ -51,7 +51,9 @@ class Optimiser:
         """Apply a stage's rules to the main graph and to every function."""
         self._trace.stage = name
         for editor in self._editors():
-            Driver(editor, passes.STAGES[name]).run()
+            # Without the standard operators there is no way to spell a constant or a copy.
+            if "" in editor.root.opset_imports:
+                Driver(editor, passes.STAGES[name]).run()
 
     def finish(self, *, fix_outputs: bool) -> None:
         """Drop functions that are never called, and declare the shapes that are known."""

@@ -48,6 +48,9 @@ REDUCTIONS = frozenset(
 
 # Settings that were renamed when they changed from attribute to input: (operator, new) -> old.
 _FORMER_NAMES = {("Pad", "constant_value"): "value", ("TopK", "K"): "k"}
+# ONNX Runtime takes `[x]` for a scalar setting, and in places `x` or `[[x, y]]` for a list.
+_SCALARS = frozenset({"constant_value", "delta", "limit", "max", "min", "start"})
+_LISTS = frozenset({"axes", "ends", "pads", "scales", "starts", "steps"})
 
 
 class Runtime(enum.Enum):
@@ -161,7 +164,12 @@ class Opset:
             if value is None:
                 return None
             tensor = constant(value)
-            return RUNTIME if tensor is None else tensor.numpy().tolist()
+            if tensor is None:
+                return RUNTIME
+            data = tensor.numpy()
+            if name in _SCALARS and data.size == 1:
+                return data.item()
+            return (data.reshape(-1) if name in _LISTS else data).tolist()
         attribute = node.attributes.get(name)
         if attribute is None:
             return signature.defaults.get(name)

@@ -50,7 +50,7 @@ def _bounds(node: ir.Node, g: Builder) -> tuple[float | None, float | None]:
 def merge_clips(node: ir.Node, inner: ir.Node, x: ir.Value, g: Builder) -> ir.Value | None:
     """Two Clips, or a Clip and a Relu, whose ranges overlap are one Clip."""
     lows, highs = zip(_bounds(inner, g), _bounds(node, g), strict=True)
-    if any(isinstance(each, list) or (each and math.isnan(each)) for each in (*lows, *highs)):
+    if any(each and math.isnan(each) for each in (*lows, *highs)):
         return None
     # A bound that is left out is the largest finite number, which is tighter than infinity.
     lowest = max((each for each in lows if each is not None), default=None)

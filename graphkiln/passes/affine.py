@@ -9,7 +9,8 @@ import onnx_ir as ir
 from graphkiln.model.operators import operand
 from graphkiln.model.shapes.site import Undecided
 from graphkiln.model.tensors import Array
-from graphkiln.passes.sensitivity import rounding_matters
+from graphkiln.passes.growth import may_copy
+from graphkiln.passes.sensitivity import ignoring_rounding
 from graphkiln.rewrite import Builder, Const, Maybe, Scalar, Var, any_op, one_of, op, rule
 from graphkiln.rewrite.pattern import Op, Pattern
 
@@ -69,7 +70,11 @@ def _stored(exact: Array, like: ir.Value, g: Builder) -> ir.Value:
     limits = np.finfo(dtype)
     if not largest <= float(limits.max) or 0 < largest < float(limits.tiny / limits.eps) / 64:
         raise Undecided
-    return g.constant(exact.astype(dtype, copy=False))
+    stored = exact.astype(dtype, copy=False)
+    # Runtimes sum float16 in float, so rounding the terms anew shows wherever they cancel.
+    if dtype == np.float16 and not np.array_equal(stored, exact):
+        raise Undecided
+    return g.constant(stored)
 
 
 def _scaled(w: ir.Value, grouped: tuple[int, ...], scale: Array, g: Builder) -> ir.Value:
@@ -77,6 +82,8 @@ def _scaled(w: ir.Value, grouped: tuple[int, ...], scale: Array, g: Builder) -> 
     if (scale == 1).all():
         return w
     if g.dtype(w) not in _FLOATS or math.prod(grouped) * g.dtype(w).itemsize > _MAX_WEIGHT_BYTES:
+        raise Undecided
+    if not may_copy(w):
         raise Undecided
     weights = g.array(w)
     with np.errstate(all="ignore"):
@@ -106,6 +113,8 @@ def _apply_after(
     if layer.op_type == "Gemm":
         weights = _scaled(w, shape, scale[:, None] if g.setting(layer, "transB") else scale, g)
         offset, settings = offset * g.setting(layer, "beta"), {"beta": None}
+        if offset.shape[-1:] == (1,) and min(offset.size, scale.size) > 1:
+            raise Undecided  # A bias for each row would become a whole matrix.
     elif layer.op_type == "Conv":
         weights = _scaled(w, (shape[0], math.prod(shape[1:])), scale[:, None], g)
     else:  # The weights of ConvTranspose are [inputs, outputs per group, ...].
@@ -250,7 +259,7 @@ def merge_scales(
         return None
     if not (_is_moderate(a) and _is_moderate(b)):
         return None
-    if node.outputs[0].name in g.editor.analysis(rounding_matters):
+    if node.outputs[0] not in g.editor.analysis(ignoring_rounding):
         return None
     a, b = (f if n.op_type == "Mul" else 1 / f for f, n in ((a, inner), (b, node)))
     return g.Mul(x, g.constant(a * b, like=x))

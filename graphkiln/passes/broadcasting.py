@@ -10,6 +10,8 @@ from graphkiln.rewrite import Builder, Var, any_op, op, rule
 
 # These only broadcast from opset 8.
 _LATE = frozenset({"Max", "Mean", "Min", "Sum"})
+# Each operand is checked against all the others.
+_MAX_OPERANDS = 16
 
 
 @rule(op.Expand(Var("x"), Var("target")))
@@ -28,7 +30,7 @@ def make_expand_target_constant(
 @rule(any_op(BROADCASTING)())
 def absorb_broadcast(node: ir.Node, g: Builder) -> ir.Value | None:
     """Drop an Expand or ConstantOfShape before an operator that broadcasts to the same shape."""
-    for index, value in enumerate(node.inputs):
+    for index, value in enumerate(node.inputs if len(node.inputs) <= _MAX_OPERANDS else ()):
         producer = walk.producer(value)
         if (
             value is None

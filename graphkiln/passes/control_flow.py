@@ -1,5 +1,7 @@
 """Simplify If nodes. The bodies of If, Loop and Scan get every other rule from the engine."""
 
+from collections.abc import Iterator
+
 import onnx_ir as ir
 
 from graphkiln.model import walk
@@ -8,7 +10,7 @@ from graphkiln.rewrite import Builder, Const, Editor, Rule, Sweep, Var, op, rule
 
 _BRANCHES = {"then_branch": Var("then"), "else_branch": Var("otherwise")}
 # The only rank that these operators accept for their first input.
-_FIXED_RANKS = {"GRU": 3, "Gemm": 2, "LSTM": 3, "RNN": 3}
+_FIXED_RANKS = {"GRU": 3, "LSTM": 3, "RNN": 3}
 
 
 @rule(op.If(Const("condition"), **_BRANCHES))
@@ -59,10 +61,19 @@ def _needed_rank(value: ir.Value, g: Builder) -> int | None:
     return None
 
 
+def _readers_first(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Each node after those that read its outputs, and before those inside it."""
+    for node in reversed(list(graph)):
+        subgraphs = walk.subgraphs(node)
+        yield node
+        for subgraph in subgraphs:
+            yield from _readers_first(subgraph)
+
+
 @sweep
 def remove_unused_branch_outputs(editor: Editor) -> None:
     """Stop the branches of an If from computing outputs that nothing reads."""
-    for node in list(walk.nodes(editor.root)):
+    for node in _readers_first(editor.root):
         if node.op_type != "If" or node.graph is None or not editor.opset.is_plain(node):
             continue
         kept = [index for index, value in enumerate(node.outputs) if walk.is_read(value)]
@@ -71,7 +82,7 @@ def remove_unused_branch_outputs(editor: Editor) -> None:
         dropped: list[ir.Value] = []
         for branch in walk.subgraphs(node):
             for index in reversed(range(len(branch.outputs))):
-                if index not in kept:
+                if not walk.is_read(node.outputs[index]):
                     dropped.append(branch.outputs.pop(index))
         attributes = list(node.attributes.values())
         slim = ir.Node("", "If", node.inputs, attributes, num_outputs=len(kept), name=node.name)

@@ -10,14 +10,10 @@ from graphkiln.model import kernels, walk
 from graphkiln.model.operators import constant
 from graphkiln.model.shapes.fact import MAX_CONTENT, is_static
 from graphkiln.model.tensors import Array
-from graphkiln.rewrite import Builder, any_op, rule
-
-GROWTH_BYTES = 32 * 1024
-"""How much larger than the constants that it frees a result may be."""
+from graphkiln.passes import growth
+from graphkiln.rewrite import Builder, any_op, op, rule
 
 _MAX_BYTES = 128 << 20
-# Results may take the place of a constant this many times before they count as growth.
-_MAX_COPIES = 4
 
 # Runtimes recognise a quantised model by these, and their inputs are its compact weights.
 _QUANTISATION = frozenset({"DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"})
@@ -28,42 +24,40 @@ _BOUNDED = frozenset({"Compress", "NonZero", "Reshape", "Slice", "Squeeze", "Uni
 @rule(any_op()())
 def fold_constants(node: ir.Node, g: Builder) -> list[ir.Value | None] | None:
     """Replace an operator on constants with its result, within the growth budget."""
+    if any(value is not None and constant(value) is None for value in node.inputs):
+        return None
     operands = list(dict.fromkeys(value for value in node.inputs if value is not None))
-    if not operands or any(constant(value) is None for value in operands):
+    if (
+        not operands
+        or node.op_type == "Identity"
+        or walk.subgraphs(node)
+        or not g.opset.is_pure(node)
+    ):
         return None
-    if node.op_type == "Identity" or walk.subgraphs(node) or not g.opset.is_pure(node):
-        return None
-    if _unpacks_weights(node, g) or sum(map(_bytes, operands)) > _MAX_BYTES:
+    if _unpacks_weights(node, g) or sum(map(growth.size_of, operands)) > _MAX_BYTES:
         return None
     outputs = [value for value in node.outputs if value.name]
-    budget = min(GROWTH_BYTES + sum(map(_freed_bytes, operands)), _MAX_BYTES)
+    store, freed = g.editor.analysis(growth.store), sum(map(growth.freed_share, operands))
+    budget = min(store.allowance + freed, _MAX_BYTES)
     if _expected_bytes(node, outputs, g) > budget:
         return None
     feeds = {value: g.array(value) for value in operands}
     results = _evaluate(node, feeds, outputs, g)
-    if results is None or sum(result.nbytes for result in results) > budget:
+    if results is None or (size := sum(map(growth.array_size, results))) > budget:
         return None
     # ONNX Runtime keeps a float16 result as a float for the next node, where it may still fit.
     if any(r.dtype == np.float16 and np.isinf(r).any() for r in results):
         return None
+    store.total += max(size - freed, 0)
     folded = dict(zip(outputs, results, strict=True))
     return [g.constant(folded[value]) if value in folded else None for value in node.outputs]
 
 
-def _bytes(value: ir.Value) -> int:
-    assert value.const_value is not None
-    return value.const_value.nbytes
-
-
-def _freed_bytes(value: ir.Value) -> int:
-    """This reader's share of a constant that will be gone once all its readers are folded."""
-    if _bytes(value) < GROWTH_BYTES // 32 or value.is_graph_output():
-        return 0
-    readers = value.consumers()
-    for reader in readers:
-        if any(each is not None and constant(each) is None for each in reader.inputs):
-            return 0
-    return _bytes(value) * _MAX_COPIES // max(len(readers), _MAX_COPIES)
+@rule(op.Constant())
+def store_constant(node: ir.Node, g: Builder) -> ir.Value | None:
+    """A Constant node that no longer names an output becomes an initializer."""
+    (value,) = node.outputs
+    return None if value.is_graph_output() else g.constant(g.array(value))
 
 
 def _unpacks_weights(node: ir.Node, g: Builder) -> bool:
@@ -126,4 +120,4 @@ def _divides_safely(dividend: Array, divisor: Array) -> bool:
     return bool(divisor.all() and not overflows)
 
 
-RULES = [fold_constants]
+RULES = [fold_constants, store_constant]

@@ -9,7 +9,7 @@ from graphkiln.model import walk
 from graphkiln.model.operators import VIEWS, draws
 from graphkiln.model.shapes import layout
 from graphkiln.model.shapes.site import from_front
-from graphkiln.passes.sensitivity import sign_of_zero_matters
+from graphkiln.passes.sensitivity import ignoring_sign_of_zero
 from graphkiln.rewrite import Builder, Const, Var, any_op, one_of, op, rule
 
 x, k = Var("x"), Const("k")
@@ -152,9 +152,7 @@ def remove_pool(node: ir.Node, x: ir.Value, g: Builder) -> ir.Value | None:
     return x if set(sizes) == {1} and not any(g.setting(node, "pads") or ()) else None
 
 
-@rule(
-    any_op("GlobalAveragePool", "GlobalMaxPool")(x),
-)
+@rule(any_op("GlobalAveragePool", "GlobalMaxPool")(x))
 def remove_global_pool(node: ir.Node, x: ir.Value, g: Builder) -> ir.Value | None:
     """Remove a global pool over one element."""
     return x if keeps_shape(g, node, x) else None
@@ -186,7 +184,7 @@ def remove_neutral_operand(node: ir.Node, x: ir.Value, k: ir.Value, g: Builder) 
     if node.op_type in ("Add", "Sub") and g.dtype(k).is_floating_point():
         # x + -0.0 and x - 0.0 are x. The other two turn -0.0 into 0.0.
         is_exact = (np.signbit(operand) == (node.op_type == "Add")).all()
-        if not is_exact and node.outputs[0].name in g.editor.analysis(sign_of_zero_matters):
+        if not is_exact and node.outputs[0] not in g.editor.analysis(ignoring_sign_of_zero):
             return None
     return x
 

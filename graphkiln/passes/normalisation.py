@@ -1,5 +1,7 @@
 """Recognise layer and RMS normalisation, where the opset has an operator."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
@@ -10,6 +12,9 @@ from graphkiln.rewrite import Builder, Const, Scalar, Var, any_op, one_of, op, r
 from graphkiln.rewrite.pattern import OneOf, Pattern
 
 x, axes, epsilon = Var("x"), Var("axes"), Scalar("epsilon")
+
+# The operators need a gain, which the model may not have had to store.
+_MAX_GAIN = 2**15
 
 
 def _over_root_mean_square(value: Pattern) -> OneOf:
@@ -30,7 +35,10 @@ def _unit_gain(x: ir.Value, axes: list[int] | None, g: Builder) -> tuple[ir.Valu
     if not count or listed != list(range(len(shape) - count, len(shape))) or not is_static(sizes):
         raise Undecided
     # The operators keep their statistics in float, which would cost a double its precision.
-    if g.dtype(x) not in (ir.DataType.FLOAT, ir.DataType.FLOAT16) or not 0 < np.prod(sizes) < 2**22:
+    if (
+        g.dtype(x) not in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+        or not 0 < math.prod(sizes) <= _MAX_GAIN
+    ):
         raise Undecided
     return g.constant(np.ones(sizes), like=x), -count
 

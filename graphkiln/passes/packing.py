@@ -1,14 +1,16 @@
 """Cancel and merge Concat, Split and Slice."""
 
+import itertools
+
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.model import walk
 from graphkiln.model.shapes import Dim, layout
 from graphkiln.model.shapes.fact import is_static
 from graphkiln.model.shapes.site import Undecided, from_front
 from graphkiln.passes.views import view_as
-from graphkiln.rewrite import Builder, Scalar, Var, op, rule
+from graphkiln.rewrite import Builder, Editor, Scalar, Var, op, rule
+from graphkiln.rewrite.links import sole_reader
 
 x = Var("x")
 _concat = op.Concat().named("concat")
@@ -42,29 +44,38 @@ def _slice(x: ir.Value, cuts: list[layout.Cut], g: Builder) -> ir.Value:
 @rule(op.Concat())
 def flatten_concat(node: ir.Node, g: Builder) -> ir.Value | None:
     """Splice inner Concats into the outer one, rejoin a whole Split, and drop empty parts."""
-    axis, parts = _axis(node, g), list(node.inputs)
+    if _is_inner_concat(node, g):
+        return None  # The outermost takes them all in at once, so a chain is not copied each step.
+    axis, pending = _axis(node, g), list(reversed(node.inputs))
     joined: list[ir.Value | None] = []
-    index = 0
-    while index < len(parts):
-        part = parts[index]
-        assert part is not None
-        split, inner = _made_by(part, "Split", g), _made_by(part, "Concat", g)
-        shape, taken = g.fact(part).shape, 1
-        if split and parts[index : index + len(split.outputs)] == list(split.outputs):
-            is_whole = _axis(split, g) == axis
-            joined.append(split.inputs[0] if is_whole else part)
-            taken = len(split.outputs) if is_whole else 1
-        elif inner and _axis(inner, g) == axis and _only_read_by(part, node):
-            joined += inner.inputs
-        elif shape is None or shape[axis] != 0:
-            joined.append(part)
-        index += taken
-    return g.like(node, *joined) if joined and joined != parts else None
+    while pending:
+        part = pending.pop()
+        inner = _made_by(part, "Concat", g)
+        if inner is not None and _is_inner_concat(inner, g):
+            pending += reversed(inner.inputs)
+            continue
+        joined.append(part)
+        split = _made_by(part, "Split", g)
+        if split and split.outputs[-1] is part and _axis(split, g) == axis:
+            count = len(split.outputs)
+            if joined[-count:] == list(split.outputs):
+                joined[-count:] = split.inputs[:1]
+    kept = [part for part in joined if not _is_empty_along(axis, part, g)] or joined[:1]
+    return g.like(node, *kept) if kept != list(node.inputs) else None
 
 
-def _only_read_by(value: ir.Value, node: ir.Node) -> bool:
-    is_local = value.graph is node.graph and not value.is_graph_output()
-    return is_local and walk.reader_count(value) == node.inputs.count(value)
+def _is_inner_concat(node: ir.Node, g: Builder) -> bool:
+    """Whether the result is only one part of one Concat along the same axis."""
+    reader = sole_reader(node.outputs[0])
+    if reader is None or reader.op_type != "Concat" or not g.opset.is_plain(reader):
+        return False
+    axes, rank = (g.setting(node, "axis"), g.setting(reader, "axis")), g.fact(node.outputs[0]).rank
+    return abs(axes[0] - axes[1]) in (0, rank)
+
+
+def _is_empty_along(axis: int, value: ir.Value | None, g: Builder) -> bool:
+    shape = g.fact(value).shape
+    return shape is not None and shape[axis] == 0
 
 
 @rule(op.Split(_concat), shared=True)
@@ -77,13 +88,21 @@ def cancel_concat_split(node: ir.Node, concat: ir.Node, g: Builder) -> list[ir.V
 
 
 def _part_at(concat: ir.Node, axis: int, start: int, length: int, g: Builder) -> ir.Value | None:
-    offset: Dim = 0
-    for part in concat.inputs if _axis(concat, g) == axis else ():
-        size = g.shape(part)[axis]
-        if offset == start and size == length:
-            return part
-        offset += size
-    return None
+    if _axis(concat, g) != axis:
+        return None
+    # A stack may have thousands of parts and as many readers, so its seams are found only once.
+    known = g.editor.analysis(_seams)
+    if concat not in known:
+        sizes = [g.shape(part)[axis] for part in concat.inputs]
+        spans = zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)
+        known[concat] = {span: index for index, span in enumerate(spans)}
+    index = known[concat].get((start, length))
+    return None if index is None else concat.inputs[index]
+
+
+def _seams(editor: Editor) -> dict[ir.Node, dict[tuple[Dim, Dim], int]]:
+    """For each Concat that was asked about: which part has a given start and length."""
+    return {}
 
 
 @rule(op.Slice(_concat), shared=True)

@@ -1,4 +1,4 @@
-"""Find the values in which the last bit matters.
+"""Find the values in which the last bit does not matter.
 
 `x + 0` turns -0.0 into 0.0, and `(x * a) * b` rounds differently from `x * (a * b)`. Neither shows,
 unless the result reaches a step in some function: a division by it, a Floor, a comparison. Both
@@ -20,53 +20,71 @@ _MIXING = frozenset(
     | {"Shape", "Size", "Softmax"}
 )
 _NEVER_NEGATIVE_ZERO = _MIXING | {"Abs", "Cos", "Exp", "Sigmoid", "Softplus"}
-_STEPS = COMPARISONS | {"Ceil", "Floor", "Mod", "Range", "Resize", "Round", "Sign", "Upsample"}
+_STEPS = COMPARISONS | {
+    "BitCast",
+    "Ceil",
+    "Floor",
+    "Mod",
+    "QuantizeLinear",
+    "Range",
+    "Round",
+    "Sign",
+}
 
 Operands = Iterable[ir.Value | None]
 
 
-def sign_of_zero_matters(editor: Editor) -> set[str | None]:
-    """The names of values that may end up as a divisor."""
+def ignoring_sign_of_zero(editor: Editor) -> set[ir.Value]:
+    """The values that never end up as a divisor, as text or as bits."""
 
     def divisors(node: ir.Node) -> Operands:
         if node.op_type == "Pow":
             exponent = constant(node.inputs[1])
             return () if exponent is not None and (exponent.numpy() >= 0).all() else node.inputs[:1]
-        return {"Div": node.inputs[1:], "Reciprocal": node.inputs}.get(node.op_type, ())
+        if node.op_type in ("Cast", "CastLike"):
+            is_number = editor.facts.of(node.outputs[0]).dtype not in (None, ir.DataType.STRING)
+            return () if is_number else node.inputs[:1]
+        if node.op_type == "Div":
+            return node.inputs[1:]
+        return node.inputs if node.op_type in ("BitCast", "Reciprocal") else ()
 
-    return _upstream(editor, divisors, _NEVER_NEGATIVE_ZERO)
+    return _clear_of(editor, divisors, _NEVER_NEGATIVE_ZERO)
 
 
-def rounding_matters(editor: Editor) -> set[str | None]:
-    """The names of values that may be rounded to a whole number or compared."""
+def ignoring_rounding(editor: Editor) -> set[ir.Value]:
+    """The values that are never rounded to a whole number or compared."""
 
     def stepped(node: ir.Node) -> Operands:
         if node.op_type in ("Cast", "CastLike"):
             dtype = editor.facts.of(node.outputs[0]).dtype
-            return () if dtype is not None and dtype.is_floating_point() else node.inputs
+            return () if dtype is not None and dtype.is_floating_point() else node.inputs[:1]
         if node.op_type in ("Resize", "Upsample"):
             return node.inputs[1:]
         return node.inputs if node.op_type in _STEPS else ()
 
-    return _upstream(editor, stepped, _MIXING)
+    return _clear_of(editor, stepped, _MIXING)
 
 
-def _upstream(
+def _clear_of(
     editor: Editor, sensitive: Callable[[ir.Node], Operands], barriers: frozenset[str]
-) -> set[str | None]:
+) -> set[ir.Value]:
+    """The values that reach no sensitive operand. One made later is not among them."""
+    clear = {value for node in walk.nodes(editor.root) for value in node.outputs}
     pending: list[ir.Value | None] = []
     if editor.root is not editor.model.graph:
         pending += editor.root.outputs  # A function cannot see what its callers do.
     for node in walk.nodes(editor.root):
-        if graphs := walk.subgraphs(node):
+        graphs = walk.subgraphs(node)
+        if node.op_type != "If":
             pending += (value for graph in graphs for value in graph.outputs)
         pending += node.inputs if graphs or not editor.opset.signature(node) else sensitive(node)
-    names: set[str | None] = set()
     while pending:
         value = pending.pop()
-        if value is not None and value.name not in names:
-            names.add(value.name)
+        if value is not None and value in clear:
+            clear.remove(value)
             producer = value.producer()
             if producer is not None and producer.op_type not in barriers:
+                clear.difference_update(producer.outputs)
                 pending += producer.inputs
-    return names
+                pending += (v for graph in walk.subgraphs(producer) for v in graph.outputs)
+    return clear

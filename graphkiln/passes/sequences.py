@@ -3,25 +3,45 @@
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.model.operators import constant
+from graphkiln.model import walk
+from graphkiln.model.operators import RUNTIME, constant, operand
 from graphkiln.model.shapes.site import Undecided, from_front
 from graphkiln.rewrite import Builder, Maybe, Scalar, Var, any_op, op, rule
+from graphkiln.rewrite.links import sole_reader
 
 position = Scalar("position")
 _literal = any_op("SequenceConstruct", "SequenceEmpty")().named("items")
 _constructed = op.SequenceConstruct().named("items")
 
 
-@rule(op.SequenceInsert(_literal, Var("item"), Maybe(position)))
-def merge_sequence_insert(
-    items: ir.Node, item: ir.Value, position: int | None, g: Builder
-) -> ir.Value | None:
+@rule(op.SequenceInsert())
+def merge_sequence_insert(node: ir.Node, g: Builder) -> ir.Value | None:
     """Inserting into a listed sequence makes a longer list."""
-    values = list(items.inputs)
-    if position is not None and abs(position) > len(values):
+    reader = sole_reader(node.outputs[0])
+    if not _is_fixed_insert(node, g) or (reader is not None and _is_fixed_insert(reader, g)):
+        return None  # The last of a chain takes them all in at once.
+    inserts = []
+    while _is_fixed_insert(node, g):
+        inserts.append(node)
+        sequence = node.inputs[0]
+        producer = walk.producer(sequence)
+        if sequence is None or producer is None or (producer.inputs and not sole_reader(sequence)):
+            return None
+        node = producer
+    if node.op_type not in _literal.op_types or not g.opset.is_plain(node):
         return None
-    values.insert(len(values) if position is None else position, item)
+    values = list(node.inputs)
+    for insert in reversed(inserts):
+        index = len(values) if operand(insert, 2) is None else g.array(insert.inputs[2]).item()
+        if abs(index) > len(values):
+            return None
+        values.insert(index, insert.inputs[1])
     return g.SequenceConstruct(*values)
+
+
+def _is_fixed_insert(node: ir.Node, g: Builder) -> bool:
+    is_insert = node.op_type == "SequenceInsert" and g.opset.is_plain(node)
+    return is_insert and g.opset.setting(node, "position") is not RUNTIME
 
 
 @rule(op.SequenceErase(_constructed, Maybe(position)))

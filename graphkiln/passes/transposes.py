@@ -7,7 +7,9 @@ import onnx_ir as ir
 
 from graphkiln.model import walk
 from graphkiln.model.operators import BROADCASTING, UNARY, constant
+from graphkiln.model.shapes import dims
 from graphkiln.model.shapes.site import from_front
+from graphkiln.model.shapes.views import is_only_zero
 from graphkiln.rewrite import Builder, Var, any_op, op, rule
 
 x = Var("x")
@@ -23,11 +25,19 @@ def permutation(node: ir.Node, g: Builder) -> list[int]:
     return g.setting(node, "perm") or list(range(g.rank(node.inputs[0])))[::-1]
 
 
-@rule(op.Transpose(op.Transpose(x).named("inner")), shared=True)
-def merge_transposes(node: ir.Node, inner: ir.Node, x: ir.Value, g: Builder) -> ir.Value:
+def _transposed(value: ir.Value, perm: Sequence[int], g: Builder) -> ir.Value:
+    """`value` permuted, without a Transpose of a Transpose."""
+    inner = value.producer()
+    if inner is not None and inner.op_type == "Transpose" and g.opset.is_plain(inner):
+        first = permutation(inner, g)
+        value, perm = _data_operands(inner)[0], [first[axis] for axis in perm]
+    return value if list(perm) == sorted(perm) else g.Transpose(value, perm=perm)
+
+
+@rule(op.Transpose(op.Transpose()), shared=True)
+def merge_transposes(node: ir.Node, g: Builder) -> ir.Value:
     """Two transposes are one, with the permutations composed."""
-    first = permutation(inner, g)
-    return g.Transpose(x, perm=[first[axis] for axis in permutation(node, g)])
+    return _transposed(_data_operands(node)[0], permutation(node, g), g)
 
 
 @rule(op.Reshape(op.Transpose(op.Reshape(x).named("flat"), perm=[0, 2, 1])))
@@ -35,11 +45,15 @@ def unflatten_transpose(node: ir.Node, flat: ir.Node, x: ir.Value, g: Builder) -
     """Swapping the last two axes needs no flattening of those before them."""
     shape, rank = g.shape(x), g.rank(x)
     swapped = (*shape[:-2], *shape[:-3:-1])
-    if (
-        rank < 2
-        or g.shape(flat.outputs[0])[1:] != shape[-2:]
-        or g.shape(node.outputs[0]) != swapped
-    ):
+    # What a target says holds unless `x` is empty, and then only the last shape matters.
+    flattened = g.shape(flat.outputs[0]), g.fact(flat.inputs[1]).content or ()
+    if rank < 2 or all(sizes[1:] != shape[-2:] for sizes in flattened):
+        return None
+    is_spelled_out = g.fact(node.inputs[1]).content == swapped and all(
+        dims.at_least(size, 1) or is_only_zero(axis, shape, swapped)
+        for axis, size in enumerate(swapped)
+    )
+    if not is_spelled_out and g.shape(node.outputs[0]) != swapped:
         return None
     return g.Transpose(x, perm=[*range(rank - 2), rank - 1, rank - 2])
 
@@ -105,9 +119,7 @@ def lift_transpose(node: ir.Node, g: Builder) -> ir.Value | None:
     if gain <= 0 or all(_is_free(leaf, len(perm), g) for leaf in leaves):
         return None
     permuted = {
-        leaf: _permuted_free(leaf, perm, g)
-        if _is_free(leaf, len(perm), g)
-        else g.Transpose(leaf, perm=perm)
+        leaf: (_permuted_free if _is_free(leaf, len(perm), g) else _transposed)(leaf, perm, g)
         for leaf in leaves
     }
     for member in reversed(region):

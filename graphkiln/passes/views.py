@@ -100,9 +100,9 @@ def make_reshape_target_constant(
     try:
         sizes = constant_target(source, g.shape(node.outputs[0]))
     except Undecided:
-        # The original's own -1 may stay: it fails on the same empty tensors as before.
+        # The original's own -1 may stay: without `allowzero` it fails on the same empty tensors.
         given = g.fact(target).content
-        if given is None or (0 in given and g.setting(node, "allowzero")):
+        if given is None or g.setting(node, "allowzero"):
             raise
         if any(not isinstance(s, int) and source[i : i + 1] != (s,) for i, s in enumerate(given)):
             raise

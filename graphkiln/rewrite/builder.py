@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.model import kernels, walk
+from graphkiln.model import walk
 from graphkiln.model.operators import RUNTIME, Signature, constant, find_signature
 from graphkiln.model.shapes import Fact, Shape
 from graphkiln.model.shapes.site import Site, Undecided
 from graphkiln.model.tensors import Array
+from graphkiln.rewrite import links, support
 from graphkiln.rewrite.editor import Editor
 
 Operand = ir.Value | Array | None
 
-# These only move elements, so they run on whatever type reached the nodes that they replace.
+# These only move elements, so where the type is unknown they are taken to run on it.
 _ANY_TYPE = frozenset(
     {"Concat", "Gather", "Identity", "Reshape", "Shape", "Slice", "Split", "Squeeze", "Transpose"}
     | {"Unsqueeze", "SequenceConstruct"}
@@ -119,8 +120,10 @@ class Builder:
         while inputs and inputs[-1] is None:
             inputs.pop()
         dtypes = [self._facts.of(value).dtype for value in inputs]
-        is_proven = op_type in _ANY_TYPE or any(op_type == each.op_type for each in self._matched)
-        if not is_proven and not (any(dtypes) and kernels.can_run(signature, dtypes)):
+        is_proven = any(op_type == each.op_type for each in self._matched) or (
+            op_type in _ANY_TYPE and not any(dtypes[:1])
+        )
+        if not is_proven and not support.runs(signature, self.opset.version, dtypes):
             raise Undecided
         if len(inputs) < signature.schema.min_input:
             raise Undecided
@@ -167,7 +170,8 @@ class Builder:
         stored = {value: editor.add_constant(value, graph) for value in self._constants}
         for value, same in stored.items():
             if same is not value:
-                value.replace_all_uses_with(same)
+                for reader, index in value.uses():
+                    links.set_input(reader, index, same)
         made = {value for node in self._nodes for value in node.outputs}
         fresh = made | {value for value, same in stored.items() if same is value}
         nodes = [*self._take_branch(graph), *self._nodes]
@@ -183,8 +187,7 @@ class Builder:
     def discard(self) -> None:
         """Forget the new nodes, which still count as readers of their inputs."""
         for node in self._nodes:
-            for index in range(len(node.inputs)):
-                node.replace_input_with(index, None)
+            links.clear_inputs(node)
 
     def _take_branch(self, graph: ir.Graph) -> list[ir.Node]:
         branch = self._branch

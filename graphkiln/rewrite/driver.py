@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.model import walk
-from graphkiln.model.shapes.site import Undecided
+from graphkiln.model.shapes.site import DECLINED
 from graphkiln.rewrite.builder import Builder
 from graphkiln.rewrite.editor import Editor
 from graphkiln.rewrite.matcher import Bindings, Matcher
@@ -16,7 +16,7 @@ from graphkiln.rewrite.pattern import Op, root_types
 from graphkiln.rewrite.rule import Replacement, Rule, Sweep
 
 # Every rule makes the graph simpler, so only rules that undo each other can fire this often.
-_MAX_FIRINGS_PER_NODE = 50
+_MAX_FIRINGS_PER_EDGE = 25
 
 
 class Driver:
@@ -30,8 +30,8 @@ class Driver:
         self._sweeps = [each for each in enabled if isinstance(each, Sweep)]
         self._rules = [(r, root_types(r.pattern)) for r in enabled if isinstance(r, Rule)]
         self._by_root: dict[str, list[Rule]] = {}
-        size = sum(1 for _ in walk.nodes(editor.root))
-        self._firing_limit = len(self._trace.firings) + _MAX_FIRINGS_PER_NODE * (size + 20)
+        size = sum(len(node.inputs) + len(node.outputs) for node in walk.nodes(editor.root))
+        self._firings_left = _MAX_FIRINGS_PER_EDGE * (size + 400)
 
     def run(self) -> None:
         """Rewrite to a fixed point."""
@@ -106,13 +106,14 @@ class Driver:
         self._trace.rule = rule.name
         try:
             result = rule.function(*[given.get(name) for name in rule.parameters])
-        except Undecided:
+        except DECLINED:
             result = None
         replacements = self._checked(root, result)
         if replacements is None or not editor.may_fire(root.outputs[0]):
             builder.discard()
             return None
-        if len(self._trace.firings) > self._firing_limit:
+        self._firings_left -= 1
+        if self._firings_left < 0:
             raise GraphkilnError(Code.INTERNAL, f"rule {rule.name} never settles; skip it")
         return builder.commit(replacements)
 

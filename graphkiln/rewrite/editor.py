@@ -10,6 +10,7 @@ from graphkiln.model.names import Names
 from graphkiln.model.operators import constant, find_signature
 from graphkiln.model.shapes import Facts
 from graphkiln.model.tensors import MappedTensor, Scratch
+from graphkiln.rewrite import links
 from graphkiln.rewrite.trace import Trace
 
 T = TypeVar("T")
@@ -33,6 +34,7 @@ class Editor:
         self.touched: list[ir.Node] = []
         """Nodes whose inputs or readers changed, for the driver to look at again."""
         self._small_constants: dict[Hashable, ir.Value] = {}
+        self._positions: dict[ir.Value, list[int]] = {}
         self._analyses: dict[Callable[..., Any], Any] = {}
 
     def may_fire(self, value: ir.Value) -> bool:
@@ -71,7 +73,8 @@ class Editor:
     def replace(self, old: ir.Value, new: ir.Value, *, is_fresh: bool = False) -> None:
         """Make everything that reads `old` read `new`. A fresh value also takes its name."""
         for reader, index in old.uses():
-            reader.replace_input_with(index, new)
+            links.set_input(reader, index, new)
+            self.facts.disturb(reader)
             self.touched.append(reader)
         name = old.name
         assert name is not None
@@ -82,13 +85,22 @@ class Editor:
                 new = self._copy_as_output(new, old)
             new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
             new.metadata_props.update(old.metadata_props)
-            for index, output in enumerate(graph.outputs):
-                if output is old:
-                    graph.outputs[index] = new
+            self._positions[new] = self._take_positions(old, graph)
+            for index in self._positions[new]:
+                graph.outputs[index] = new
         elif not is_fresh:
             return
         old.name = self.names.fresh("replaced")
         new.name = name
+
+    def _take_positions(self, output: ir.Value, graph: ir.Graph) -> list[int]:
+        """Where `graph` lists `output`. One search serves all its outputs, until some move."""
+        found, outputs = self._positions.get(output), graph.outputs
+        if not found or any(i >= len(outputs) or outputs[i] is not output for i in found):
+            self._positions.update({value: [] for value in outputs})
+            for index, value in enumerate(outputs):
+                self._positions[value].append(index)
+        return self._positions.pop(output)
 
     def _copy_as_output(self, source: ir.Value, output: ir.Value) -> ir.Value:
         """Outputs keep their names and are made in their own graph, which may take a node."""
@@ -117,7 +129,8 @@ class Editor:
 
     def is_dead(self, node: ir.Node) -> bool:
         """Whether nothing reads `node`. A custom operator may have effects, so it never is."""
-        if any(map(walk.is_read, node.outputs)):
+        # The outputs of a wide Split lose their readers in order, so the last is asked first.
+        if any(map(walk.is_read, reversed(node.outputs))):
             return False
         inner = (each for graph in walk.subgraphs(node) for each in walk.nodes(graph))
         return all(
@@ -148,7 +161,6 @@ class Editor:
         read = walk.reads(node)
         inner = [each for graph in walk.subgraphs(node) for each in walk.nodes(graph)]
         for each in (node, *inner):
-            for index in range(len(each.inputs)):
-                each.replace_input_with(index, None)
+            links.clear_inputs(each)
             walk.unlink(each)
         return read

@@ -52,14 +52,23 @@ _ELEMENT_RULES: dict[str, Callable[..., Dim]] = {
     "And": operator.mul,
     "Where": _where,
 }
+_ARITHMETIC = frozenset({"Abs", "Add", "Div", "Max", "Min", "Mul", "Neg", "Sub"})
+
+
+def _element(op_type: str, operands: tuple[Dim, ...]) -> Dim:
+    """One element of a result. Arithmetic on data may wrap, so no algebra holds for it."""
+    result = _ELEMENT_RULES[op_type](*operands)
+    if op_type in _ARITHMETIC and not all(map(dims.is_moderate, (result, *operands))):
+        return dims.atom(op_type, *operands, is_size=False)
+    return result
 
 
 def _with_elements(site: Site, result: Fact) -> Fact:
-    rule = _ELEMENT_RULES.get(site.node.op_type)
-    if rule is None or not site.has_content(result):
+    kind = site.node.op_type
+    if kind not in _ELEMENT_RULES or not site.has_content(result):
         return result
     operands = [site.elements(index).array() for index in range(len(site.inputs))]
-    elements = [rule(*each) for each in np.broadcast(*operands)]
+    elements = [_element(kind, each) for each in np.broadcast(*operands)]
     if result.dtype == ir.DataType.INT32 and not all(map(dims.fits_32_bits, elements)):
         return result
     return result.holding(elements)

@@ -26,8 +26,11 @@ def _if(site: Site) -> list[Fact]:
 @transfer("Loop")
 def _loop(site: Site) -> list[Fact]:
     body = site.setting("body")
-    site.facts.assume({value: _counter(value) for value in body.inputs[:2]})
-    return _carry(site, body, site.inputs[2:], body.inputs[2:], body.outputs[1:])
+    counter, condition = body.inputs[:2]
+    site.facts.assume({counter: _counter(counter)})
+    # The condition is carried like the other values, but is no output of the Loop.
+    initial = _counter(condition), *site.inputs[2:]
+    return _carry(site, body, initial, body.inputs[1:], [condition, *site.node.outputs])[1:]
 
 
 @transfer("Scan")
@@ -43,11 +46,11 @@ def _scan(site: Site) -> list[Fact]:
             axis = from_front(axis, len(shape))
             shape = shape[:axis] + shape[axis + 1 :]
         site.facts.assume({value: Fact(fact.dtype, shape)})
-    return _carry(site, body, site.inputs[:states], body.inputs[:states], body.outputs)
+    return _carry(site, body, site.inputs[:states], body.inputs[:states], site.node.outputs)
 
 
 def _counter(value: ir.Value) -> Fact:
-    """A Loop's iteration number or condition, which are scalars only if they are declared so."""
+    """A Loop's iteration number or first condition: scalars only if they are declared so."""
     is_scalar = value.shape is not None and len(value.shape) == 0
     return declared_type(value)._replace(shape=() if is_scalar else None)
 
@@ -57,10 +60,10 @@ def _carry(
     body: ir.Graph,
     initial: Sequence[Fact],
     formals: Sequence[ir.Value],
-    results: Sequence[ir.Value],
+    outputs: Sequence[ir.Value],
 ) -> list[Fact]:
     """Find what holds of the carried values in every iteration: assume, infer, weaken, repeat."""
-    facts = site.facts
+    facts, results = site.facts, body.outputs
     assumed = [fact._replace(content=None) for fact in initial]
     tries = _MAX_TRIES if facts.loop_depth < _MAX_DEPTH else 0
     facts.loop_depth += 1
@@ -82,6 +85,6 @@ def _carry(
     # A size that changes inside the loop gets a new atom outside it.
     carried = [
         join([start._replace(content=None), steady], output)
-        for start, steady, output in zip(initial, assumed, site.node.outputs, strict=False)
+        for start, steady, output in zip(initial, assumed, outputs, strict=False)
     ]
     return carried + [Fact(facts.of(result).dtype) for result in results[len(initial) :]]

@@ -15,6 +15,10 @@ from collections.abc import Hashable, Iterable, Mapping
 _MAX_TERMS = 16
 _MAX_DEGREE = 12
 _MAX_BROADCAST = 32
+# How the keys begin of the atoms that are no larger than the length of some axis.
+_LENGTHS = {
+    (kind,) for kind in ("axis", "broadcast", "part", "scaled", "slice", "truth", "windows")
+}
 
 
 class Atom:
@@ -111,7 +115,22 @@ def fits_32_bits(dim: Dim) -> bool:
     """Whether `dim` survives a cast to int32, given that every single size does."""
     if isinstance(dim, int):
         return -(2**31) <= dim < 2**31
-    return key_of(dim) != () and at_least(dim, 0)
+    match key_of(dim):
+        case ("min", frozenset() as members):
+            return at_least(dim, 0) and any(map(_is_length, members))
+    return _is_length(dim)
+
+
+def _is_length(dim: Dim) -> bool:
+    return fits_32_bits(dim) if isinstance(dim, int) else key_of(dim)[:1] in _LENGTHS
+
+
+def is_moderate(dim: Dim) -> bool:
+    """Whether `dim` comes from sizes and small numbers alone, so that it is far from overflow."""
+    return isinstance(dim, int) or all(
+        abs(coefficient) < 2**31 and all(factor.is_size for factor, _ in monomial)
+        for monomial, coefficient in dim.terms.items()
+    )
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -180,6 +199,11 @@ def is_zero_only_with(dim: Dim, shape: Iterable[Dim]) -> bool:
     """Whether `dim` can be zero only when a tensor of `shape` is empty."""
     emptying = {part for size in shape for part in _zero_causes(size)}
     return dim != 0 and _zero_causes(dim) <= emptying
+
+
+def are_unrelated(a: Dim, b: Dim) -> bool:
+    """Whether no one size is known to make both zero."""
+    return 0 not in (a, b) and _zero_causes(a).isdisjoint(_zero_causes(b))
 
 
 def _zero_causes(dim: Dim) -> set[Dim]:

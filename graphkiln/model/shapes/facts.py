@@ -10,7 +10,7 @@ from graphkiln.model import walk
 from graphkiln.model.operators import Opset, constant
 from graphkiln.model.shapes import dims, standard
 from graphkiln.model.shapes.fact import UNKNOWN, Fact, declared_type, join, of_input, of_tensor
-from graphkiln.model.shapes.site import TRANSFERS, Site, Undecided
+from graphkiln.model.shapes.site import DECLINED, TRANSFERS, Site
 
 
 class Facts:
@@ -60,6 +60,10 @@ class Facts:
         """State what the inputs of a subgraph are."""
         self._facts.update(facts)
 
+    def disturb(self, node: ir.Node) -> None:
+        """Note that an input of `node` was replaced, perhaps by a constant that tells more."""
+        self._inferred_from.pop(node, None)
+
     def infer_graph(self, graph: ir.Graph) -> None:
         """Bring the facts about everything in `graph` up to date."""
         for node in graph:
@@ -75,6 +79,8 @@ class Facts:
         results = self._transfer(Site(self, node, inputs))
         for index, value in enumerate(node.outputs):
             fact = results[index] if index < len(results) else UNKNOWN
+            if any(isinstance(size, int) and size < 0 for size in fact.shape or ()):
+                fact = Fact(fact.dtype)  # The node fails whenever it runs.
             if (tensor := constant(value)) is not None:
                 fact = of_tensor(tensor)
             elif fact.dtype is None and value.type is not None:
@@ -91,8 +97,8 @@ class Facts:
         if not node.domain and node.op_type in TRANSFERS:
             try:
                 results = TRANSFERS[node.op_type](site)
-            except (Undecided, ValueError, IndexError, ZeroDivisionError):
-                pass  # Too little is known, or the node fails whenever it runs.
+            except DECLINED:
+                pass
             else:
                 return [results] if isinstance(results, Fact) else results
             return self._opaque(node) or standard.infer(site, signature, sizes=False)

@@ -98,6 +98,8 @@ class Cut(NamedTuple):
             return len(self.indices(size))
         others = math.prod(each for each in shape if isinstance(each, int))
         longest = min(_MAX_AXIS, _MAX_ELEMENTS // max(others, 1))
+        if isinstance(size, int):
+            longest = max(size, 1)
 
         def clamp(bound: Dim) -> Dim | None:
             if at_least(bound, longest):
@@ -126,7 +128,7 @@ def cuts(site: Site) -> list[Cut]:
         Cut(from_front(axis, rank), start, end, step)
         for axis, start, end, step in zip(axes, starts, ends, steps, strict=True)
     ]
-    if len({cut.axis for cut in found}) < len(found):
+    if len({cut.axis for cut in found}) < len(found) or 0 in steps:
         raise Undecided
     return found
 

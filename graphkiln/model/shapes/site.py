@@ -21,6 +21,13 @@ class Undecided(Exception):
     """A transfer function or a rule needs something that is not known."""
 
 
+DECLINED = (Undecided, IndexError, ValueError, ZeroDivisionError)
+"""Too little is known, or the node's settings and shapes do not fit, so that it cannot run.
+
+A valid model may hold such a node, in a branch that its inputs never take.
+"""
+
+
 class Site:
     """One node, with the facts about its inputs."""
 
@@ -50,6 +57,7 @@ class Site:
             value = self.sizes(name)
             if not is_static(value):
                 raise Undecided
+            return list(value)
         return value
 
     def sizes(self, name: str) -> Shape | None:

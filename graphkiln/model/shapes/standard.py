@@ -8,6 +8,9 @@ from graphkiln.model.shapes.dims import Dim
 from graphkiln.model.shapes.fact import MAX_CONTENT, UNKNOWN, Fact
 from graphkiln.model.shapes.site import Site
 
+# onnx takes the first size that it finds for a label, which may be a 1 that is broadcast.
+_INEXACT = frozenset({"Einsum"})
+
 
 def infer(site: Site, signature: Signature, *, sizes: bool) -> list[Fact]:
     """Infer the node's outputs; without `sizes`, only their types and ranks."""
@@ -39,6 +42,7 @@ def infer(site: Site, signature: Signature, *, sizes: bool) -> list[Fact]:
     except Exception:  # It reports a node that cannot run with errors of many types.
         return []
     named = {name: size for size, name in symbols.items()}
+    sizes = sizes and node.op_type not in _INEXACT
     return [
         _read(site, index, inferred.get(value.name or ""), named if sizes else None)
         for index, value in enumerate(node.outputs)

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from graphkiln.model.shapes import dims
 from graphkiln.model.shapes.dims import Dim, at_least
-from graphkiln.model.shapes.fact import Fact, Shape
+from graphkiln.model.shapes.fact import Fact, Shape, is_static
 from graphkiln.model.shapes.site import Site, Undecided, from_front, transfer
 
 _INT64 = ir.DataType.INT64
@@ -37,6 +37,22 @@ def _size(site: Site) -> Fact:
     return Fact(_INT64, ()).holding(None if shape is None else [dims.product(shape)])
 
 
+def _zero_is_harmless(axis: int, source: Shape, target: Shape) -> bool:
+    """Whether, when a computed target is 0 at `axis`, Reshape copies a 0 there or fails."""
+    if axis >= len(source) or dims.is_zero_only_with(target[axis], [source[axis]]):
+        return True
+    return dims.is_zero_only_with(target[axis], source) and is_only_zero(axis, source, target)
+
+
+def is_only_zero(axis: int, source: Shape, target: Shape) -> bool:
+    """Whether a Reshape of an empty tensor relies on a 0 at `axis` for an empty result.
+
+    This takes it that two unrelated sizes in a computed target are not both zero.
+    """
+    others = (source[i] if size == 0 else size for i, size in enumerate(target) if i != axis)
+    return all(at_least(each, 0) and dims.are_unrelated(each, target[axis]) for each in others)
+
+
 @transfer("Reshape")
 def _reshape(site: Site) -> Fact:
     source, target = site.inputs[0].shape, site.sizes("shape")
@@ -51,12 +67,12 @@ def _reshape(site: Site) -> Fact:
             return size
         if source is None or isinstance(size, int):
             return None
-        # A computed size may turn out as 0 or -1, which mean something else. That is ruled out,
-        # or makes no difference, when it is a factor of the number of elements.
-        is_factor = at_least(size, 0) and dims.is_zero_only_with(size, source)
-        if is_factor or source[axis : axis + 1] == (size,):
+        if source[axis : axis + 1] == (size,):
             return size
-        return size if dims.product(target) == dims.product(source) else None
+        # A computed size may turn out as -1 or 0, which mean something else.
+        is_size = at_least(size, 0) or size in source
+        is_literal = not zero_copies or _zero_is_harmless(axis, source, target)
+        return size if is_size and is_literal else None
 
     sizes = [resolve(axis, size) for axis, size in enumerate(target)]
     if source is not None and sizes.count(None) == 1:
@@ -83,7 +99,7 @@ def _squeeze(site: Site) -> Fact:
     shape = source.shape
     if listed:
         axes = {from_front(axis, len(shape)) for axis in listed}
-    elif all(isinstance(size, int) for size in shape):
+    elif listed is None and is_static(shape):  # Runtimes disagree on an empty list.
         axes = {axis for axis, size in enumerate(shape) if size == 1}
     else:
         return Fact(site.dtype)
@@ -92,8 +108,7 @@ def _squeeze(site: Site) -> Fact:
 
 @transfer("Unsqueeze")
 def _unsqueeze(site: Site) -> Fact:
-    source, listed = site.inputs[0], site.sizes("axes") and site.setting("axes")
-    listed = [listed] if isinstance(listed, int) else listed or []
+    source, listed = site.inputs[0], site.setting("axes")
     if source.shape is None:
         return Fact(site.dtype, rank_floor=source.rank_floor + len(listed))
     shape = list(source.shape)
