@@ -30,7 +30,7 @@ def compile(
     Raises:
         GraphkilnError: With a `code` and a message that names the cause. Nothing is written.
     """
-    source, parsed = Path(model), output.options_for(Path(out), options)
+    source, parsed = output.model_path(model), output.options_for(Path(out), options)
     with tempfile.TemporaryDirectory() as scratch:
         packed = pack(samples, Path(scratch))
         with output.staged(Path(out), parsed, source) as folder:
@@ -58,6 +58,7 @@ def verify(
     """
     from graphkiln.verification.pair import verify_pair
 
+    paths = output.model_path(a), output.model_path(b)
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
-        return verify_pair(Path(a), Path(b), pack(samples, work), work, num_tests, rtol, atol)
+        return verify_pair(*paths, pack(samples, work), work, num_tests, rtol, atol)

@@ -5,8 +5,6 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-import onnxruntime as ort
-
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.model import kernels
 from graphkiln.progress import Progress
@@ -18,6 +16,7 @@ from graphkiln.targets.build import EVERY_OPTIMISER, build_session, portable_spe
 from graphkiln.verification import draws
 from graphkiln.verification.divergence import first_divergence
 from graphkiln.verification.reference import NOT_ASKED_FOR, Reference
+from graphkiln.verification.running import Interruptible
 
 
 @dataclass
@@ -77,7 +76,7 @@ class DeviceSession:
             return spec, self.reference.check(lambda: session)
 
     def _check_seeded_twin(
-        self, reference: Reference, real: ort.InferenceSession, disabled: Collection[str]
+        self, reference: Reference, real: Interruptible, disabled: Collection[str]
     ) -> Verification:
         """A model that draws random numbers is checked through a twin that is built with seeds."""
         twin = self.work / "twin"
@@ -133,5 +132,5 @@ class DeviceSession:
         return needed
 
 
-def _open(bundle: Path, spec: SessionSpec) -> ort.InferenceSession:
-    return open_spec(bundle, spec, quiet_options(spec))
+def _open(bundle: Path, spec: SessionSpec) -> Interruptible:
+    return Interruptible(open_spec(bundle, spec, quiet_options(spec)))

@@ -1,6 +1,7 @@
 """Put a result where it was asked for: whole or not at all, and over no other file."""
 
 import contextlib
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -20,9 +21,19 @@ from graphkiln.runtime.manifest import (
 )
 
 
+def model_path(model: object) -> Path:
+    """The path of the model that a caller gave."""
+    if not isinstance(model, str | os.PathLike):
+        message = f"a model is given as a path, not as {type(model).__name__}; save it to a file"
+        raise GraphkilnError(Code.INVALID_MODEL, message)
+    return Path(model)
+
+
 def options_for(out: Path, values: Mapping[str, Any]) -> Options:
     """Parse options. An output path that ends in `.onnx` asks for the portable graph alone."""
     emit = "graph" if out.suffix.lower() == ".onnx" else "bundle"
+    if out.suffix.lower() == ".zip":
+        raise _refuse(out, "a bundle is a folder; leave out the .zip")
     options = Options.parse({"emit": emit, **values})
     if options.emit != emit:
         need = "must end" if options.emit == "graph" else "must not end"
@@ -115,15 +126,25 @@ def _install_bundle(folder: Path, out: Path) -> None:
         (folder / name).replace(out / name)
 
 
-def _install_graph(folder: Path, out: Path, source: Path | None) -> None:
+def _is_data_of(model: Path | None, data: Path) -> bool:
     from graphkiln.model.external import data_files
+
+    try:
+        return model is not None and any(map(data.samefile, data_files(model).values()))
+    except GraphkilnError:
+        return False
+
+
+def _install_graph(folder: Path, out: Path, source: Path | None) -> None:
     from graphkiln.model.save import data_path, point_at_data_file
 
     model = folder / PORTABLE
     if data_path(model).exists():
-        originals = data_files(source).values() if source and data_path(out).exists() else ()
-        if any(_is_source(data_path(out), original) for original in originals):
-            raise _refuse(data_path(out), "the model itself needs it; choose another path")
+        if data_path(out).exists():
+            if _is_data_of(source, data_path(out)):
+                raise _refuse(data_path(out), "the model itself needs it; choose another path")
+            if not _is_data_of(out, data_path(out)):
+                raise _refuse(data_path(out), f"it exists, and is not the data of {out.name}")
         point_at_data_file(model, data_path(out).name)
         data_path(model).replace(data_path(out))
     if (folder / DUMPS).exists():

@@ -73,3 +73,10 @@ def test_nothing_of_the_users_is_overwritten(digits, tmp_path):
         error = refusal(model, out)
         assert (error.code, cause in error.message) == ("invalid_output", True)
     assert tree(tmp_path) == before
+
+
+def test_arguments_of_the_wrong_kind_are_named(digits, tmp_path):
+    assert "not as bytes" in refusal(digits.read_bytes(), tmp_path / "out").message
+    assert "leave out the .zip" in refusal(digits, tmp_path / "out.zip").message
+    assert refusal(digits, tmp_path / "out", samples=[[1.0]]).code == "invalid_sample"
+    assert graphkiln.compile(digits, tmp_path / "out", samples=None).summary.verdict == "verified"

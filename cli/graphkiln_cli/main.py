@@ -15,7 +15,7 @@ from graphkiln_cli.terminal import say
 from graphkiln_cli.verify import verify
 from graphkiln_cli.worker import worker
 
-_USAGE_ERRORS = (Code.INVALID_OPTIONS, Code.UNKNOWN_TARGET)
+_USAGE_ERRORS = (Code.INVALID_OPTIONS, Code.INVALID_SETTINGS, Code.UNKNOWN_TARGET)
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -5,6 +5,7 @@ import gc
 import importlib
 import logging
 import os
+import signal
 import sys
 from types import ModuleType
 from typing import Any
@@ -32,7 +33,9 @@ def prepare_process() -> None:
 
 
 def prepare_short_run() -> None:
-    """Skip work that does not pay in a process that handles one model and exits."""
+    """Set up a process that handles one model and exits."""
+    # Being terminated cleans up, and cancels a remote compile, as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     for name in _DEFERRED:
         sys.modules.setdefault(name, _Deferred(name))
     # Modules and graphs are many small objects that live to the end; collecting only rescans them.

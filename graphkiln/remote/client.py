@@ -18,6 +18,7 @@ from graphkiln.remote import digests, paths
 from graphkiln.remote.transport import Transport
 from graphkiln.remote.wire import Compilation, CompileRequest, State
 from graphkiln.report import Report
+from graphkiln.runtime.manifest import digest_of
 from graphkiln.verification.samples import Sample, pack
 
 _DEFAULT_GRPC_PORT = 50051
@@ -52,7 +53,7 @@ class Client:
 
         Only files that the service lacks are uploaded. Raises `GraphkilnError`.
         """
-        source, destination = Path(model), Path(out)
+        source, destination = output.model_path(model), Path(out)
         parsed = output.options_for(destination, options)
         data = {posixpath.normpath(place): file for place, file in data_files(source).items()}
         with (
@@ -151,7 +152,7 @@ def _connect(url: str) -> Transport:
 
 def _digest(path: Path) -> str:
     try:
-        return digests.of_file(path)
+        return digest_of(path)
     except OSError as error:
         message = f"cannot read {path.name!r}: {error.strerror}"
         raise GraphkilnError(Code.INVALID_MODEL, message) from None

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from pathlib import Path
 
 from graphkiln.errors import Code, GraphkilnError
 
@@ -27,11 +26,6 @@ class Hasher:
     @property
     def digest(self) -> str:
         return f"sha256:{self._hash.hexdigest()}"
-
-
-def of_file(path: Path) -> str:
-    with path.open("rb") as file:
-        return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
 
 
 def check(digest: str) -> str:

@@ -57,8 +57,9 @@ class Manifest:
     def read(cls, bundle: Path) -> Self:
         """Read a bundle's manifest, ignoring fields that a later release added."""
         if not (bundle / MANIFEST).is_file():
-            if bundle.suffix == ".zip" and bundle.is_file():
-                raise invalid_bundle(bundle, "unpack it first; a bundle is a folder")
+            if bundle.is_file():
+                hint = "unpack it first" if bundle.suffix == ".zip" else "give the folder"
+                raise invalid_bundle(bundle, f"it is a file, and a bundle is a folder; {hint}")
             reason = f"it has no {MANIFEST}" if bundle.is_dir() else "there is no such folder"
             raise invalid_bundle(bundle, reason)
         try:

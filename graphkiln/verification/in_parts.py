@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 
 import onnx
 import onnx_ir as ir
-import onnxruntime as ort
 
 from graphkiln.model import kernels, sparse, walk
 from graphkiln.model.load import load
 from graphkiln.model.save import save_proto, to_proto
 from graphkiln.model.shapes import Facts
 from graphkiln.model.tensors import Array, MappedTensor
+from graphkiln.verification.running import Interruptible
 
 PART_BYTES = 128 << 20
 
 
 class _Part(NamedTuple):
-    session: ort.InferenceSession
+    session: Interruptible
     inputs: list[str]
     outputs: list[str]
 
@@ -52,7 +52,7 @@ class SessionInParts:
             names = (
                 [value.name for value in each] for each in (proto.graph.input, proto.graph.output)
             )
-            self._parts.append(_Part(kernels.open_plain(piece), *names))
+            self._parts.append(_Part(Interruptible(kernels.open_plain(piece)), *names))
             piece.unlink()
 
     def run(self, names: Sequence[str], feed: Mapping[str, Any]) -> list[Any]:

@@ -15,6 +15,7 @@ from graphkiln.runtime.session import load_session
 from graphkiln.verification.compare import Tolerance
 from graphkiln.verification.divergence import first_divergence
 from graphkiln.verification.reference import Reference
+from graphkiln.verification.running import Interruptible
 from graphkiln.verification.samples import read_samples
 
 
@@ -43,7 +44,7 @@ def verify_pair(
     reference = Reference(original, work, feeds, {}, tests=tests, tolerance=Tolerance(rtol, atol))
     # A finished session cannot be seeded, so a bundle that draws is judged by its portable graph.
     if session is not None and not reference.seeds:
-        return reference.check(lambda: session)
+        return reference.check(lambda: Interruptible(session))
     result = reference.check_model(other.path)
     if result.verdict == DIFFERENT and result.outputs:
         tensor = first_divergence(

@@ -19,6 +19,7 @@ from graphkiln.verification import draws, noise
 from graphkiln.verification.compare import Distance, Tolerance, compare
 from graphkiln.verification.in_parts import SessionInParts
 from graphkiln.verification.inputs import Generator
+from graphkiln.verification.running import Interruptible
 from graphkiln.verification.samples import Feed
 
 NOT_ASKED_FOR = Verification(verdict=UNVERIFIED, reason="verification was switched off")
@@ -95,8 +96,7 @@ class Reference:
     def _open(self, path: Path, weights: Mapping[str, Array] = {}) -> Session:
         if self._is_large:
             return SessionInParts(path, self._work, weights)
-        session: Session = kernels.open_plain(path, weights=weights)
-        return session
+        return Interruptible(kernels.open_plain(path, weights=weights))
 
     def _runnable(self, original: Loaded, keep: Sequence[str]) -> Path:
         """The original's own file where possible, so that our loader is checked too."""

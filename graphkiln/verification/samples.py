@@ -34,8 +34,11 @@ def pack(samples: Sequence[Sample], folder: Path) -> list[Path]:
 
     Consecutive `name:file.npy` entries make one sample, until a name comes again.
     """
-    if isinstance(samples, str | os.PathLike | Mapping):
-        samples = [samples]
+    samples = [samples] if isinstance(samples, str | os.PathLike | Mapping) else samples
+    samples = [] if samples is None else list(samples)
+    if not all(isinstance(sample, str | os.PathLike | Mapping) for sample in samples):
+        message = "each sample must be a path, or a dictionary of arrays by input name"
+        raise GraphkilnError(Code.INVALID_SAMPLE, message)
     paths = []
     for number, sample in enumerate(_gather(samples), 1):
         if not isinstance(sample, Path):

@@ -1,9 +1,12 @@
 import json
+import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import onnx
+import psutil
 import pytest
 
 from graphkiln.passes import all_rules
@@ -106,3 +109,24 @@ print("mpmath" in sys.modules, onnx_ir.SymbolicDim("n") + 1, "mpmath" in sys.mod
         subprocess.check_output([sys.executable, "-c", script]).split()
         == b"False n + 1 True".split()
     )
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_a_running_model_and_leaves_nothing(tmp_path, stop):
+    text = """g (float[2] x) => (float[2] y) <int64 n = {999999999999}, bool go = {1}> {
+        y = Loop (n, go, x) <body = b (int64 i, bool c, float[2] v) => (bool d, float[2] w) {
+            d = Identity (c) w = Neg (v) }> }"""
+    model = write(tmp_path / "endless.onnx", text)
+    command = [sys.executable, "-m", "graphkiln_cli", "compile", model, "-o", tmp_path / "out"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as child:
+        process = psutil.Process(child.pid)
+        while not list(tmp_path.glob(".graphkiln-*/result/*")):
+            assert child.poll() is None
+            time.sleep(0.05)
+        spent = process.cpu_times().user
+        while process.cpu_times().user < spent + 0.5:  # By then it is inside the Loop.
+            time.sleep(0.05)
+        child.send_signal(stop)
+        assert b"Traceback" not in child.communicate()[1]
+    assert child.returncode != 0
+    assert list(tmp_path.iterdir()) == [model]

@@ -132,3 +132,14 @@ def test_the_original_data_is_never_overwritten(tmp_path):
     with pytest.raises(graphkiln.GraphkilnError, match="the model itself needs it"):
         graphkiln.compile(model, tmp_path / "out.onnx", verify=False)
     assert (tmp_path / "out.onnx.data").read_bytes().startswith(b"x" * 64)
+
+
+def test_a_data_file_is_replaced_only_with_its_own_model(tmp_path):
+    model = model_at(tmp_path / "m.onnx", "m.data")
+    (tmp_path / "m.data").write_bytes(WEIGHTS.tobytes())
+    for _ in range(2):
+        graphkiln.compile(model, tmp_path / "out.onnx", verify=False)
+    (tmp_path / "other.onnx.data").write_text("mine")
+    with pytest.raises(graphkiln.GraphkilnError, match=r"not the data of other\.onnx"):
+        graphkiln.compile(model, tmp_path / "other.onnx", verify=False)
+    assert (tmp_path / "other.onnx.data").read_text() == "mine"

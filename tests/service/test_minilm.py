@@ -10,8 +10,8 @@ import numpy as np
 import onnxruntime
 
 import graphkiln
-from graphkiln.remote import digests
 from graphkiln.remote.wire import CompileRequest
+from graphkiln.runtime.manifest import digest_of
 from tests.needs import missing
 from tests.service.callers import GrpcCaller
 from tests.service.harness import Service
@@ -33,7 +33,7 @@ def test_minilm_is_compiled_once(tmp_path):
         assert first["summary"]["verdict"] == "verified"
         assert first["summary"]["nodes_after"] < first["summary"]["nodes_before"]
 
-        again = api.submit(CompileRequest(model=digests.of_file(model)))
+        again = api.submit(CompileRequest(model=digest_of(model)))
         assert (again.cache, again.files) == ("hit", first["files"])
 
     with Service(tmp_path / "data") as service, graphkiln.Client(service.grpc_url) as client:

@@ -1,0 +1,24 @@
+"""Run a session so that Ctrl-C stops it."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import onnxruntime as ort
+
+
+class Interruptible:
+    """Python handles signals between its own steps only, so the model runs on another thread."""
+
+    def __init__(self, session: ort.InferenceSession) -> None:
+        self._session = session
+
+    def run(self, names: Sequence[str] | None, feed: Mapping[str, Any]) -> list[Any]:
+        """Compute the outputs `names`, or all of them."""
+        options = ort.RunOptions()
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                outputs: list[Any] = thread.submit(self._session.run, names, feed, options).result()
+            finally:
+                options.terminate = True
+        return outputs
