@@ -54,6 +54,8 @@ class Optimiser:
             # Without the standard operators there is no way to spell a constant or a copy.
             if "" in editor.root.opset_imports:
                 Driver(editor, passes.STAGES[name]).run()
+        for call in self._main.facts.calls:  # What is known of a call comes from its new body.
+            self._main.facts.disturb(call)
 
     def finish(self, *, fix_outputs: bool) -> None:
         """Drop functions that are never called, and declare the shapes that are known."""

@@ -28,11 +28,11 @@ SIMPLIFY: Rules = [
     *shape_arithmetic.RULES,
     *folding.RULES,
     *control_flow.RULES,
+    *transposes.RULES,
     *views.RULES,
     *broadcasting.RULES,
     *sequences.RULES,
     *packing.RULES,
-    *transposes.RULES,
     *common_subexpressions.RULES,
 ]
 RECOGNISE: Rules = [*activations.RULES, *normalisation.RULES]

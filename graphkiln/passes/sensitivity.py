@@ -72,7 +72,7 @@ def _clear_of(
     clear = {value for node in walk.nodes(editor.root) for value in node.outputs}
     pending: list[ir.Value | None] = []
     if editor.root is not editor.model.graph:
-        pending += editor.root.outputs  # A function cannot see what its callers do.
+        pending.extend(editor.root.outputs)  # A function cannot see what its callers do.
     for node in walk.nodes(editor.root):
         graphs = walk.subgraphs(node)
         if node.op_type != "If":

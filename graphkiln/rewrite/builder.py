@@ -88,8 +88,11 @@ class Builder:
     def constant(self, data: Any, like: ir.Value | None = None) -> ir.Value:
         """A new constant, with the element type of `like` if that is given."""
         array = np.asarray(data, None if like is None else self.dtype(like).numpy())
-        name = self.editor.names.fresh("constant")
-        value = ir.Value(name=name, const_value=self.editor.scratch.tensor(array))
+        tensor = self.editor.scratch.tensor(array)
+        # A function has no initializers: its constants are saved as Constant nodes.
+        if self.editor.root is not self.editor.model.graph and not self.editor.is_literal(tensor):
+            raise Undecided
+        value = ir.Value(name=self.editor.names.fresh("constant"), const_value=tensor)
         self._constants.append(value)
         return value
 
@@ -197,7 +200,9 @@ class Builder:
             value.shape = None
         branch.outputs.clear()
         for name in list(branch.initializers):
-            graph.register_initializer(branch.initializers.pop(name))
+            value = branch.initializers.pop(name)
+            value.type = None  # The tensor says it.
+            graph.register_initializer(value)
         nodes = list(branch)
         for node in nodes:
             walk.unlink(node)

@@ -65,6 +65,12 @@ class Editor:
         graph.register_initializer(value)
         return value
 
+    def is_literal(self, tensor: ir.TensorProtocol) -> bool:
+        """Whether a Constant node of this opset can hold `tensor`."""
+        signature = find_signature("", "Constant", self.opset.version)
+        types = () if signature is None else signature.schema.outputs[0].types
+        return kernels.type_name(tensor.dtype) in types
+
     def can_take_name(self, old: ir.Value, new: ir.Value) -> bool:
         """Whether `new` can become the graph output that `old` is, with no node in between."""
         producer = new.producer()
@@ -105,14 +111,7 @@ class Editor:
     def _copy_as_output(self, source: ir.Value, output: ir.Value) -> ir.Value:
         """Outputs keep their names and are made in their own graph, which may take a node."""
         tensor = constant(source)
-        signature = find_signature("", "Constant", self.opset.version)
-        is_literal = (
-            tensor is not None
-            and not walk.is_read(source)
-            and signature is not None
-            and kernels.type_name(tensor.dtype) in signature.schema.outputs[0].types
-        )
-        if tensor is not None and is_literal:
+        if tensor is not None and not walk.is_read(source) and self.is_literal(tensor):
             node = ir.Node("", "Constant", [], [ir.AttrTensor("value", tensor)])
             node.outputs[0].const_value = tensor
         else:

@@ -20,6 +20,7 @@ def compiled(model, **options):
         source, result = Path(folder, "in.onnx"), Path(folder, "out.onnx")
         source.write_bytes(model.SerializeToString())
         report = graphkiln.compile(source, result, verify=False, **options)
+        assert not report.blamed, report.blamed
         fired = Counter()
         for stage in report.stages:
             fired.update({rule.name: rule.fired for rule in stage.rules if rule.fired})

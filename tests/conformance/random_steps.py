@@ -93,7 +93,8 @@ def transposed_region(g):
             x = g.add(kind, *[x, other][: 1 + (kind == "Concat")], axis=some_axis(g, a.ndim))
         else:
             k = g.data(broadcastable(g, a.transpose(perm).shape))
-            x = g.add(kind, x) if kind == "Relu" else g.add(kind, x, g.choice((other, k)))
+            operands = {"Relu": [], "PRelu": [g.data([1])]}.get(kind, [g.choice((other, k))])
+            x = g.add(kind, x, *operands)
     return g.add("Transpose", x, perm=g.choice((np.argsort(perm).tolist(), perm)))
 
 
@@ -138,6 +139,8 @@ def slice_(g):
     starts = [g.choice((0, 0, 0, 1, 2, -1, -2, -9)) for _ in axes]
     ends = [g.choice((1, 2, 3, -1, INT_MAX, INT_MAX, -INT_MAX, a.shape[i])) for i in axes]
     steps = [g.choice((1, 1, 2, -1, -2)) for _ in axes] if g.chance(0.4) else None
+    if steps:  # ONNX Runtime and the standard disagree on going backwards to the largest end.
+        ends = [-e if s < 0 and e == INT_MAX else e for e, s in zip(ends, steps, strict=True)]
     y = g.add("Slice", x, starts=starts, ends=ends, axes=axes, steps=steps)
     return g.add("Squeeze", y, axes=axes[:1]) if g.chance(0.2) else y
 
@@ -415,7 +418,7 @@ def product(g):
 
 @step(1)
 def resize(g):
-    x, a = g.pick(lambda a: is_float(a) and a.ndim == 4)
+    x, _ = g.pick(lambda a: is_float(a) and a.ndim == 4)
     scales = np.float32([1, 1, g.choice((1, 1, 2, 0.5, 1.25)), g.choice((1, 1, 2))])
     roi = np.float32([]) if g.opset in (11, 12) else None
     return g.add("Resize", x, roi=roi, scales=scales, mode=g.choice(("nearest", "linear")))
@@ -476,6 +479,8 @@ def some_size(g):
 
 @step(3)
 def branch(g):
+    if g.opset < 11:
+        raise Reject  # Until then both branches must give the same shapes.
     branches, ranks = [], set()
     for _ in range(2):
         nodes, result = body(g)

@@ -1,0 +1,66 @@
+from tests.graphs import normal
+from tests.passes.cases import Fires, Stays, each_of
+
+X, W, P = "float[n,2,4] x", normal(3, 2, 3), [0, 0, 1, 0, 0, 2]
+CONV = " y = Conv<pads=[1,0]>(t, w)"
+
+
+CASES = [
+    Fires("fuse_pad_conv", X, "t = Pad(x, p)" + CONV, "Conv", p=P, w=W),
+    Fires("fuse_pad_conv", X, "t = Pad<pads=[0,0,1,0,0,2]>(x)" + CONV, "Conv", w=W, opset=10),
+    Fires(
+        "fuse_pad_conv",
+        X,
+        't = Pad(x, p, z, a) y = Conv<auto_pad="VALID">(t, w)',
+        "Conv",
+        p=[1, 2],
+        z=[0.0],
+        a=[-1],
+        w=W,
+    ),
+    Stays("fuse_pad_conv", "not zeros", X, "t = Pad(x, p, k)" + CONV, p=P, k=1.0, w=W),
+    Stays(
+        "fuse_pad_conv",
+        "not zeros, as an attribute",
+        X,
+        "t = Pad<pads=[0,0,1,0,0,2], value=1.0>(x)" + CONV,
+        w=W,
+        opset=10,
+    ),
+    Stays("fuse_pad_conv", "reflects", X, 't = Pad<mode="reflect">(x, p)' + CONV, p=P, w=W),
+    Stays("fuse_pad_conv", "crops", X, "t = Pad(x, p)" + CONV, p=[0, 0, -1, 0, 0, 1], w=W),
+    Stays("fuse_pad_conv", "pads the batch", X, "t = Pad(x, p)" + CONV, p=[1, 0, 0, 0, 0, 0], w=W),
+    Fires(
+        "fuse_pad_average_pool",
+        X,
+        "t = Pad(x, p) y = AveragePool<kernel_shape=[3]>(t)",
+        "AveragePool",
+        p=P,
+    ),
+    Stays(
+        "fuse_pad_average_pool",
+        "own padding",
+        X,
+        "t = Pad(x, p) y = AveragePool<kernel_shape=[4], pads=[1,0]>(t)",
+        p=P,
+    ),
+    Stays(
+        "fuse_pad_average_pool",
+        "window of padding",
+        X,
+        "t = Pad(x, p) y = AveragePool<kernel_shape=[2]>(t)",
+        p=P,
+    ),
+    Stays(
+        "fuse_pad_average_pool",
+        "rounds up",
+        X,
+        "t = Pad(x, p) y = AveragePool<kernel_shape=[3], strides=[3], ceil_mode=1>(t)",
+        p=P,
+    ),
+]
+
+
+@each_of(CASES)
+def test_rule(case):
+    case.check()
