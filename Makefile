@@ -31,7 +31,7 @@ format: .venv/installed-dev
 stubs: .venv/installed-dev
 	$(BIN)/python proto/generate.py
 
-bench: .venv/installed
+bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:

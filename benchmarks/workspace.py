@@ -36,14 +36,17 @@ class Workspace:
 
     def peers(self) -> Path:
         """The `bin` folder of an environment with the peers and our versions of onnx and ORT."""
-        return self._environment("peers", [*_PEERS, "onnxruntime", "-c", ROOT / "constraints.txt"])
+        pinned = [*_PEERS, "onnxruntime", "matplotlib", "-c", ROOT / "constraints.txt"]
+        # OpenVINO's only further dependency is its telemetry.
+        return self._environment("peers", pinned, ["--no-deps", "openvino==2026.5.*"])
 
-    def _environment(self, name: str, requirements: Sequence[str | Path]) -> Path:
+    def _environment(self, name: str, *installs: Sequence[str | Path]) -> Path:
         home = self.folder / name
         if not (home / "ready").exists():
             subprocess.run([sys.executable, "-m", "venv", home], check=True)
-            install = [home / "bin/python", "-m", "pip", "install", "--quiet", *requirements]
-            subprocess.run(install, check=True, stdout=sys.stderr)
+            for requirements in installs:
+                install = [home / "bin/python", "-m", "pip", "install", "--quiet", *requirements]
+                subprocess.run(install, check=True, stdout=sys.stderr)
             (home / "ready").touch()
         return home / "bin"
 

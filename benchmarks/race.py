@@ -1,0 +1,83 @@
+"""Race sessions in one process. This runs in the peers' environment, and prints JSON.
+
+    python -m benchmarks.race THREADS SAMPLE.npz NAME=PATH...
+
+The first is the baseline. A folder is a bundle, and the name `OpenVINO` runs on OpenVINO.
+"""
+
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+import graphkiln
+
+_ROUNDS, _SECONDS, _TURN_SECONDS, _OPENINGS = 7, 4, 0.04, 3
+
+Run = Callable[[dict[str, Any]], Any]
+
+
+def _open(name: str, path: Path, threads: int) -> Run:
+    if name == "OpenVINO":
+        import openvino
+
+        settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+        model = openvino.Core().compile_model(path, "CPU", settings)
+        request = model.create_infer_request()
+        return lambda feed: request.infer(feed)[0]
+    if path.is_dir():
+        session = graphkiln.load_session(path, threads=threads, fallback=False)
+    else:
+        options = ort.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads, 3
+        session = ort.InferenceSession(path, options)
+    return lambda feed: session.run(None, feed)[0]
+
+
+def _timed(action: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
+    started = time.perf_counter()
+    result = action(*arguments)
+    return time.perf_counter() - started, result
+
+
+def race(threads: int, feed: dict[str, Any], paths: dict[str, Path]) -> dict[str, dict[str, float]]:
+    """For each candidate that runs: its latency, its speed-up and the time to open it."""
+    runs, results, outputs = {}, {}, []
+    for name, path in paths.items():
+        try:
+            openings = []
+            for _ in range(_OPENINGS if name in ("baseline", "tuned") else 1):
+                seconds, run = _timed(_open, name, path, threads)
+                openings.append(seconds)
+            outputs.append(np.array(run(feed)))
+        except Exception as error:
+            print(f"{name} fails: {str(error)[:200]}", file=sys.stderr)
+            continue
+        # Coarse, since quantised models move by a tenth: it only keeps nonsense out of the table.
+        error = np.inf if outputs[-1].shape != outputs[0].shape else outputs[-1] - outputs[0]
+        if np.linalg.norm(error) <= 0.25 * np.linalg.norm(outputs[0]):
+            runs[name], results[name] = run, {"open": statistics.median(openings)}
+    repeats = max(1, round(_TURN_SECONDS / _timed(runs["baseline"], feed)[0]))
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    started = time.perf_counter()
+    while len(times["baseline"]) < _ROUNDS or time.perf_counter() - started < _SECONDS:
+        for name, run in runs.items():
+            if threads > 1:
+                time.sleep(0.06)  # The previous candidate's threads spin for a while.
+            times[name].append(statistics.median(_timed(run, feed)[0] for _ in range(repeats)))
+    for name, own in times.items():
+        ratios = (base / each for base, each in zip(times["baseline"], own, strict=True))
+        results[name] |= {"seconds": statistics.median(own), "speed_up": statistics.median(ratios)}
+    return results
+
+
+if __name__ == "__main__":
+    count, sample, *named = sys.argv[1:]
+    candidates = {name: Path(path) for name, _, path in (each.partition("=") for each in named)}
+    print(json.dumps(race(int(count), dict(np.load(sample)), candidates)))
