@@ -119,4 +119,5 @@ class Outcome:
             stages=list(progress.stages.values()),
             operators=self._operators,
             segments=self._segments,
+            tuning=progress.tuning,
         )

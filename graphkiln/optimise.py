@@ -1,6 +1,6 @@
 """From a model file to the portable graph: the device-independent half of the pipeline."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
@@ -18,9 +18,8 @@ from graphkiln.rewrite.driver import Driver
 from graphkiln.rewrite.trace import Trace
 
 
-def check_rule_names(names: tuple[str, ...]) -> None:
+def check_rule_names(names: Sequence[str], known: Sequence[str]) -> None:
     """Raise `invalid_options` for a name that was never a rule's."""
-    known = [rule.name for rule in passes.all_rules()]
     for name in names:
         if name not in known and name not in passes.RETIRED:
             hint = suggest(name, known, "`graphkiln rules` lists them")
@@ -47,13 +46,13 @@ class Optimiser:
         self._trace = trace
         self._main = Editor(Facts.of_model(self._model), self._scratch, trace)
 
-    def run_stage(self, name: str) -> None:
+    def run_stage(self, name: str, rules: passes.Rules) -> None:
         """Apply a stage's rules to the main graph and to every function."""
         self._trace.stage = name
         for editor in self._editors():
             # Without the standard operators there is no way to spell a constant or a copy.
             if "" in editor.root.opset_imports:
-                Driver(editor, passes.STAGES[name]).run()
+                Driver(editor, rules).run()
         for call in self._main.facts.calls:  # What is known of a call comes from its new body.
             self._main.facts.disturb(call)
 

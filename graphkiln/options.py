@@ -38,6 +38,22 @@ class Options(BaseModel):
         default={},
         description="Sizes of inputs, by name, to verify at. The model keeps its own.",
     )
+    threads: int | None = Field(
+        default=None,
+        ge=1,
+        le=1024,
+        description="How many threads the session will have. By default, one for each core.",
+    )
+    tune: bool = Field(
+        default=False,
+        description="Race alternative sessions on the samples, and keep the fastest.",
+    )
+    tune_seconds: float = Field(
+        default=120,
+        gt=0,
+        le=86400,
+        description="Tuning starts on no further alternative after this long.",
+    )
     opset: int | None = Field(
         default=None,
         ge=7,
@@ -62,10 +78,15 @@ class Options(BaseModel):
         return tuple(sorted(set(names)))
 
     @model_validator(mode="after")
-    def _check_verification(self) -> Self:
-        for name in ("require_verified", "test_shapes"):
+    def _check_combinations(self) -> Self:
+        for name in ("require_verified", "test_shapes", "tune"):
             if getattr(self, name) and not self.verify:
                 raise ValueError(f"{name} needs verification, which is switched off")
+        for name in ("threads", "tune"):
+            if getattr(self, name) and self.emit == "graph":
+                raise ValueError(f"{name} is for a session, but only the graph is asked for")
+        if not self.tune and self.tune_seconds != type(self).model_fields["tune_seconds"].default:
+            raise ValueError("tune_seconds needs tune")
         return self
 
     @classmethod

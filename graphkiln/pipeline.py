@@ -1,7 +1,7 @@
 """The stages of a compile, in order.
 
 load -> simplify -> recognise -> fuse -> save -> verify graph         => the portable graph
-     -> partition -> build session -> verify session                  => the bundle
+     -> partition -> build session -> verify session -> tune          => the bundle
 """
 
 import tempfile
@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from graphkiln import finish, targets
+from graphkiln.candidates import Workshop
 from graphkiln.device_session import DeviceSession
 from graphkiln.model import walk
 from graphkiln.optimise import check_rule_names, open_model
@@ -17,6 +18,7 @@ from graphkiln.partition.segments import partition
 from graphkiln.portable import PortableGraph
 from graphkiln.progress import Progress
 from graphkiln.report import Report
+from graphkiln.targets.build import SessionBuilder, rule_names
 from graphkiln.verification.reference import Reference
 from graphkiln.verification.samples import read_samples
 
@@ -31,7 +33,7 @@ def run(
     """Compile `model` into the empty `folder`, which holds no usable result if this raises."""
     progress = Progress(on_stage)
     target = targets.resolve(options.target)
-    check_rule_names(options.skip)
+    check_rule_names(options.skip, rule_names())
     with finish.explaining_faults(model), tempfile.TemporaryDirectory(dir=folder) as scratch:
         work = Path(scratch)
         with progress.stage("load"):
@@ -47,6 +49,7 @@ def run(
         if options.emit == "bundle":
             with progress.stage("partition"):
                 outcome.add_segments(partition(loaded.model.graph, lambda _: target.device))
-            session = DeviceSession(model.name, folder, work, target, progress, reference)
+            workshop = Workshop(SessionBuilder(target, options.threads, work), reference)
+            session = DeviceSession(model, folder, options, workshop, progress)
             outcome.add_session(target, *session.make())
     return outcome.write(folder, progress)

@@ -68,7 +68,7 @@ class PortableGraph:
         for number, name in enumerate(passes.STAGES, 1):
             with progress.stage(name) as record:
                 try:
-                    optimiser.run_stage(name)
+                    optimiser.run_stage(name, passes.STAGES[name])
                 except (OSError, MemoryError):
                     raise
                 except Exception as error:  # One faulty rule need not cost the user the rest.

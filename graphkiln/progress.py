@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from graphkiln.report import Blame, RuleRecord, StageRecord
+from graphkiln.report import Blame, RuleRecord, StageRecord, Tuning
 from graphkiln.rewrite.trace import Trace
 
 
@@ -15,6 +15,7 @@ class Progress:
         self.stages: dict[str, StageRecord] = {}
         self.blamed: list[Blame] = []
         self.warnings: list[str] = []
+        self.tuning: Tuning | None = None
         self._on_stage = on_stage
         self._started = time.perf_counter()
 

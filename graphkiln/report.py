@@ -90,6 +90,24 @@ class SegmentRecord(BaseModel):
     outputs: list[str]
 
 
+class CandidateRecord(BaseModel):
+    """One session that tuning tried."""
+
+    name: str = Field(description="How it differs from the best one before it.")
+    milliseconds: float | None = Field(default=None, description="For one run of all the inputs.")
+    speed_up: float | None = Field(default=None, description="Over the best one before it.")
+    rejected: str | None = Field(default=None, description="Why it was not allowed to race.")
+
+
+class Tuning(BaseModel):
+    """The races that chose the session."""
+
+    winner: str = Field(description="The last candidate that won.")
+    candidates: list[CandidateRecord]
+    untried: list[str] = Field(description="What the time budget left no room for.")
+    time_by_operator: dict[str, float] = Field(description="Shares of the winner's time.")
+
+
 class Report(BaseModel):
     """The contents of `report.json`. Fields that this release does not know are ignored."""
 
@@ -101,3 +119,4 @@ class Report(BaseModel):
     stages: list[StageRecord] = []
     operators: dict[str, dict[str, int]] = Field(default={}, description="`before` and `after`.")
     segments: list[SegmentRecord] = []
+    tuning: Tuning | None = None

@@ -7,8 +7,9 @@ import typer
 
 import graphkiln
 from graphkiln.errors import Code
-from graphkiln.passes import RETIRED, all_rules
+from graphkiln.passes import RETIRED
 from graphkiln.report import Summary, Verification
+from graphkiln.targets.build import rule_names
 from graphkiln_cli.main import app
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
@@ -33,7 +34,7 @@ def surface():
     yield from (f"summary {name}" for name in Summary.model_fields)
     yield from (f"verification {name}" for name in Verification.model_fields)
     yield from (f"error {code}" for code in Code)
-    yield from (f"rule {name}" for name in {*RETIRED, *(rule.name for rule in all_rules())})
+    yield from (f"rule {name}" for name in {*RETIRED, *rule_names()})
     for name, command in typer.main.get_command(app).commands.items():
         for parameter in command.params:
             yield from (

@@ -49,6 +49,15 @@ def compile(
         list[str] | None,
         _repeatable("--test-shape", "NAME:SIZES", "Verify at these sizes, without fixing them."),
     ] = None,
+    threads: Annotated[
+        int | None, typer.Option(help="Build the session for this many threads.")
+    ] = None,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Race alternative sessions, and keep the fastest.")
+    ] = False,
+    tune_seconds: Annotated[
+        float | None, typer.Option(help="The time budget of --tune.", show_default="120")
+    ] = None,
     opset: Annotated[int | None, typer.Option(help="Upgrade the model to this opset.")] = None,
     skip: Annotated[
         list[str] | None, _repeatable("--skip", "RULE", "Leave out a rule of `graphkiln rules`.")
@@ -70,6 +79,9 @@ def compile(
         "require_verified": require_verified,
         "input_shapes": parse_shapes("--input-shape", input_shape),
         "test_shapes": parse_shapes("--test-shape", test_shape),
+        "threads": threads,
+        "tune": tune,
+        **({} if tune_seconds is None else {"tune_seconds": tune_seconds}),
         "opset": opset,
         "skip": skip or (),
         "keep": keep or (),

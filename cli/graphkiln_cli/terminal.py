@@ -38,6 +38,13 @@ def summary_rows(report: Report) -> list[tuple[str, str]]:
         ("size", f"{_size(summary.bytes_before)} -> {_size(summary.bytes_after)}"),
         ("time", f"{summary.seconds:.2f} s"),
     ]
+    if report.tuning is not None:
+        tried = report.tuning.candidates
+        baseline = next((c.speed_up for c in tried[-1:] if c.speed_up), None)
+        gain = (
+            f"; {max(1 / baseline, 1):.2f}x as fast as ONNX Runtime's default" if baseline else ""
+        )
+        rows.append(("tuned", f"{len(tried)} candidates{gain}"))
     for blame in report.blamed:
         place = f" at {blame.tensor!r}" if blame.tensor else ""
         rows.append(("left out", f"{blame.owner}'s {blame.rule} went wrong{place}: {blame.reason}"))

@@ -14,7 +14,7 @@ from graphkiln.model.tensors import Array
 from graphkiln.rewrite import links, support
 from graphkiln.rewrite.editor import Editor
 
-Operand = ir.Value | Array | None
+Operand = ir.Value | Array | np.generic | None
 
 # These only move elements, so where the type is unknown they are taken to run on it.
 _ANY_TYPE = frozenset(
@@ -118,7 +118,9 @@ class Builder:
         signature = find_signature("", op_type, self.opset.version)
         if signature is None:
             raise Undecided
-        inputs = [self.constant(o) if isinstance(o, np.ndarray) else o for o in operands]
+        inputs = [
+            self.constant(o) if isinstance(o, np.ndarray | np.generic) else o for o in operands
+        ]
         attributes = [*attributes, *self._spell(signature, settings, inputs)]
         while inputs and inputs[-1] is None:
             inputs.pop()
@@ -131,9 +133,25 @@ class Builder:
         if len(inputs) < signature.schema.min_input:
             raise Undecided
         node = ir.Node("", op_type, inputs, attributes, num_outputs=outputs)
-        node.name = self.editor.names.fresh(like.name if like and like.name else op_type)
+        return self._add(node, like.name if like and like.name else op_type)
+
+    def extension(
+        self, domain: str, op_type: str, operands: Sequence[Operand], result: Fact, **settings: Any
+    ) -> ir.Value:
+        """Make one of ONNX Runtime's own operators, of whose output `result` is known."""
+        inputs = [
+            self.constant(o) if isinstance(o, np.ndarray | np.generic) else o for o in operands
+        ]
+        while inputs[-1] is None:
+            inputs.pop()
+        node = ir.Node(domain, op_type, inputs, ir.convenience.convert_attributes(settings))
+        self._facts.promised[node] = result
+        return self._add(node, op_type).outputs[0]
+
+    def _add(self, node: ir.Node, name: str) -> ir.Node:
+        node.name = self.editor.names.fresh(name)
         for value in node.outputs:
-            value.name = self.editor.names.fresh(op_type.lower())
+            value.name = self.editor.names.fresh(node.op_type.lower())
         self._nodes.append(node)
         self._facts.infer(node)
         return node

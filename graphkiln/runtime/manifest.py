@@ -31,6 +31,7 @@ class SessionSpec:
     provider_options: list[dict[str, str]]
     disabled_optimizers: list[str] = field(default_factory=list)
     config: dict[str, str] = field(default_factory=dict)
+    threads: int | None = None
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ def load_session(
 
     Args:
         bundle: The folder that a compile wrote.
-        threads: Threads for each operator; by default, one for each core.
+        threads: Threads for each operator; by default as compiled, or else one for each core.
         fallback: On a host that the session was not built for, warn and open the portable graph.
             If false, raise `GraphkilnError` with the code `host_mismatch`.
     """
@@ -59,7 +59,7 @@ def session_options(spec: SessionSpec, threads: int | None = None) -> ort.Sessio
     options = ort.SessionOptions()
     level = getattr(ort.GraphOptimizationLevel, spec.graph_optimization_level)
     options.graph_optimization_level = level
-    options.intra_op_num_threads = threads or 0
+    options.intra_op_num_threads = threads or spec.threads or 0
     for key, value in spec.config.items():
         options.add_session_config_entry(key, value)
     return options

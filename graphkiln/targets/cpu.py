@@ -1,7 +1,28 @@
 """The CPU: finished for this host's vector instructions, or generic."""
 
+import functools
+
 from graphkiln.runtime.host import ANY_ISA, CPU_PROVIDER, Fingerprint, host_isa
+from graphkiln.targets.recipe import Recipe, choices
 from graphkiln.targets.target import Target
+
+_ON_ANY_CPU = ("long_attention", "lookup", "fused", "nan_guards")
+_ON_BLOCKS = ("blocked", "upsampling")
+# The kernels that these lead to are faster, but split their work into few pieces.
+_ON_ONE_THREAD = ("products", "lifting")
+# Its kernel is slower than the Add and the LayerNormalization that it replaces.
+_SLOW = "SkipLayerNormFusion"
+_OPTIMISERS = (_SLOW, "NchwcTransformer", "BiasGeluFusion", "MatMulAddFusion")
+
+
+def _has_blocks(isa: str) -> bool:
+    return isa in ("avx2", "avx512")
+
+
+def _recipe(isa: str, threads: int | None) -> Recipe:
+    groups = [*_ON_ANY_CPU, *(_ON_BLOCKS if _has_blocks(isa) else ())]
+    groups += _ON_ONE_THREAD if isa == "avx512" and threads == 1 else ()
+    return Recipe(frozenset(groups), frozenset({_SLOW}))
 
 
 def variants() -> list[Target]:
@@ -10,7 +31,10 @@ def variants() -> list[Target]:
 
     def variant(isa: str, build_level: str, load_level: str) -> Target:
         fingerprint = Fingerprint(CPU_PROVIDER, isa, onnxruntime.__version__)
-        return Target(f"cpu:{isa}", fingerprint, build_level, load_level)
+        groups = [*_ON_ONE_THREAD, *_ON_BLOCKS] if _has_blocks(isa) else []
+        switches = tuple(choices([*groups, "attention", *_ON_ANY_CPU], _OPTIMISERS))
+        recipe = functools.partial(_recipe, isa)
+        return Target(f"cpu:{isa}", fingerprint, build_level, load_level, recipe, switches)
 
     return [
         variant(host_isa(), "ORT_ENABLE_ALL", "ORT_DISABLE_ALL"),

@@ -9,7 +9,8 @@ import onnx
 import psutil
 import pytest
 
-from graphkiln.passes import all_rules
+from graphkiln import passes
+from graphkiln.targets import lowering
 from tests.graphs import normal, parse, write
 
 
@@ -89,7 +90,9 @@ def test_names_from_a_model_cannot_drive_the_terminal(tmp_path):
 
 def test_rules_lists_every_rule_with_what_it_does():
     lines = [line.split(maxsplit=1) for line in graphkiln("rules").stdout.splitlines()]
-    assert lines == [[rule.name, rule.summary] for rule in all_rules()]
+    assert lines == [
+        [rule.name, rule.summary] for rule in (*passes.all_rules(), *lowering.all_rules())
+    ]
 
 
 def test_help_imports_nothing_heavy():

@@ -1,0 +1,264 @@
+"""Each case is lowered, finished by ONNX Runtime and run, with no verifier to catch a fault."""
+
+import numpy as np
+import onnx
+import pytest
+
+from graphkiln.runtime.host import host_isa
+from graphkiln.runtime.session import open_spec, session_options
+from graphkiln.targets import lowering, resolve
+from graphkiln.targets.build import SessionBuilder
+from graphkiln.targets.recipe import Recipe
+from tests.conformance.judge import assert_same_values
+from tests.graphs import normal, run
+from tests.passes.cases import INF, Case, each_of
+
+GROUP_OF = {rule.name: group for group, rules in lowering.GROUPS.items() for rule in rules}
+
+
+class Lowers(Case):
+    """`rule` fires; or, given a reason `unless`, it does not."""
+
+    def __init__(self, rule, inputs, nodes, unless=None, **details):
+        super().__init__(inputs, nodes, **details)
+        self.rule, self.unless = rule, unless
+        self.label = f"{rule} stays: {unless}" if unless else f"{rule} fires"
+
+
+def lowered(case, groups, folder):
+    """Check the session's values; return the rules that fired and the session's operators."""
+    model, feeds = case.build()
+    onnx.save(model, folder / "m.onnx")
+    builder = SessionBuilder(resolve("cpu"), 1, folder)
+    spec, trace = builder.build(folder / "m.onnx", folder, Recipe(frozenset(groups)))
+    session = open_spec(folder, spec, session_options(spec))
+    for feed in feeds:
+        assert_same_values(run(model, feed), session.run(None, feed))
+    nodes = onnx.load(folder / spec.model).graph.node
+    return {firing.rule for firing in trace.firings}, [node.op_type for node in nodes]
+
+
+def weights(*shape, seed=0):
+    return normal(*shape, seed=seed) / np.float32(np.sqrt(np.prod(shape) / max(shape[0], 1)) * 4)
+
+
+ONE_HOT = "e = Equal(x, classes) c = Cast<to=1>(e) y = MatMul(c, w)"
+TABLE = {"w": normal(5, 3), "classes": np.arange(5)}
+LOOKUP = "t = Gather(w, x) a = Add(t, k) s = Sigmoid(a) y = Mul(a, s)"
+INDICES = [{"x": [0, 4, -1]}]
+
+GELU = "d = Div(x, r) e = Erf(d) a = Add(e, one) m = Mul(x, a) y = Mul(m, half)"
+TANH_GELU = """p = Pow(x, three) c = Mul(p, k) s = Add(x, c) u = Mul(s, r) t = Tanh(u)
+    a = Add(t, one) h = Mul(x, half) y = Mul(h, a)"""
+HALVES = {"one": 1.0, "half": 0.5, "opset": 13}
+RMS = """p = Pow({0}, two) v = ReduceMean<axes=[{1}]>(p) e = Add(v, eps) r = Sqrt(e) u = Div({0}, r)
+    {2} = Mul(u, gain)"""
+LAYER_NORM = "m = ReduceMean<axes=[{1}]>(x) c = Sub(x, m) " + RMS + " y = Add(n, bias)"
+NORM = {"two": 2.0, "eps": 1e-5, "gain": normal(4), "bias": normal(4, seed=1), "opset": 11}
+
+HEADS = "float[b,3,2,4,s] x"
+SPLIT = """q0 = Gather<axis=1>(x, i0) k = Gather<axis=1>(x, i1) v0 = Gather<axis=1>(x, i2)
+    q = Transpose<perm=[0,1,3,2]>(q0) v = Transpose<perm=[0,1,3,2]>(v0) """
+PARTS = {"i0": 0, "i1": 1, "i2": 2, "c": 0.4}
+ATTEND = SPLIT + "p = MatMul(q, k) s = Div(p, c) w = Softmax<axis={}>(s) y = MatMul(w, v)"
+MASKED = (
+    SPLIT
+    + """a = Mul(q, c) b = Mul(c, k) p = MatMul(a, b) s = Add(p, mask) w = Softmax(s)
+    y = MatMul(w, v)"""
+)
+GUARDED = (
+    SPLIT
+    + """p = MatMul(q, k) mask = Where(keep, zero, low) s = Add(p, mask) w = Softmax(s) n = IsNaN(w)
+    g = Where(n, zero, w) y = MatMul(g, v)"""
+)
+KEEPS = {"zero": 0.0, "feeds": [{"keep": [[1, 0, 1], [0, 0, 0], [1, 1, 1]]}], **PARTS}
+GUARDED_INPUTS = "float[1,3,2,4,3] x, bool[3,3] keep"
+
+ROWS = "float[a,b,64] x"
+DENSE = {"w": weights(64, 80), "bias": normal(80), "w2": weights(80, 64, seed=1)}
+FEED_FORWARD = "p = MatMul(x, w) t = Add(bias, p) s = Sigmoid(t) m = Mul(t, s) y = MatMul(m, w2)"
+
+IMAGE = "float[n,16,4,5] x"
+CONVS = {"w1": weights(32, 16, 1, 1), "w2": weights(16, 32, 3, 3, seed=1)}
+BETWEEN = "a = Conv(x, w1) r = Relu(a) {} y = Conv<pads=[1,1,1,1]>(t, w2)"
+NARROW = {"w1": weights(18, 16, 1, 1), "b1": normal(18), "w2": weights(16, 18, 1, 1)}
+UP = {"w": weights(16, 8, 2, 2), "b": normal(8), "w2": weights(8, 1, 2, 2), "b2": normal(1)}
+TWICE_UP = """a = ConvTranspose<strides=[2,2]>(x, w, b) r = Relu(a)
+    t = ConvTranspose<strides=[2,2]>(r, w2, b2) y = Sigmoid(t)"""
+
+SIGNAL = "float[n,16,t] x"
+WAVE = {"w": weights(16, 16, 3), "b": normal(16), "k": normal(16, 1), "up": weights(16, 32, 8)}
+RESIDUAL = """a = Conv<pads=[3,1], dilations=[2]>(x, w, b) r = LeakyRelu(a) m = Mul(r, k)
+    c = Conv<auto_pad="SAME_UPPER">(m, w) y = Add(c, x)"""
+
+CASES = [
+    Lowers("one_hot_matmul_to_gather", "int64[n,4,1] x", ONE_HOT, **TABLE),
+    Lowers("one_hot_matmul_to_gather", "int64[n,5] x", ONE_HOT, "no one-hot", **TABLE),
+    Lowers(
+        "one_hot_matmul_to_gather",
+        "int64[n,1] x",
+        ONE_HOT,
+        "other classes",
+        w=TABLE["w"],
+        classes=[0, 1, 1, 3, 4],
+    ),
+    Lowers("compute_in_table", "int64[3] x", LOOKUP, w=TABLE["w"], k=normal(1, 3), feeds=INDICES),
+    Lowers(
+        "compute_in_table",
+        "int64[3] x",
+        LOOKUP,
+        "by position",
+        w=TABLE["w"],
+        k=normal(3, 3),
+        feeds=INDICES,
+    ),
+    Lowers("use_gelu_kernel", "float[n,4] x", GELU, r=2**0.5, **HALVES),
+    Lowers(
+        "use_gelu_kernel",
+        "float[n,4] x",
+        TANH_GELU,
+        three=3.0,
+        k=0.044715,
+        r=(2 / np.pi) ** 0.5,
+        **HALVES,
+    ),
+    Lowers("use_gelu_kernel", "float[n,4] x", GELU, "another constant", r=1.5, **HALVES),
+    Lowers("use_layer_norm_kernel", "float[n,4,4] x", LAYER_NORM.format("c", 2, "n"), **NORM),
+    Lowers(
+        "use_layer_norm_kernel",
+        "float[n,4,4] x",
+        LAYER_NORM.format("c", 1, "n"),
+        "inner axis",
+        **NORM,
+    ),
+    Lowers("use_rms_norm_kernel", "float[n,4,4] x", RMS.format("x", -1, "y"), **NORM),
+    Lowers("use_rms_norm_kernel", "float[n,4,4] x", RMS.format("x", 1, "y"), "inner axis", **NORM),
+    Lowers("use_attention_kernel", HEADS, ATTEND.format(-1), **PARTS),
+    Lowers("use_attention_kernel", "float[b,3,2,4,5] x", MASKED, mask=normal(5), **PARTS),
+    Lowers("use_attention_kernel", "float[b,3,2,4,5] x", MASKED, mask=normal(1, 2, 5, 5), **PARTS),
+    Lowers(
+        "use_attention_kernel",
+        "float[1,3,2,4,5] x",
+        MASKED,
+        "widening mask",
+        mask=normal(2, 1, 5, 5),
+        **PARTS,
+    ),
+    Lowers("use_attention_kernel", HEADS, ATTEND.format(2), "over the queries", **PARTS),
+    Lowers(
+        "use_kernel_for_long_attention",
+        "float[b,3,1,4,512] x",
+        ATTEND.format(3),
+        **PARTS | {"c": 40.0},
+    ),
+    Lowers("use_kernel_for_long_attention", HEADS, ATTEND.format(3), "short", **PARTS),
+    Lowers("remove_nan_guard", GUARDED_INPUTS, GUARDED, low=-3.4e38, **KEEPS),
+    Lowers("remove_nan_guard", GUARDED_INPUTS, GUARDED, "a row may be -inf", low=-INF, **KEEPS),
+    Lowers("guard_after_product", GUARDED_INPUTS, GUARDED, low=-INF, **KEEPS),
+    Lowers("product_to_conv", ROWS, "y = MatMul(x, w)", **DENSE),
+    Lowers("product_to_conv", ROWS, "y = MatMul(x, w)", opset=11, **DENSE),
+    Lowers("product_to_conv", "float[2,b,64] x", "y = MatMul(x, w)", **DENSE),
+    Lowers("product_to_conv", "float[n,64] x", "y = Gemm<transB=1>(x, w2, bias)", **DENSE),
+    Lowers("product_to_conv", "float[n,64] x", "y = Gemm<alpha=2.0>(x, w)", "scaled", **DENSE),
+    Lowers("product_to_conv", "float[n,8] x", "y = MatMul(x, w)", "narrow", w=weights(8, 80)),
+    Lowers("bias_into_product_conv", ROWS, FEED_FORWARD, **DENSE),
+    Lowers(
+        "bias_into_product_conv",
+        "float[3,64] x",
+        FEED_FORWARD,
+        "by row",
+        **DENSE | {"bias": normal(3, 80)},
+    ),
+    Lowers("activate_product_conv", ROWS, FEED_FORWARD, **DENSE),
+    Lowers(
+        "activate_product_conv",
+        "float[n,1,64] x, float[1,n,64] z",
+        "p = MatMul(x, w) q = MatMul(z, w) y = Mul(p, q)",
+        "broadcast",
+        **DENSE,
+    ),
+    Lowers(
+        "scale_shift_on_blocks",
+        IMAGE,
+        BETWEEN.format("m = Mul(r, s) t = Sub(m, k)"),
+        s=0.7,
+        k=normal(32, 1, 1),
+        **CONVS,
+    ),
+    Lowers(
+        "scale_shift_on_blocks",
+        "float[1,16,2,32] x",
+        BETWEEN.format("t = Mul(r, s)"),
+        "along the width",
+        s=normal(32),
+        **CONVS,
+    ),
+    Lowers(
+        "activation_on_blocks", IMAGE, BETWEEN.format("s = Add(r, a) t = LeakyRelu(s)"), **CONVS
+    ),
+    Lowers("activation_on_blocks", IMAGE, "y = LeakyRelu(x)", "no Conv near"),
+    Lowers("pad_channels", IMAGE, "a = Conv(x, w1, b1) r = Relu(a) y = Conv(r, w2)", **NARROW),
+    Lowers(
+        "pad_channels", IMAGE, "y1 = Conv(x, w1, b1) y = Conv(y1, w2)", "read outside", **NARROW
+    ),
+    Lowers("factor_gated_residual", IMAGE, "g = GlobalAveragePool(x) m = Mul(g, x) y = Add(x, m)"),
+    Lowers("tiling_conv_transpose_to_conv", IMAGE, TWICE_UP, **UP),
+    Lowers("tiling_conv_transpose_to_conv", IMAGE, "y = ConvTranspose(x, w)", "overlapping", **UP),
+    Lowers("activate_before_shuffle", IMAGE, TWICE_UP, **UP),
+    Lowers("convolve_before_shuffle", IMAGE, TWICE_UP, **UP),
+    Lowers("lift_conv", SIGNAL, RESIDUAL, **WAVE),
+    Lowers("lift_conv", SIGNAL, "y = Conv<strides=[2], pads=[1,1]>(x, w)", opset=11, **WAVE),
+    Lowers("lift_elementwise", SIGNAL, RESIDUAL, **WAVE),
+    Lowers(
+        "lift_elementwise",
+        "float[n,16,5] x",
+        "a = Conv(x, w) y = Mul(a, k)",
+        w=WAVE["w"],
+        k=normal(3),
+    ),
+    Lowers(
+        "lift_conv_transpose",
+        SIGNAL,
+        "y = ConvTranspose<strides=[4], pads=[2,1]>(x, up, c)",
+        c=normal(32),
+        **WAVE,
+    ),
+    Lowers("lift_conv_transpose", SIGNAL, "y = ConvTranspose<strides=[8]>(x, up)", **WAVE),
+    Lowers(
+        "lift_conv_transpose",
+        SIGNAL,
+        "y = ConvTranspose<strides=[3]>(x, up)",
+        "uneven phases",
+        **WAVE,
+    ),
+]
+
+
+@each_of(CASES)
+def test_rule(case, tmp_path):
+    fired, _ = lowered(case, [GROUP_OF[case.rule]], tmp_path)
+    assert (case.rule in fired) == (case.unless is None)
+
+
+@each_of(CASES)
+def test_all_groups_together_keep_the_values(case, tmp_path):
+    _, operators = lowered(case, lowering.GROUPS, tmp_path)
+    assert operators
+
+
+def test_every_rule_has_a_case_where_it_fires():
+    assert {case.rule for case in CASES if case.unless is None} == set(GROUP_OF)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(IMAGE, BETWEEN.format("m = Mul(r, s) t = Add(m, s)"), s=0.7, **CONVS),
+        Case(ROWS, FEED_FORWARD, **DENSE),
+        Case(SIGNAL, RESIDUAL.replace("Add(c, x)", "Tanh(c)"), **WAVE),
+    ],
+)
+def test_a_region_is_reordered_once_each_way(case, tmp_path):
+    _, operators = lowered(case, lowering.GROUPS, tmp_path)
+    reorders = [each for each in operators if each.startswith("Reorder")]
+    assert reorders == (["ReorderInput", "ReorderOutput"] if "avx" in host_isa() else [])

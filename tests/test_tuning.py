@@ -1,0 +1,140 @@
+"""Races are decided by a stand-in clock, so that no test depends on the machine's speed."""
+
+import json
+
+import numpy as np
+import pytest
+
+import graphkiln
+from graphkiln.rewrite import Var, op, rule
+from graphkiln.targets import lowering, timing
+from tests.graphs import normal, run, write
+
+MODEL = """g (float[N,8] x) => (float[N,8] y) <float r = {1.4142135}, float one = {1},
+    float half = {0.5}> { t = Transpose (x) u = Transpose (t) d = Div (u, r) e = Erf (d)
+    a = Add (e, one) m = Mul (u, a) g = Mul (m, half) y = Tanh (g) }"""
+FEED = {"x": normal(5, 8)}
+DEFAULT = "ONNX Runtime's default"
+
+
+@rule(op.Tanh(Var("x")))
+def tanh_is_softsign(x, g):
+    """Wrong."""
+    return g.Softsign(x)
+
+
+@rule(op.Tanh(Var("x")))
+def tanh_is_odd(node, x, g):
+    """Right, and needless."""
+    return None if x.producer().op_type == "Neg" else g.Neg(g.like(node, g.Neg(x)))
+
+
+@pytest.fixture
+def model(tmp_path):
+    return write(tmp_path / "m.onnx", MODEL)
+
+
+def rig(monkeypatch, *ratios):
+    """Make the challengers of the first races this much faster, and later ones slower."""
+    left = list(ratios)
+
+    def race(holder, challenger):
+        np.testing.assert_allclose(holder(), challenger(), rtol=1e-4, atol=1e-5)
+        return timing.Race([1.0] * 9, [1 / (left.pop(0) if left else 0.5)] * 9)
+
+    monkeypatch.setattr(timing, "race", race)
+
+
+def tuned(model, **options):
+    out = model.with_name("out")
+    report = graphkiln.compile(model, out, tune=True, samples=[FEED], **options)
+    assert report.summary.verdict == "verified"
+    session = graphkiln.load_session(out)
+    np.testing.assert_allclose(session.run(None, FEED), run(model, FEED), rtol=1e-4, atol=1e-5)
+    return report
+
+
+@pytest.mark.parametrize(
+    ("challenger", "wins"),
+    [
+        ([0.9] * 9, True),
+        ([0.9] * 8 + [3], True),
+        ([0.995] * 9, False),
+        ([0.8, 1.1] * 4 + [0.8], False),
+        ([1.1] * 9, False),
+    ],
+)
+def test_a_challenger_must_win_by_more_than_the_noise(challenger, wins):
+    assert timing.Race([1.0] * 9, challenger).is_upset == wins
+
+
+def test_the_report_has_each_candidates_time_and_the_winners_profile(model):
+    tuning = tuned(model, threads=2).tuning
+    names = [candidate.name for candidate in tuning.candidates]
+    assert (names[0], names[-1], tuning.untried) == ("graphkiln's default", DEFAULT, [])
+    assert tuning.winner in names
+    assert all(candidate.milliseconds > 0 for candidate in tuning.candidates)
+    assert sum(tuning.time_by_operator.values()) == pytest.approx(1, abs=0.01)
+    assert "Tanh" in tuning.time_by_operator
+    options = graphkiln.load_session(model.with_name("out")).get_session_options()
+    assert options.intra_op_num_threads == 2
+
+
+@pytest.mark.parametrize(("ratio", "wins"), [(2, True), (1.001, False)])
+def test_the_winner_is_what_the_bundle_holds(model, monkeypatch, ratio, wins):
+    monkeypatch.setitem(lowering.GROUPS, "attention", [tanh_is_odd])
+    rig(monkeypatch, ratio)
+    report = tuned(model)
+    assert (report.tuning.winner == "with group attention") == wins
+    assert (b"Neg" in (model.with_name("out") / "session/model.onnx").read_bytes()) == wins
+
+
+def test_a_session_option_that_wins_is_in_the_manifest(model, monkeypatch):
+    rig(monkeypatch, 2)
+    assert tuned(model).tuning.winner == "with flag session.disable_prepacking"
+    manifest = json.loads((model.with_name("out") / "manifest.json").read_text())
+    assert manifest["session"]["config"] == {"session.disable_prepacking": "1"}
+
+
+def test_a_wrong_candidate_may_not_race(model, monkeypatch):
+    monkeypatch.setitem(lowering.GROUPS, "attention", [tanh_is_softsign])
+    rig(monkeypatch, 9, 9, 9)
+    (wrong,) = (c for c in tuned(model).tuning.candidates if c.name == "with group attention")
+    assert (wrong.milliseconds, "elements differ" in wrong.rejected) == (None, True)
+
+
+def test_the_default_of_onnx_runtime_races_whatever_the_budget(model, monkeypatch):
+    rig(monkeypatch, 2)
+    tuning = tuned(model, tune_seconds=1e-9).tuning
+    assert (tuning.winner, len(tuning.candidates)) == (DEFAULT, 2)
+    assert "without group fused" in tuning.untried
+
+
+def test_a_wrong_lowering_rule_is_blamed_like_any_other(model, monkeypatch):
+    monkeypatch.setitem(lowering.GROUPS, "fused", [*lowering.GROUPS["fused"], tanh_is_softsign])
+    report = graphkiln.compile(model, model.with_name("out"))
+    assert [(b.owner, b.rule, b.tensor) for b in report.blamed] == [
+        ("graphkiln", "tanh_is_softsign", "y")
+    ]
+    (stage,) = (stage for stage in report.stages if stage.name == "build session")
+    assert [each.name for each in stage.rules] == ["use_gelu_kernel"]
+
+
+def test_a_lowering_rule_can_be_skipped(model):
+    report = graphkiln.compile(model, model.with_name("out"), skip=["use_gelu_kernel"])
+    assert not any(stage.rules for stage in report.stages if stage.name == "build session")
+
+
+@pytest.mark.parametrize(
+    ("out", "options", "cause"),
+    [
+        ("out", {"tune": True, "verify": False}, "tune needs verification"),
+        ("out.onnx", {"tune": True}, "only the graph"),
+        ("out.onnx", {"threads": 2}, "only the graph"),
+        ("out", {"tune_seconds": 5}, "tune_seconds needs tune"),
+        ("out", {"threads": 0}, "option 'threads'"),
+    ],
+)
+def test_an_option_that_would_be_ignored_is_refused(model, out, options, cause):
+    with pytest.raises(graphkiln.GraphkilnError, match=cause):
+        graphkiln.compile(model, model.with_name(out), **options)
