@@ -10,7 +10,7 @@ from graphkiln.model.operators import operand
 from graphkiln.model.shapes.site import Undecided
 from graphkiln.model.tensors import Array
 from graphkiln.passes.growth import may_copy
-from graphkiln.passes.sensitivity import ignoring_rounding
+from graphkiln.passes.sensitivity import ignoring_rounding, not_seen_rounded
 from graphkiln.rewrite import Builder, Const, Maybe, Scalar, Var, any_op, one_of, op, rule
 from graphkiln.rewrite.pattern import Op, Pattern
 
@@ -40,6 +40,9 @@ def _read_arithmetic(
     if len(shape) != rank or g.dtype(k) not in _FLOATS:
         raise Undecided
     if varies and (varies != [axis] or shape[axis] != count):
+        raise Undecided
+    # Whole numbers that are divided and then rounded must still come out whole.
+    if node.op_type == "Div" and node.outputs[0] not in g.editor.analysis(not_seen_rounded):
         raise Undecided
     values = np.broadcast_to(g.array(k).astype(np.float64).reshape(-1), (count,))
     ones, zeros = np.ones(count), np.zeros(count)

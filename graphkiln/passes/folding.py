@@ -45,8 +45,7 @@ def fold_constants(node: ir.Node, g: Builder) -> list[ir.Value | None] | None:
     results = _evaluate(node, feeds, outputs, g)
     if results is None or (size := sum(map(growth.array_size, results))) > budget:
         return None
-    # ONNX Runtime keeps a float16 result as a float for the next node, where it may still fit.
-    if any(r.dtype == np.float16 and np.isinf(r).any() for r in results):
+    if _leaves_half_range(list(feeds.values()), results):
         return None
     store.total += max(size - freed, 0)
     folded = dict(zip(outputs, results, strict=True))
@@ -66,6 +65,17 @@ def _unpacks_weights(node: ir.Node, g: Builder) -> bool:
     source = g.dtype(node.inputs[0])
     is_packed = source not in (ir.DataType.BOOL, ir.DataType.STRING) and source.bitwidth <= 8
     return is_packed and g.array(node.inputs[0]).size > MAX_CONTENT
+
+
+def _leaves_half_range(operands: list[Array], results: list[Array]) -> bool:
+    """ONNX Runtime keeps a float16 result as a float for the next node, where it may still fit."""
+    before, after = ([a for a in each if a.dtype == np.float16] for each in (operands, results))
+
+    def any_tiny(arrays: list[Array]) -> bool:
+        return any((np.abs(each) < np.finfo(np.float16).tiny).any() for each in arrays)
+
+    underflows = bool(before) and any_tiny(after) and not any_tiny(before)
+    return underflows or any(np.isinf(each).any() for each in after)
 
 
 def _expected_bytes(node: ir.Node, outputs: list[ir.Value], g: Builder) -> float:

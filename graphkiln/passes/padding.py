@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.model.shapes import layout
+from graphkiln.model.shapes import dims, layout
 from graphkiln.model.shapes.fact import is_static
 from graphkiln.model.shapes.site import Undecided
 from graphkiln.rewrite import Builder, Var, op, rule
@@ -41,6 +41,8 @@ def fuse_pad_average_pool(
         return None
     if g.setting(node, "ceil_mode") or set(g.setting(node, "dilations") or ()) - {1}:
         return None
+    if not all(dims.at_least(size, 1) for size in g.shape(x)[2:]):
+        return None  # ONNX Runtime refuses to pool an empty image, padded or not.
     pads = _total_pads(node, pad, fill, g)
     if any(amount >= size for amount, size in zip(pads, kernel * 2, strict=True)):
         return None  # ONNX Runtime refuses a window that is all padding.

@@ -46,38 +46,57 @@ def ignoring_sign_of_zero(editor: Editor) -> set[ir.Value]:
             return () if is_number else node.inputs[:1]
         if node.op_type == "Div":
             return node.inputs[1:]
-        return node.inputs if node.op_type in ("BitCast", "Reciprocal") else ()
+        return node.inputs if node.op_type in ("BitCast", "Reciprocal") else _hidden(node, editor)
 
-    return _clear_of(editor, divisors, _NEVER_NEGATIVE_ZERO)
+    return _clear_of(editor, divisors, _NEVER_NEGATIVE_ZERO, _results(editor))
 
 
 def ignoring_rounding(editor: Editor) -> set[ir.Value]:
     """The values that are never rounded to a whole number or compared."""
+    return _clear_of(
+        editor,
+        lambda node: (*_stepped(node, editor), *_hidden(node, editor)),
+        _MIXING,
+        _results(editor),
+    )
 
-    def stepped(node: ir.Node) -> Operands:
-        if node.op_type in ("Cast", "CastLike"):
-            dtype = editor.facts.of(node.outputs[0]).dtype
-            return () if dtype is not None and dtype.is_floating_point() else node.inputs[:1]
-        if node.op_type in ("Resize", "Upsample"):
-            return node.inputs[1:]
-        return node.inputs if node.op_type in _STEPS else ()
 
-    return _clear_of(editor, stepped, _MIXING)
+def not_seen_rounded(editor: Editor) -> set[ir.Value]:
+    """The same, but taking it that loops, callers and custom operators do neither."""
+    return _clear_of(editor, lambda node: _stepped(node, editor), _MIXING)
+
+
+def _stepped(node: ir.Node, editor: Editor) -> Operands:
+    if node.op_type in ("Cast", "CastLike"):
+        dtype = editor.facts.of(node.outputs[0]).dtype
+        return () if dtype is not None and dtype.is_floating_point() else node.inputs[:1]
+    if node.op_type in ("Resize", "Upsample"):
+        return node.inputs[1:]
+    return node.inputs if node.op_type in _STEPS else ()
+
+
+def _hidden(node: ir.Node, editor: Editor) -> Operands:
+    """What the node hands on to code that is not followed: a loop, a function, a custom kernel."""
+    graphs = walk.subgraphs(node)
+    if node.op_type == "If" or not (graphs or editor.opset.signature(node) is None):
+        return ()
+    return (*node.inputs, *(value for graph in graphs for value in graph.outputs))
+
+
+def _results(editor: Editor) -> Operands:
+    """A function cannot see what its callers do with its outputs."""
+    return () if editor.root is editor.model.graph else editor.root.outputs
 
 
 def _clear_of(
-    editor: Editor, sensitive: Callable[[ir.Node], Operands], barriers: frozenset[str]
+    editor: Editor,
+    sensitive: Callable[[ir.Node], Operands],
+    barriers: frozenset[str],
+    given: Operands = (),
 ) -> set[ir.Value]:
     """The values that reach no sensitive operand. One made later is not among them."""
     clear = {value for node in walk.nodes(editor.root) for value in node.outputs}
-    pending: list[ir.Value | None] = []
-    if editor.root is not editor.model.graph:
-        pending.extend(editor.root.outputs)  # A function cannot see what its callers do.
-    for node in walk.nodes(editor.root):
-        graphs = walk.subgraphs(node)
-        if node.op_type != "If":
-            pending += (value for graph in graphs for value in graph.outputs)
-        pending += node.inputs if graphs or not editor.opset.signature(node) else sensitive(node)
+    pending = [*given, *(value for node in walk.nodes(editor.root) for value in sensitive(node))]
     while pending:
         value = pending.pop()
         if value is not None and value in clear:

@@ -85,6 +85,8 @@ def transpose(g):
 def transposed_region(g):
     x, a = g.pick(lambda a: is_float(a) and a.ndim > 1)
     other, _ = g.pick(lambda b: is_float(b) and b.shape == a.shape)
+    if any(p.shape != q.shape for p, q in zip(g.arrays[x], g.arrays[other], strict=True)):
+        raise Reject
     perm = g.random.sample(range(a.ndim), a.ndim)
     x, other = (g.add("Transpose", each, perm=perm) for each in (x, other))
     for _ in range(g.choice((1, 2, 3))):

@@ -169,6 +169,15 @@ CASES = [
         w=np.int32([[3]]),
         k=np.int32(2),
     ),
+    Stays(
+        "fuse_matmul_scale",
+        "is rounded",
+        "float[3,1] x",
+        "t = MatMul(x, w) u = Div(t, k) y = Floor(u)",
+        w=[[1.0]],
+        k=41.0,
+        feeds=[{"x": [[41], [82], [123]]}],
+    ),
     Fires(
         "fuse_batchnorm_scale_shift",
         IMAGE,

@@ -40,6 +40,22 @@ CASES = [
         b=np.int32(-1),
         feeds=[{"c": False}],
     ),
+    Stays(
+        "fold_constants",
+        "float16 underflows",
+        "float16[1] x",
+        "t = Mul(k, k) y = Mul(x, t)",
+        k=np.float16(1e-4),
+        feeds=[{"x": [6e4]}],
+    ),
+    Stays(
+        "fold_constants",
+        "float16 overflows",
+        "float16[1] x",
+        "t = Mul(k, k) y = Mul(x, t)",
+        k=np.float16(300),
+        feeds=[{"x": [0.01]}],
+    ),
     Fires("store_constant", X, LITERAL, "Mul", c=True),
     Stays("store_constant", "names an output", "", "y = Constant<value_float=2.0>()"),
 ]

@@ -58,6 +58,13 @@ CASES = [
         "t = Pad(x, p) y = AveragePool<kernel_shape=[3], strides=[3], ceil_mode=1>(t)",
         p=P,
     ),
+    Stays(
+        "fuse_pad_average_pool",
+        "may be empty",
+        "float[1,2,n] x",
+        "t = Pad(x, p) y = AveragePool<kernel_shape=[3]>(t)",
+        p=P,
+    ),
 ]
 
 
