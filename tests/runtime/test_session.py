@@ -148,3 +148,27 @@ def test_a_bundle_runs_on_an_older_onnx_runtime_with_only_numpy(bundle, digits, 
     assert len(said) == 1
     assert f"ONNX Runtime {ort.__version__} and this is {version}" in said[0]
     assert_like_original(outputs, digits)
+
+
+FORMAT_1 = """{
+  "format_version": 1, "compiler": "0.1.0+0", "target": "cpu:generic",
+  "fingerprint": {"provider": "CPUExecutionProvider", "isa": "generic", "onnxruntime": "%s"},
+  "session": {"model": "session/model.onnx", "graph_optimization_level": "ORT_ENABLE_ALL",
+    "providers": ["CPUExecutionProvider"], "provider_options": [{}], "disabled_optimizers": [],
+    "config": {"session.disable_prepacking": "1"}, "threads": 2},
+  "fallback": {"model": "model.onnx", "graph_optimization_level": "ORT_ENABLE_ALL",
+    "providers": ["CPUExecutionProvider"], "provider_options": [{}], "disabled_optimizers": [],
+    "config": {}, "threads": null},
+  "files": {"session/model.onnx": "sha256:0"}
+}"""
+
+
+def test_a_bundle_of_format_1_opens(digits, tmp_path):
+    (tmp_path / "session").mkdir()
+    shutil.copy(digits, tmp_path / "session" / "model.onnx")
+    (tmp_path / "manifest.json").write_text(FORMAT_1 % ort.__version__)
+    session = graphkiln.load_session(tmp_path, fallback=False)
+    options = session.get_session_options()
+    assert options.intra_op_num_threads == 2
+    assert options.get_session_config_entry("session.disable_prepacking") == "1"
+    assert_like_original(session.run(None, FEED), digits)
