@@ -32,7 +32,7 @@ class SessionBuilder:
     threads: int | None
     work: Path
 
-    def spec(self, model: str, level: str, recipe: Recipe, provider: str = "") -> SessionSpec:
+    def _spec(self, model: str, level: str, recipe: Recipe, provider: str = "") -> SessionSpec:
         """How to open `model` at an optimisation level, within what `recipe` allows."""
         return SessionSpec(
             model,
@@ -46,9 +46,9 @@ class SessionBuilder:
 
     def fallback(self, recipe: Recipe) -> SessionSpec:
         """How to open the portable graph on any host."""
-        return self.spec(PORTABLE, "ORT_ENABLE_ALL", Recipe(off=recipe.off), CPU_PROVIDER)
+        return self._spec(PORTABLE, "ORT_ENABLE_ALL", Recipe(off=recipe.off), CPU_PROVIDER)
 
-    def lower(self, source: Path, recipe: Recipe, folder: Path) -> tuple[Path, Trace]:
+    def _lower(self, source: Path, recipe: Recipe, folder: Path) -> tuple[Path, Trace]:
         """The lowered graph, which is written into `folder` unless it is the same as `source`."""
         trace = Trace(recipe.off)
         if recipe.groups and EVERYTHING not in recipe.off:
@@ -64,8 +64,8 @@ class SessionBuilder:
         shutil.rmtree(saved.parent, ignore_errors=True)
         saved.parent.mkdir(parents=True)
         with tempfile.TemporaryDirectory(dir=self.work) as scratch:
-            lowered, trace = self.lower(source, recipe, Path(scratch))
-            spec = self.spec(lowered.name, self.target.build_level, Recipe(off=recipe.off))
+            lowered, trace = self._lower(source, recipe, Path(scratch))
+            spec = self._spec(lowered.name, self.target.build_level, Recipe(off=recipe.off))
             options = quiet_options(spec, threads=1)
             options.optimized_model_filepath = str(saved)
             for key, value in {
@@ -77,7 +77,7 @@ class SessionBuilder:
             open_spec(lowered.parent, spec, options)
         if data_path(saved).exists() and not data_path(saved).stat().st_size:
             data_path(saved).unlink()
-        return self.spec(SESSION, self.target.load_level, recipe), trace
+        return self._spec(SESSION, self.target.load_level, recipe), trace
 
 
 def quiet_options(spec: SessionSpec, threads: int | None = None) -> ort.SessionOptions:
