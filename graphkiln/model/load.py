@@ -14,7 +14,7 @@ import onnx
 import onnx_ir as ir
 
 from graphkiln.errors import one_line
-from graphkiln.model import external, names, protos, sparse, walk
+from graphkiln.model import external, maps, names, protos, sparse, walk
 from graphkiln.model.operators import Opset, draws
 from graphkiln.model.read import OWN_FILE, invalid, read_proto
 from graphkiln.model.tensors import MappedTensor, Scratch, belongs_on_disk, chunks
@@ -155,6 +155,7 @@ def _tidy(proto: onnx.ModelProto) -> None:
                     body.node.add(op_type="Identity", input=[output.name], output=[inner])
                     output.name = inner
     sparse.hide(proto)
+    maps.hide(proto)
 
 
 def _deserialize(proto: onnx.ModelProto) -> ir.Model:

@@ -5,7 +5,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from graphkiln.model import protos, sparse, wire
+from graphkiln.model import maps, protos, sparse, wire
 from graphkiln.model.tensors import chunks
 
 # Protobuf cannot parse a message of 2 GiB.
@@ -53,6 +53,7 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
         _list_initializers_as_inputs(proto)
     proto.graph.name = proto.graph.name or "main"
     sparse.restore(proto)
+    maps.restore(proto)
     return proto
 
 

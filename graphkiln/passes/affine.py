@@ -203,11 +203,27 @@ def _ends_composite(x: ir.Value) -> bool:
     return False
 
 
-@rule(
-    op.Conv(
-        one_of(_arithmetic(x).named("step"), op.BatchNormalization(x).named("step")), w, Maybe(bias)
-    )
-)
+_step = one_of(_arithmetic(x).named("step"), op.BatchNormalization(x).named("step"))
+
+
+def _read_step(
+    step: ir.Node, x: ir.Value, k: ir.Value | None, rank: int, count: int, g: Builder
+) -> Affine:
+    """Read the step before a layer that takes `count` channels."""
+    if g.rank(x) != rank or g.shape(x)[1] != count or _ends_composite(x):
+        raise Undecided
+    if k is None:
+        affine = _read_batchnorm(step, count, g)
+    else:
+        affine = _read_arithmetic(step, k, rank, 1, count, g)
+    # Centring before the sum is more exact than after it, which shows for a large shift.
+    limit = 0 if g.dtype(x) == ir.DataType.FLOAT16 else 16
+    if not np.abs(affine.shift).max(initial=0) <= limit:
+        raise Undecided
+    return affine
+
+
+@rule(op.Conv(_step, w, Maybe(bias)))
 def fuse_scale_shift_conv(
     node: ir.Node,
     step: ir.Node,
@@ -219,18 +235,10 @@ def fuse_scale_shift_conv(
 ) -> ir.Value | None:
     """Fold a scale into the Conv after it; a shift too, if the Conv does not pad."""
     shape, groups = _weight_shape(w), g.setting(node, "group")
-    count = shape[1] * groups
-    if g.rank(x) != len(shape) or g.shape(x)[1] != count or _ends_composite(x):
-        return None
-    if k is None:
-        scale, shift = _read_batchnorm(step, count, g)
-    else:
-        scale, shift = _read_arithmetic(step, k, len(shape), 1, count, g)
+    scale, shift = _read_step(step, x, k, len(shape), shape[1] * groups, g)
     grouped = groups, shape[0] // groups, shape[1], math.prod(shape[2:])
     if shift.any():
-        pads = any(g.setting(node, "pads") or ()) or g.setting(node, "auto_pad").startswith("SAME")
-        # Centring before the sum is more exact than after it, which shows for a large shift.
-        if pads or g.dtype(w) == ir.DataType.FLOAT16 or not np.abs(shift).max() <= 16:
+        if any(g.setting(node, "pads") or ()) or g.setting(node, "auto_pad").startswith("SAME"):
             return None
         taps = g.array(w).reshape(grouped).sum(axis=3, dtype=np.float64)
         offset = (taps * shift.reshape(groups, 1, -1)).sum(axis=2).reshape(-1)
@@ -247,6 +255,30 @@ def fuse_scale_gemm(
         return None
     alpha = g.setting(node, "alpha") * (factor if step.op_type == "Mul" else 1 / factor)
     return g.like(node, x, b, operand(node, 2), alpha=alpha) if _is_moderate(alpha) else None
+
+
+@rule(op.Gemm(_step, w, Maybe(bias), transA=0))
+def fuse_scale_shift_gemm(
+    node: ir.Node,
+    step: ir.Node,
+    x: ir.Value,
+    w: ir.Value,
+    bias: ir.Value | None,
+    k: ir.Value | None,
+    g: Builder,
+) -> ir.Value | None:
+    """Fold a scale or shift of the features into the Gemm after it."""
+    shape, is_flipped = _weight_shape(w), bool(g.setting(node, "transB"))
+    if len(shape) != 2 or (bias is not None and set(g.shape(bias)[:-1]) - {1}):
+        return None
+    scale, shift = _read_step(step, x, k, 2, shape[is_flipped], g)
+    weights = _scaled(w, shape, scale if is_flipped else scale[:, None], g)
+    if not shift.any():
+        return g.like(node, x, weights, bias)
+    matrix = g.array(w).T if is_flipped else g.array(w)
+    offset = np.einsum("i,ij->j", shift, matrix) * g.setting(node, "alpha")
+    offset = offset if bias is None else offset + g.array(bias) * g.setting(node, "beta")
+    return g.like(node, x, weights, _stored(offset, w, g), beta=None)
 
 
 def _is_moderate(factor: float) -> bool:
@@ -276,5 +308,6 @@ RULES = [
     fuse_batchnorm_scale_shift,
     fuse_scale_shift_conv,
     fuse_scale_gemm,
+    fuse_scale_shift_gemm,
     merge_scales,
 ]

@@ -1,5 +1,7 @@
 """Fold explicit zero padding into the window operator that follows it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -11,8 +13,10 @@ from graphkiln.rewrite import Builder, Var, op, rule
 _pad = op.Pad(Var("x"), mode="constant", constant_value=Var("fill")).named("pad")
 
 
-def _total_pads(node: ir.Node, pad: ir.Node, fill: float | None, g: Builder) -> list[int]:
-    """The node's own `pads` plus those of `pad`, which must add zeros to spatial axes only."""
+def _total_pads(
+    node: ir.Node, pad: ir.Node, fill: float | None, g: Builder, factors: Sequence[int] = ()
+) -> list[int]:
+    """The node's own `pads` plus `factors` times those of `pad`, which must be spatial zeros."""
     amounts = layout.pad_amounts(g.site(pad))
     extra = (*(before for before, _ in amounts[2:]), *(after for _, after in amounts[2:]))
     if np.any(fill) or amounts[:2] != [(0, 0), (0, 0)] or not is_static(extra):
@@ -20,7 +24,7 @@ def _total_pads(node: ir.Node, pad: ir.Node, fill: float | None, g: Builder) -> 
     if min(extra, default=-1) < 0 or g.setting(node, "auto_pad") not in ("NOTSET", "VALID"):
         raise Undecided
     own = (g.setting(node, "auto_pad") == "NOTSET" and g.setting(node, "pads")) or [0] * len(extra)
-    return [a + b for a, b in zip(own, extra, strict=True)]
+    return [a + f * b for a, f, b in zip(own, factors or [1] * len(extra), extra, strict=True)]
 
 
 @rule(op.Conv(_pad))
@@ -29,6 +33,18 @@ def fuse_pad_conv(
 ) -> ir.Value:
     """Conv pads with zeros itself."""
     pads = _total_pads(node, pad, fill, g)
+    return g.like(node, x, *node.inputs[1:], pads=pads, auto_pad=None)
+
+
+@rule(op.ConvTranspose(_pad, output_shape=None))
+def fuse_pad_conv_transpose(
+    node: ir.Node, pad: ir.Node, x: ir.Value, fill: float | None, g: Builder
+) -> ir.Value | None:
+    """Zeros round the input of a ConvTranspose give back what its own `pads` crop."""
+    strides = g.setting(node, "strides") or [1] * (g.rank(x) - 2)
+    pads = _total_pads(node, pad, fill, g, [-stride for stride in strides * 2])
+    if min(pads) < 0 or not all(dims.at_least(size, 1) for size in g.shape(x)[2:]):
+        return None
     return g.like(node, x, *node.inputs[1:], pads=pads, auto_pad=None)
 
 
@@ -49,4 +65,4 @@ def fuse_pad_average_pool(
     return g.like(node, x, pads=pads, auto_pad=None, count_include_pad=1)
 
 
-RULES = [fuse_pad_conv, fuse_pad_average_pool]
+RULES = [fuse_pad_conv, fuse_pad_conv_transpose, fuse_pad_average_pool]

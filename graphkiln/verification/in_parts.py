@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import onnx
 import onnx_ir as ir
 
-from graphkiln.model import kernels, sparse, walk
+from graphkiln.model import kernels, maps, sparse, walk
 from graphkiln.model.load import load
 from graphkiln.model.save import save_proto, to_proto
 from graphkiln.model.shapes import Facts
@@ -131,4 +131,5 @@ def _part_of(
             dtype = facts.of(value).dtype or 0
             graph.input.append(onnx.helper.make_tensor_value_info(value.name or "", dtype, None))
     sparse.restore(part)
+    maps.restore(part)
     return part

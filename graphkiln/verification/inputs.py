@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from graphkiln.model import maps
 from graphkiln.verification.roles import Role, find_roles
 from graphkiln.verification.samples import Feed
 from graphkiln.verification.values import Style, fill
@@ -197,6 +198,11 @@ class Generator:
         feed: Feed = {}
         for name, value in self._inputs.items():
             if value.is_initializer() or value.dtype is None:
+                continue
+            if (key_type := maps.key_type(value)) is not None:
+                keys = fill(self._rng, key_type, (8,), self._roles[name], style, length)
+                items = fill(self._rng, value.dtype, (8,), Role(), style, length)
+                feed[name] = dict(zip(keys.tolist(), items.tolist(), strict=True))
                 continue
             choice = decision.get(name)
             own_style = choice if isinstance(choice, Style) else style

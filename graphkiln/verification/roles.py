@@ -17,6 +17,14 @@ _CARRYING = VIEWS | {"Cast", "Expand", "Flatten", "Gather", "Identity", "Slice",
 _CARRYING |= {"Tile", "Transpose"}
 _INDEXING = frozenset({"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"})
 _MASK_NAME = re.compile("mask", re.IGNORECASE)
+_VOCABULARIES = (
+    "cats_int64s",
+    "cats_strings",
+    "int64_vocabulary",
+    "keys_int64s",
+    "keys_strings",
+    "string_vocabulary",
+)
 _MAX_STEPS = 2000
 
 
@@ -117,8 +125,8 @@ def _note(role: Role, reader: ir.Node, index: int, facts: Facts) -> None:
         role.is_length |= _counts_positions(others[0])
     elif kind in ("GRU", "LSTM", "RNN") and index == 4:
         role.is_length = True
-    elif kind in ("CategoryMapper", "LabelEncoder"):
-        for name in ("keys_strings", "keys_int64s", "cats_strings", "cats_int64s"):
+    elif kind in ("CategoryMapper", "DictVectorizer", "LabelEncoder", "OneHotEncoder"):
+        for name in _VOCABULARIES:
             role.landmarks += getattr(reader.attributes.get(name), "value", ())[:64]
 
 

@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import json
 import signal
 import subprocess
@@ -121,7 +123,11 @@ def test_a_signal_stops_a_running_model_and_leaves_nothing(tmp_path, stop):
             d = Identity (c) w = Neg (v) }> }"""
     model = write(tmp_path / "endless.onnx", text)
     command = [sys.executable, "-m", "graphkiln_cli", "compile", model, "-o", tmp_path / "out"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE) as child:
+    # A test run in the background would hand down an ignored SIGINT.
+    restore = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    child = subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=restore)
+    with child, contextlib.ExitStack() as cleanup:
+        cleanup.callback(child.kill)
         process = psutil.Process(child.pid)
         while not list(tmp_path.glob(".graphkiln-*/result/*")):
             assert child.poll() is None

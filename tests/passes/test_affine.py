@@ -13,6 +13,39 @@ SHARED = " ".join(f"t{i} = Conv<strides=[{i},1]>(x, w) y{i} = Mul(t{i}, k)" for 
 
 
 CASES = [
+    Fires(
+        "fuse_scale_shift_gemm",
+        ROWS,
+        "t = Sub(x, k) y = Gemm<alpha=2.0, beta=0.5>(t, w, b)",
+        "Gemm",
+        k=normal(3),
+        w=M,
+        b=B,
+    ),
+    Fires(
+        "fuse_scale_shift_gemm",
+        "float[n,4] x",
+        "t = BatchNormalization(x, g, o, m, v) y = Gemm<transB=1>(t, w)",
+        "Gemm",
+        w=M,
+        **STATS,
+    ),
+    Stays(
+        "fuse_scale_shift_gemm",
+        "by row",
+        "float[3,3] x",
+        "t = Add(x, k) y = Gemm(t, w)",
+        k=normal(3, 1),
+        w=M,
+    ),
+    Stays(
+        "fuse_scale_shift_gemm",
+        "transposed",
+        "float[3,3] x",
+        "t = Add(x, k) y = Gemm<transA=1>(t, w)",
+        k=normal(3),
+        w=M,
+    ),
     Fires("fuse_conv_batchnorm", IMAGE, "t = Conv(x, w, b)" + NORM, "Conv", w=W, b=B, **STATS),
     Fires(
         "fuse_conv_batchnorm",

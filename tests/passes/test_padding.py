@@ -5,7 +5,20 @@ X, W, P = "float[n,2,4] x", normal(3, 2, 3), [0, 0, 1, 0, 0, 2]
 CONV = " y = Conv<pads=[1,0]>(t, w)"
 
 
+SPREAD = "t = Pad(x, p) y = ConvTranspose<strides=[2], pads=[{}]>(t, w)"
+SPREADING = {"p": [0, 0, 1, 0, 0, 0], "w": normal(2, 3, 4)}
+
 CASES = [
+    Fires(
+        "fuse_pad_conv_transpose",
+        "float[n,2,4] x",
+        SPREAD.format("3,1"),
+        "ConvTranspose",
+        **SPREADING,
+    ),
+    Stays(
+        "fuse_pad_conv_transpose", "crops less", "float[n,2,4] x", SPREAD.format("1,3"), **SPREADING
+    ),
     Fires("fuse_pad_conv", X, "t = Pad(x, p)" + CONV, "Conv", p=P, w=W),
     Fires("fuse_pad_conv", X, "t = Pad<pads=[0,0,1,0,0,2]>(x)" + CONV, "Conv", w=W, opset=10),
     Fires(
