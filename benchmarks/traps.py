@@ -11,7 +11,7 @@ import onnxruntime as ort
 import graphkiln
 from benchmarks.measure import print_table
 from benchmarks.workspace import Workspace
-from tests.conformance.judge import assert_faithful, assert_same_values
+from tests.conformance.judge import assert_same_values, interface, passes_checker
 from tests.conformance.test_traps import TRAPS, read
 from tests.graphs import run as run_plain
 
@@ -42,15 +42,27 @@ def _passes(check: Callable[..., None], folder: Path) -> int:
     return count
 
 
+def _judge(model: onnx.ModelProto, result: onnx.ModelProto, feeds: list) -> None:
+    """Looser than the tests: a tool may add metadata, change versions and refine shapes."""
+    onnx.checker.check_model(result, full_check=passes_checker(model, full=True))
+    before, after = interface(model), interface(result)
+    for side in ("inputs", "outputs"):
+        assert [entry[0] for entry in after[side]] == [entry[0] for entry in before[side]]
+    assert after["metadata"].items() >= before["metadata"].items()
+    assert result.ByteSize() <= 10 * model.ByteSize() + 1_000_000
+    for feed in feeds:
+        assert_same_values(run_plain(model, feed), run_plain(result, feed))
+
+
 def _graph_is_faithful(path: Path, model: onnx.ModelProto, feeds: list) -> None:
     result = onnx.load(path.with_suffix(".out"), format="protobuf")
     path.with_suffix(".out").unlink()
-    assert_faithful(model, result, feeds)
+    _judge(model, result, feeds)
 
 
 def _our_graph_is_faithful(path: Path, model: onnx.ModelProto, feeds: list) -> None:
     graphkiln.compile(path, path.parent / "ours" / path.name, verify=False)
-    assert_faithful(model, onnx.load(path.parent / "ours" / path.name), feeds)
+    _judge(model, onnx.load(path.parent / "ours" / path.name), feeds)
 
 
 def _session_check(open_session: Callable[[Path], ort.InferenceSession]) -> Callable[..., None]:

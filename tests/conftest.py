@@ -5,6 +5,10 @@ import pytest
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("GRAPHKILN_SERVER", None)
 
+pytest.register_assert_rewrite(
+    "tests.conformance.judge", "tests.conformance.observed", "tests.passes.cases"
+)
+
 
 @pytest.fixture
 def digits(tmp_path):
