@@ -33,7 +33,7 @@ class DeviceSession:
 
     def make(self) -> tuple[SessionSpec, SessionSpec, Verification]:
         """Return how to open the session and the portable graph, and the session's verification."""
-        builder, barred = self.workshop.builder, frozenset(self.options.skip)
+        builder, barred = self.workshop.builder, optimisers.UNSOUND.union(self.options.skip)
         usual = builder.target.recipe(self.options.threads)
         best = self._attempt(usual.without(barred), self.progress)
         if best.is_wrong:

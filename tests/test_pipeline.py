@@ -207,3 +207,13 @@ def test_equal_options_are_spelled_alike():
     first = graphkiln.Options(skip=["b", "a", "a"], verify=True, input_shapes={"x": [1], "y": [2]})
     second = graphkiln.Options(input_shapes={"y": (2,), "x": (1,)}, skip=("a", "b"))
     assert first.canonical() == second.canonical() != graphkiln.Options().canonical()
+
+
+def test_optimisers_that_fail_on_rare_inputs_are_always_off(tmp_path):
+    text = """g (float[6] x, int64 a) => (float[?] y) <int64 two = {2}, int64 one = {1}> {
+        r = Range (a, two, one) y = Gather (x, r) }"""
+    x = np.arange(6, dtype=np.float32)
+    sample = {"x": x, "a": np.array(0)}
+    graphkiln.compile(write(tmp_path / "m.onnx", text), tmp_path / "out", samples=[sample])
+    (y,) = graphkiln.load_session(tmp_path / "out").run(None, {"x": x, "a": np.array(-2)})
+    assert y.tolist() == [4, 5, 0, 1]

@@ -17,6 +17,7 @@ from graphkiln.rewrite.pattern import Op, Pattern
 x, w, k, bias = Var("x"), Const("w"), Const("k"), Const("bias")
 
 _MAX_WEIGHT_BYTES = 128 << 20
+_MAX_CANCELLATION = 128
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 
 
@@ -31,6 +32,23 @@ def _arithmetic(source: Pattern) -> Op:
     return any_op("Add", "Div", "Mul", "Sub")(source, k)
 
 
+def _is_exact(factors: Array | float) -> bool:
+    """Whether these are all powers of two, by which a float is scaled without rounding."""
+    return bool((np.abs(np.frexp(factors)[0]) == 0.5).all())
+
+
+def _check_rounding(node: ir.Node, factors: Array | float, g: Builder) -> None:
+    """A result that comes out whole, and is then rounded, must not end up just below that."""
+    if not _is_exact(factors) and node.outputs[0] not in g.editor.analysis(not_seen_rounded):
+        raise Undecided
+
+
+def _check_cancellation(terms: Array, total: Array) -> None:
+    """Where large terms cancel, folding them changes the result by their rounding errors."""
+    if not (np.abs(terms) <= _MAX_CANCELLATION * np.maximum(np.abs(total), 1)).all():
+        raise Undecided
+
+
 def _read_arithmetic(
     node: ir.Node, k: ir.Value, rank: int, axis: int, count: int, g: Builder
 ) -> Affine:
@@ -41,10 +59,9 @@ def _read_arithmetic(
         raise Undecided
     if varies and (varies != [axis] or shape[axis] != count):
         raise Undecided
-    # Whole numbers that are divided and then rounded must still come out whole.
-    if node.op_type == "Div" and node.outputs[0] not in g.editor.analysis(not_seen_rounded):
-        raise Undecided
     values = np.broadcast_to(g.array(k).astype(np.float64).reshape(-1), (count,))
+    if node.op_type in ("Div", "Mul"):
+        _check_rounding(node, values, g)
     ones, zeros = np.ones(count), np.zeros(count)
     with np.errstate(divide="ignore"):
         return {
@@ -115,7 +132,8 @@ def _apply_after(
     settings: dict[str, None] = {}
     if layer.op_type == "Gemm":
         weights = _scaled(w, shape, scale[:, None] if g.setting(layer, "transB") else scale, g)
-        offset, settings = offset * g.setting(layer, "beta"), {"beta": None}
+        with np.errstate(invalid="ignore"):
+            offset, settings = offset * g.setting(layer, "beta"), {"beta": None}
         if offset.shape[-1:] == (1,) and min(offset.size, scale.size) > 1:
             raise Undecided  # A bias for each row would become a whole matrix.
     elif layer.op_type == "Conv":
@@ -125,6 +143,7 @@ def _apply_after(
         grouped = groups, shape[0] // groups, shape[1], math.prod(shape[2:])
         weights = _scaled(w, grouped, scale.reshape(groups, 1, -1, 1), g)
     with np.errstate(all="ignore"):
+        _check_cancellation(offset * scale, offset * scale + shift)
         offset = offset * scale + shift
     new_bias = None if bias is None and not offset.any() else _stored(offset, w, g)
     return g.like(layer, layer.inputs[0], weights, new_bias, **settings)
@@ -207,7 +226,13 @@ _step = one_of(_arithmetic(x).named("step"), op.BatchNormalization(x).named("ste
 
 
 def _read_step(
-    step: ir.Node, x: ir.Value, k: ir.Value | None, rank: int, count: int, g: Builder
+    layer: ir.Node,
+    step: ir.Node,
+    x: ir.Value,
+    k: ir.Value | None,
+    rank: int,
+    count: int,
+    g: Builder,
 ) -> Affine:
     """Read the step before a layer that takes `count` channels."""
     if g.rank(x) != rank or g.shape(x)[1] != count or _ends_composite(x):
@@ -216,6 +241,7 @@ def _read_step(
         affine = _read_batchnorm(step, count, g)
     else:
         affine = _read_arithmetic(step, k, rank, 1, count, g)
+        _check_rounding(layer, affine.scale, g)
     # Centring before the sum is more exact than after it, which shows for a large shift.
     limit = 0 if g.dtype(x) == ir.DataType.FLOAT16 else 16
     if not np.abs(affine.shift).max(initial=0) <= limit:
@@ -235,15 +261,28 @@ def fuse_scale_shift_conv(
 ) -> ir.Value | None:
     """Fold a scale into the Conv after it; a shift too, if the Conv does not pad."""
     shape, groups = _weight_shape(w), g.setting(node, "group")
-    scale, shift = _read_step(step, x, k, len(shape), shape[1] * groups, g)
+    scale, shift = _read_step(node, step, x, k, len(shape), shape[1] * groups, g)
     grouped = groups, shape[0] // groups, shape[1], math.prod(shape[2:])
     if shift.any():
         if any(g.setting(node, "pads") or ()) or g.setting(node, "auto_pad").startswith("SAME"):
             return None
         taps = g.array(w).reshape(grouped).sum(axis=3, dtype=np.float64)
-        offset = (taps * shift.reshape(groups, 1, -1)).sum(axis=2).reshape(-1)
+        terms = taps * shift.reshape(groups, 1, -1)
+        _check_cancellation(terms, np.zeros(1))
+        offset = terms.sum(axis=2).reshape(-1)
         bias = _stored(offset if bias is None else offset + g.array(bias), w, g)
     return g.like(node, x, _scaled(w, grouped, scale.reshape(groups, 1, -1, 1), g), bias)
+
+
+@rule(op.ConvTranspose(any_op("Div", "Mul")(x, k).named("step"), w))
+def fuse_scale_conv_transpose(
+    node: ir.Node, step: ir.Node, x: ir.Value, w: ir.Value, k: ir.Value, g: Builder
+) -> ir.Value:
+    """Fold a scale into the ConvTranspose after it. A shift would differ at the borders."""
+    shape = _weight_shape(w)
+    scale = _read_step(node, step, x, k, len(shape), shape[0], g).scale
+    weights = _scaled(w, (shape[0], math.prod(shape[1:])), scale[:, None], g)
+    return g.like(node, x, weights, operand(node, 2))
 
 
 @rule(op.Gemm(any_op("Div", "Mul")(x, Scalar("factor")).named("step"), Var("b")))
@@ -253,6 +292,7 @@ def fuse_scale_gemm(
     """Fold a factor on the left operand of a Gemm into its `alpha`."""
     if g.dtype(x) != ir.DataType.FLOAT or not _is_moderate(factor) or _ends_composite(x):
         return None
+    _check_rounding(node, factor, g)
     alpha = g.setting(node, "alpha") * (factor if step.op_type == "Mul" else 1 / factor)
     return g.like(node, x, b, operand(node, 2), alpha=alpha) if _is_moderate(alpha) else None
 
@@ -271,11 +311,12 @@ def fuse_scale_shift_gemm(
     shape, is_flipped = _weight_shape(w), bool(g.setting(node, "transB"))
     if len(shape) != 2 or (bias is not None and set(g.shape(bias)[:-1]) - {1}):
         return None
-    scale, shift = _read_step(step, x, k, 2, shape[is_flipped], g)
+    scale, shift = _read_step(node, step, x, k, 2, shape[is_flipped], g)
     weights = _scaled(w, shape, scale if is_flipped else scale[:, None], g)
     if not shift.any():
         return g.like(node, x, weights, bias)
     matrix = g.array(w).T if is_flipped else g.array(w)
+    _check_cancellation(np.abs(matrix).max(axis=1, initial=0) * shift, np.zeros(1))
     offset = np.einsum("i,ij->j", shift, matrix) * g.setting(node, "alpha")
     offset = offset if bias is None else offset + g.array(bias) * g.setting(node, "beta")
     return g.like(node, x, weights, _stored(offset, w, g), beta=None)
@@ -297,6 +338,8 @@ def merge_scales(
     if node.outputs[0] not in g.editor.analysis(ignoring_rounding):
         return None
     a, b = (f if n.op_type == "Mul" else 1 / f for f, n in ((a, inner), (b, node)))
+    if max(abs(a), abs(a * b)) > _MAX_CANCELLATION:  # It would magnify the change in rounding.
+        return None
     return g.Mul(x, g.constant(a * b, like=x))
 
 
@@ -307,6 +350,7 @@ RULES = [
     fuse_matmul_scale,
     fuse_batchnorm_scale_shift,
     fuse_scale_shift_conv,
+    fuse_scale_conv_transpose,
     fuse_scale_gemm,
     fuse_scale_shift_gemm,
     merge_scales,

@@ -49,6 +49,12 @@ def does_not_widen(g: Builder, node: ir.Node, x: ir.Value, other: ir.Value) -> b
     return is_scalar or keeps_shape(g, node, x)
 
 
+def _goes_through_double(node: ir.Node, x: ir.Value, g: Builder) -> bool:
+    """ONNX Runtime computes these in double, which rounds a 64-bit integer."""
+    is_lossy = node.op_type in ("Pow", "ReduceMean", "ReduceProd", "ReduceSum")
+    return is_lossy and g.fact(x).dtype in (T.INT64, T.UINT64)
+
+
 @rule(op.Identity(x))
 def remove_identity(x: ir.Value) -> ir.Value:
     """Remove Identity, except where an output needs it for its name."""
@@ -161,7 +167,7 @@ def remove_global_pool(node: ir.Node, x: ir.Value, g: Builder) -> ir.Value | Non
 @rule(any_op("ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum")(x))
 def remove_reduction(node: ir.Node, x: ir.Value, g: Builder) -> ir.Value | None:
     """Remove a reduction over no axes, or over axes of length one that it keeps."""
-    return x if keeps_shape(g, node, x) else None
+    return x if keeps_shape(g, node, x) and not _goes_through_double(node, x, g) else None
 
 
 @rule(op.Resize(x))
@@ -177,6 +183,8 @@ def remove_resize(node: ir.Node, x: ir.Value, g: Builder) -> ir.Value | None:
 def remove_neutral_operand(node: ir.Node, x: ir.Value, k: ir.Value, g: Builder) -> ir.Value | None:
     """Remove adding 0, multiplying by 1 and the like, unless the constant widens the result."""
     if not does_not_widen(g, node, x, k):
+        return None
+    if _goes_through_double(node, x, g):
         return None
     operand, neutral = g.array(k), _NEUTRAL[node.op_type]
     if not operand.size or operand.flat[0] != neutral or not (operand == neutral).all():

@@ -20,16 +20,9 @@ _MIXING = frozenset(
     | {"Shape", "Size", "Softmax"}
 )
 _NEVER_NEGATIVE_ZERO = _MIXING | {"Abs", "Cos", "Exp", "Sigmoid", "Softplus"}
-_STEPS = COMPARISONS | {
-    "BitCast",
-    "Ceil",
-    "Floor",
-    "Mod",
-    "QuantizeLinear",
-    "Range",
-    "Round",
-    "Sign",
-}
+_STEPS = COMPARISONS | {"BitCast", "Ceil", "Floor", "Mod", "QuantizeLinear", "Range", "Round"}
+# The last bit of a large angle is a large part of its sine.
+_STEPS |= {"Cos", "Sign", "Sin", "Tan"}
 
 Operands = Iterable[ir.Value | None]
 

@@ -35,6 +35,9 @@ _GROUPED = {
     "Level2_RuleBasedTransformer": ("ClipQuantRewrite", "ReluQuantRewrite"),
 }
 
+UNSOUND = frozenset({"DoubleQDQPairsRemover", "GatherToSliceFusion"})
+"""These gain next to nothing, and go wrong only on inputs that verification may well not try."""
+
 
 def suspects(model: Path, provider: str, disabled: Sequence[str]) -> list[str]:
     """Optimisers that could be behind a wrong session: those that changed `model` come first."""

@@ -24,6 +24,7 @@ _BATCHES = (2, 1, 3, 1)
 _FIRST_LENGTHS = (7, 12, 5, 1)
 _LADDER = (
     16,
+    28,
     32,
     48,
     64,
@@ -104,6 +105,7 @@ class Generator:
                     test, style, decisions[test // 2 % len(decisions)], ladder=False
                 )
         if count is None and self._worked:
+            self._search(1, Style.LARGE, decisions[0], ladder=False)
             self._override_defaults(self._worked[0], decisions[0])
 
     def _decisions(self) -> list[dict[str, Any]]:

@@ -16,6 +16,13 @@ from graphkiln.model.shapes import Dim, Facts
 _CARRYING = VIEWS | {"Cast", "Expand", "Flatten", "Gather", "Identity", "Slice", "Split"}
 _CARRYING |= {"Tile", "Transpose"}
 _INDEXING = frozenset({"Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"})
+# Operators whose result can be large if an input from this position on is.
+_SIZED_BY = {
+    **dict.fromkeys(("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow"), 0),
+    **dict.fromkeys(("MelWeightMatrix", "Range"), 0),
+    **dict.fromkeys(("AffineGrid", "CenterCropPad", "Col2Im", "DFT", "Expand", "OneHot"), 1),
+    **dict.fromkeys(("MaxUnpool", "Pad", "Resize", "STFT", "Tile", "Upsample"), 1),
+}
 _MASK_NAME = re.compile("mask", re.IGNORECASE)
 _VOCABULARIES = (
     "cats_int64s",
@@ -42,6 +49,8 @@ class Role:
     """Constants that it, or something computed from it, is compared with."""
     decides: bool = False
     """The condition of an If or a Loop depends on its values."""
+    sets_sizes: bool = False
+    """The size of a tensor, or the length of a loop, depends on its values."""
     sizes: dict[int, int] = field(default_factory=dict)
     """Axes that are declared dynamic, but that a weight fixes."""
 
@@ -60,12 +69,33 @@ def find_roles(model: ir.Model) -> dict[str, Role]:
     for node in walk.nodes(model.graph):
         if node.op_type in ("If", "Loop"):
             _note_condition(node.inputs[:2], roles)
+    for value in _size_sources(model) & roles.keys():
+        roles[value].sets_sizes = True
     demands = dict(pair for node in reversed(model.graph) for pair in _demands(node, facts))
     for value, role in roles.items():
         for axis, size in enumerate(facts.of(value).shape or ()):
             if not isinstance(size, int) and isinstance(demanded := demands.get(size), int):
                 role.sizes[axis] = demanded
     return {value.name or "": role for value, role in roles.items()}
+
+
+def _size_sources(model: ir.Model) -> set[ir.Value]:
+    """The values that sizes are computed from. What a subgraph or a function reads may be one."""
+    pending: list[ir.Value | None] = []
+    for node in walk.nodes(model.graph):
+        if node.op_type in ("Loop", "Scan") or node.op_identifier() in model.functions:
+            pending += node.inputs
+        elif node.op_type in _SIZED_BY:
+            pending += node.inputs[_SIZED_BY[node.op_type] :]
+    found: set[ir.Value] = set()
+    while pending:
+        value = pending.pop()
+        if value is not None and value not in found:
+            found.add(value)
+            producer = value.producer()
+            if producer is not None and producer.op_type not in ("Shape", "Size"):
+                pending += walk.reads(producer)
+    return found
 
 
 def _demands(node: ir.Node, facts: Facts) -> Iterator[tuple[Dim, Dim]]:
@@ -82,6 +112,10 @@ def _demands(node: ir.Node, facts: Facts) -> Iterator[tuple[Dim, Dim]]:
         pairs = [(a[not flips[0]], b[flips[1]])]
     elif node.op_type == "Conv" and len(a) == len(b) > 2:
         pairs = [(a[1], b[1] * facts.opset.setting(node, "group"))]
+    elif node.op_type in ("GRU", "LayerNormalization", "LSTM", "RMSNormalization", "RNN"):
+        pairs = [(a[-1], b[-1])]
+    elif node.op_type in ("BatchNormalization", "ConvTranspose", "InstanceNormalization"):
+        pairs = list(zip(a[1:2], b, strict=False))
     elif node.op_type in BROADCASTING:
         pairs = [pair for pair in zip(a[::-1], b[::-1], strict=False) if 1 not in pair]
     for left, right in pairs:

@@ -22,6 +22,8 @@ class Style(enum.Enum):
     WIDE = enum.auto()
     """Signed and larger, to reach the far side of Clips and thresholds."""
     NEGATIVE = enum.auto()
+    LARGE = enum.auto()
+    """Whole numbers of every magnitude up to thousands, where rounding and saturation show."""
     TIMID = enum.auto()
     """The last resort: integers are all 1 or, as indices, 0."""
 
@@ -39,12 +41,14 @@ def fill(
         words = [each for each in role.landmarks if isinstance(each, str)] * 3 + list(_WORDS)
         return np.array(rng.choice(words, shape), dtype=object).reshape(shape)
     values: Any
+    if style is Style.LARGE and role.sets_sizes:
+        style = Style.SIGNED  # A large size could take all the memory.
     if role.is_mask and len(shape) > 1 and role.index_limit is None:
         values = _padded_mask(rng, shape)
     elif dtype == ir.DataType.BOOL:
         values = rng.random(shape) < 0.5
     elif dtype.is_floating_point() and role.index_limit is None:
-        values = _floats(rng, shape, style)
+        values = _floats(rng, shape, style, 2 if dtype.bitwidth <= 16 else 3.5)
     else:
         values = _integers(rng, dtype, shape, role, style, length)
     return np.asarray(values).astype(dtype.numpy())
@@ -60,7 +64,9 @@ def _padded_mask(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
     return np.arange(shape[-1]) < lengths
 
 
-def _floats(rng: np.random.Generator, shape: tuple[int, ...], style: Style) -> Array:
+def _floats(rng: np.random.Generator, shape: tuple[int, ...], style: Style, digits: float) -> Array:
+    if style is Style.LARGE:
+        return np.asarray(np.rint(10 ** rng.uniform(0, digits, shape)) * rng.choice([-1, 1], shape))
     if style in (Style.POSITIVE, Style.NEGATIVE, Style.TIMID):
         return rng.uniform(0.05, 1, shape) * (-1 if style is Style.NEGATIVE else 1)
     values = np.asarray(rng.standard_normal(shape) * (4 if style is Style.WIDE else 1))
@@ -90,7 +96,7 @@ def _integers(
         low, high = limits.min if style is not Style.POSITIVE else 1, limits.max
     else:
         spans = {Style.SIGNED: (-4, 9), Style.WIDE: (-100, 300), Style.NEGATIVE: (-9, -1)}
-        low, high = spans.get(style, (1, 4))
+        low, high = (-30000, 30000) if style is Style.LARGE else spans.get(style, (1, 4))
     low, high = (min(max(bound, limits.min), limits.max) for bound in (low, high))
     values = np.asarray(rng.integers(low, max(low, high), shape, endpoint=True))
     marks = [

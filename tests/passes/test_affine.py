@@ -12,7 +12,54 @@ HALF, HALVES = "float16[1,2,2] x", np.float16([[[3], [-3.004]]])
 SHARED = " ".join(f"t{i} = Conv<strides=[{i},1]>(x, w) y{i} = Mul(t{i}, k)" for i in range(1, 7))
 
 
+TENS = {"feeds": [{"x": np.arange(200).reshape(200, 1) * 10}], "w": [[3.0]]}
+FORTY_ONES = {"feeds": [{"x": np.arange(100).reshape(100, 1) * 41}], "w": [[1.0]], "k": 41.0}
+
 CASES = [
+    Fires(
+        "fuse_scale_conv_transpose",
+        IMAGE,
+        "t = Mul(x, k) y = ConvTranspose<group=2>(t, w)",
+        "ConvTranspose",
+        k=CHANNELS,
+        w=W,
+    ),
+    Stays(
+        "fuse_matmul_scale",
+        "is rounded",
+        "float[n,1] x",
+        "p = MatMul(x, w) t = Mul(p, k) y = Floor(t)",
+        k=0.7,
+        **TENS,
+    ),
+    Fires(
+        "fuse_matmul_scale",
+        "float[n,1] x",
+        "p = MatMul(x, w) t = Mul(p, k) y = Floor(t)",
+        "MatMul Floor",
+        k=0.25,
+        **TENS,
+    ),
+    Stays(
+        "fuse_scale_gemm",
+        "is rounded",
+        "float[n,1] x",
+        "t = Div(x, k) p = Gemm(t, w) y = Floor(p)",
+        **FORTY_ONES,
+    ),
+    Stays("fuse_conv_scale_shift", "cancels", ROWS, "t = Gemm(x, w, k) y = Sub(t, k)", w=M, k=1e6),
+    Stays(
+        "fuse_scale_shift_conv",
+        "cancels",
+        "float[1,1,4] x",
+        "t = Sub(x, k) y = Conv(t, w)",
+        w=[[[333.3]]],
+        k=15.0,
+    ),
+    Stays(
+        "merge_scales", "an angle", ROWS, "t = Mul(x, a) u = Mul(t, b) y = Sin(u)", a=30.0, b=3.14
+    ),
+    Stays("merge_scales", "large", ROWS, "t = Mul(x, a) y = Div(t, a)", a=1e5),
     Fires(
         "fuse_scale_shift_gemm",
         ROWS,

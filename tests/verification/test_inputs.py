@@ -31,6 +31,14 @@ PAIRS = {
     "large values": tuple(
         f"g (float[64] x) => (float[64] y) <float k = {{{k}}}> {{ y = Min (x, k) }}" for k in (6, 7)
     ),
+    "far larger values": (
+        "g (float[16] x) => (float[16] y) { y = Relu (x) }",
+        "g (float[16] x) => (float[16] y) <float a = {0}, float b = {50}> { y = Clip (x, a, b) }",
+    ),
+    "large integers": (
+        "g (int64[8] x) => (int64[8] y) { y = Identity (x) }",
+        "g (int64[8] x) => (int64[8] y) { h = Cast <to = 10> (x) y = Cast <to = 7> (h) }",
+    ),
     "positive values only": tuple(
         f"{VECTOR} {{ l = Log (x) y = {kind} (l) }}" for kind in ("Softmax", "LogSoftmax")
     ),
@@ -103,7 +111,7 @@ def test_indices_cover_their_table_and_stay_inside_it(tmp_path):
         same = Identity (ids) a = Gather (words, same) b = Gather (types, kinds) y = Add (a, b) }"""
     feeds = feeds_for(tmp_path, text, words=normal(5000, 2), types=normal(2, 2))
     ids = np.concatenate([feed["ids"].ravel() for feed in feeds])
-    assert len(feeds) == 4
+    assert len(feeds) == 5
     assert 4000 < ids.max() < 5000
     for axis in (0, 1):
         assert len({feed["ids"].shape[axis] for feed in feeds}) >= 3
@@ -129,10 +137,16 @@ def test_a_size_that_a_weight_demands_is_found(tmp_path):
     assert {feed["x"].shape[1] for feed in feeds_for(tmp_path, text, w=normal(37, 2))} == {37}
 
 
+def test_an_input_that_sets_a_size_stays_small(tmp_path):
+    text = """g (float[3] scale) => (float[?,?,?] y) {
+        a = Abs (scale) n = Cast <to = 7> (a) y = ConstantOfShape (n) }"""
+    assert max(np.abs(feed["scale"]).max() for feed in feeds_for(tmp_path, text)) < 20
+
+
 def test_integer_divisors_are_never_zero(tmp_path):
     text = "g (int32[200] a, int32[200] b) => (int32[200] y) { y = Div (a, b) }"
     feeds = feeds_for(tmp_path, text)
-    assert len(feeds) == 4
+    assert len(feeds) == 5
     assert all(feed["b"].all() for feed in feeds)
 
 
