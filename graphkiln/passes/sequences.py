@@ -6,7 +6,9 @@ import onnx_ir as ir
 from graphkiln.model import walk
 from graphkiln.model.operators import RUNTIME, constant, operand
 from graphkiln.model.shapes.site import Undecided, from_front
+from graphkiln.passes.views import view_as
 from graphkiln.rewrite import Builder, Maybe, Scalar, Var, any_op, op, rule
+from graphkiln.passes.views import view_as
 from graphkiln.rewrite.links import sole_reader
 
 position = Scalar("position")
@@ -72,9 +74,14 @@ def resolve_sequence_concat(items: ir.Node, axis: int, stack: int, g: Builder) -
     computed = [item for item in items.inputs if constant(item) is None]
     # An Unsqueeze after a view merges with it.
     viewed = [v for v in computed if v and (p := v.producer()) and p.op_type == "Squeeze"]
-    if len(computed) - len(viewed) > 1:
+    if len(computed) - len(viewed) <= 1:
+        return g.Concat(*(g.Unsqueeze(item, axes=[axis]) for item in items.inputs), axis=axis)
+    shape = g.shape(items.inputs[0])
+    axis = from_front(axis, len(shape) + 1)
+    if axis == len(shape):
         return None
-    return g.Concat(*(g.Unsqueeze(item, axes=[axis]) for item in items.inputs), axis=axis)
+    stacked = (*shape[:axis], len(items.inputs), *shape[axis:])
+    return view_as(g, g.Concat(*items.inputs, axis=axis), stacked)
 
 
 @rule(op.SplitToSequence(Var("x"), axis=Var("axis"), keepdims=Var("keep"), split=Var("split")))

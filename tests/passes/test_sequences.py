@@ -51,7 +51,19 @@ CASES = [
         "resolve_sequence_concat",
         "adds nodes",
         XZ,
+        LIST + "y = ConcatFromSequence<axis=-1, new_axis=1>(s)",
+    ),
+    Fires(
+        "resolve_sequence_concat",
+        XZ,
         LIST + "y = ConcatFromSequence<axis=0, new_axis=1>(s)",
+        "Concat Reshape",
+    ),
+    Fires(
+        "resolve_sequence_concat",
+        "float[n,3] x, float[n,3] z",
+        LIST + "y = ConcatFromSequence<axis=-2, new_axis=1>(s)",
+        "Concat Reshape",
     ),
     Fires(
         "resolve_split_to_sequence",
