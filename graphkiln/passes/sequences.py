@@ -8,7 +8,6 @@ from graphkiln.model.operators import RUNTIME, constant, operand
 from graphkiln.model.shapes.site import Undecided, from_front
 from graphkiln.passes.views import view_as
 from graphkiln.rewrite import Builder, Maybe, Scalar, Var, any_op, op, rule
-from graphkiln.passes.views import view_as
 from graphkiln.rewrite.links import sole_reader
 
 position = Scalar("position")
