@@ -262,3 +262,10 @@ def test_a_region_is_reordered_once_each_way(case, tmp_path):
     _, operators = lowered(case, lowering.GROUPS, tmp_path)
     reorders = [each for each in operators if each.startswith("Reorder")]
     assert reorders == (["ReorderInput", "ReorderOutput"] if "avx" in host_isa() else [])
+
+
+@pytest.mark.parametrize("scaling", ["Mul", "Div"])
+def test_a_scale_and_a_shift_share_one_depthwise_conv(scaling, tmp_path):
+    case = Case(IMAGE, BETWEEN.format(f"m = {scaling}(r, s) t = Add(m, s)"), s=0.7, **CONVS)
+    _, operators = lowered(case, ["blocked"], tmp_path)
+    assert len([each for each in operators if not each.startswith("Reorder")]) == 3

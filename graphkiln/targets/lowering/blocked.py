@@ -10,6 +10,8 @@ import onnx_ir as ir
 
 from graphkiln.model import walk
 from graphkiln.model.operators import constant
+from graphkiln.model.tensors import Array
+from graphkiln.passes.sensitivity import not_seen_rounded
 from graphkiln.rewrite import Builder, Const, Maybe, Var, any_op, op, optional, rule
 from graphkiln.targets.lowering.fused import is_float
 
@@ -67,11 +69,11 @@ def _lies_between_convs(node: ir.Node, source: ir.Value, g: Builder) -> bool:
     )
 
 
-def as_depthwise(x: ir.Value, g: Builder) -> ir.Value:
-    """`x` itself, as the result of a Conv into which the rules of `affine` can fold."""
+def as_depthwise(x: ir.Value, g: Builder, scale: Array | float = 1) -> ir.Value:
+    """`x * scale`, as the result of a Conv into which the rules of `affine` can fold."""
     channels = g.shape(x)[1]
     assert isinstance(channels, int)
-    return g.Conv(x, np.ones((channels, 1, 1, 1), np.float32), group=channels)
+    return g.Conv(x, np.full((channels, 1, 1, 1), scale, np.float32), group=channels)
 
 
 def _is_own_conv(x: ir.Value) -> bool:
@@ -87,7 +89,14 @@ def scale_shift_on_blocks(node: ir.Node, x: ir.Value, k: ir.Value, g: Builder) -
         return None
     if shape not in ((1, 1, 1, 1), (1, g.shape(x)[1], 1, 1)) or not np.isfinite(g.array(k)).all():
         return None
-    return g.like(node, as_depthwise(x, g), k)
+    if node.op_type in ("Add", "Sub"):
+        return g.like(node, as_depthwise(x, g), k)
+    # A product in the Conv rounds as the Mul did, but one with a reciprocal may not.
+    if node.op_type == "Div" and node.outputs[0] not in g.editor.analysis(not_seen_rounded):
+        return None
+    with np.errstate(all="ignore"):
+        scale = g.array(k) if node.op_type == "Mul" else 1 / g.array(k)
+    return as_depthwise(x, g, scale.reshape(-1, 1, 1, 1)) if np.isfinite(scale).all() else None
 
 
 @rule(any_op(_ONLY_FUSED)(x))
