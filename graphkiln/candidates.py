@@ -1,7 +1,11 @@
 """Build a session from a recipe, and check it against the original."""
 
+import shutil
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import onnxruntime as ort
 
 from graphkiln.errors import one_line
 from graphkiln.progress import Progress
@@ -11,9 +15,11 @@ from graphkiln.runtime.manifest import SESSION, SessionSpec
 from graphkiln.runtime.session import open_spec
 from graphkiln.targets.build import SessionBuilder, quiet_options
 from graphkiln.targets.recipe import Recipe
+from graphkiln.tuning.timing import Runner
 from graphkiln.verification import draws
 from graphkiln.verification.reference import NOT_ASKED_FOR, Reference
 from graphkiln.verification.running import Interruptible
+from graphkiln.verification.samples import Feed
 
 
 @dataclass
@@ -31,6 +37,30 @@ class Candidate:
     def is_wrong(self) -> bool:
         """Whether it must not be handed out."""
         return self.result.verdict == DIFFERENT
+
+    def open(self) -> Interruptible:
+        """Open the session."""
+        return Interruptible(self._session())
+
+    def runner(self, feeds: Sequence[Feed]) -> Runner:
+        """The session as an entrant in a race."""
+
+        def opened() -> Callable[[], object]:
+            session = self._session()
+            return lambda: [session.run(None, feed) for feed in feeds]
+
+        return opened
+
+    def move_to(self, folder: Path) -> None:
+        """Replace the session in `folder`."""
+        session = Path(SESSION).parent
+        shutil.rmtree(folder / session)
+        (self.folder / session).rename(folder / session)
+        self.folder = folder
+
+    def _session(self) -> ort.InferenceSession:
+        assert self.spec is not None
+        return open_spec(self.folder, self.spec, quiet_options(self.spec))
 
 
 @dataclass(frozen=True)
@@ -64,7 +94,7 @@ class Workshop:
         if candidate.spec is None:
             return
         try:
-            session = _open(candidate.folder, candidate.spec)
+            session = candidate.open()
         except Exception as error:
             candidate.result = _wrong(f"it does not open: {one_line(error)}")
             return
@@ -79,19 +109,15 @@ class Workshop:
         """A model that draws random numbers is checked through a twin that is built with seeds."""
         folder = self.builder.work / "twin"
         twin = self.build(reference.seeded(candidate.source), folder, candidate.recipe)
-        if (spec := twin.spec) is None:
+        if twin.spec is None:
             return twin.result
         # Seeds keep an optimiser from merging two draws, so the twin would hide that fault.
         if draws.count(candidate.folder / SESSION) < draws.count(folder / SESSION):
             return _wrong("independent random draws were merged")
-        result = reference.check(lambda: _open(folder, spec))
+        result = reference.check(twin.open)
         failure = reference.failure_to_run(real) if result else None
         return result if failure is None else _wrong(failure)
 
 
 def _wrong(reason: str) -> Verification:
     return Verification(verdict=DIFFERENT, reason=reason)
-
-
-def _open(bundle: Path, spec: SessionSpec) -> Interruptible:
-    return Interruptible(open_spec(bundle, spec, quiet_options(spec)))

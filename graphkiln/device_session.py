@@ -11,13 +11,14 @@ from graphkiln.model import kernels
 from graphkiln.model.save import save
 from graphkiln.optimise import open_model
 from graphkiln.options import Options
+from graphkiln.precision.search import Search
 from graphkiln.progress import Progress, rule_records
-from graphkiln.report import UNVERIFIED, Blame, Verification
+from graphkiln.report import UNVERIFIED, Blame, Tuning, Verification
 from graphkiln.runtime.manifest import PORTABLE, SESSION, SessionSpec
 from graphkiln.targets import lowering, optimisers
 from graphkiln.targets.build import rule_names
 from graphkiln.targets.recipe import EVERYTHING, Recipe
-from graphkiln.tuning import Tuner
+from graphkiln.tuning.search import Tuner
 from graphkiln.verification.divergence import first_divergence
 
 
@@ -30,6 +31,8 @@ class DeviceSession:
     options: Options
     workshop: Workshop
     progress: Progress
+    earlier: Tuning | None = None
+    """What tuning chose for the same graph with other weights."""
 
     def make(self) -> tuple[SessionSpec, SessionSpec, Verification]:
         """Return how to open the session and the portable graph, and the session's verification."""
@@ -52,6 +55,8 @@ class DeviceSession:
             )
         if self.options.tune:
             best = self._tune(best, barred)
+        if self.options.precision:
+            best = self._lower_precision(best)
         stages = dict.fromkeys(stage for stage, _ in best.trace.seconds)
         records = (record for stage in stages for record in rule_records(best.trace, stage))
         self.progress.stages["build session"].rules = [each for each in records if each.fired]
@@ -69,9 +74,21 @@ class DeviceSession:
         with self.progress.stage("tune"):
             original = work / "original.onnx"
             save(open_model(self.model, work, self.options).model, original, external=True)
-            feeds = reference.feeds[: first.result.samples or None]
-            tuner = Tuner(self.workshop, first, feeds)
-            best, self.progress.tuning = tuner.run(original, barred, self.options.tune_seconds)
+            feeds = reference.feeds[: reference.samples or None]
+            tuner = Tuner(self.workshop, first, original, feeds, barred)
+            repeated = self.earlier and tuner.repeat(self.earlier)
+            self.progress.tuning = repeated or tuner.run(self.options.tune_seconds)
+        return tuner.best
+
+    def _lower_precision(self, full: Candidate) -> Candidate:
+        with self.progress.stage("precision"):
+            search = Search(self.workshop, self.folder / PORTABLE, self.options)
+            best = search.run(full)
+        self.progress.precision = search.record
+        if search.record.reason:
+            self.progress.warnings.append(
+                f"the session keeps its precision: {search.record.reason}"
+            )
         return best
 
     def _missing_operator(self) -> str | None:

@@ -12,7 +12,15 @@ from graphkiln.model.save import data_path
 from graphkiln.options import Options
 from graphkiln.partition.segments import Segment
 from graphkiln.progress import Progress
-from graphkiln.report import UNVERIFIED, VERIFIED, Report, SegmentRecord, Summary, Verification
+from graphkiln.report import (
+    APPROXIMATE,
+    UNVERIFIED,
+    VERIFIED,
+    Report,
+    SegmentRecord,
+    Summary,
+    Verification,
+)
 from graphkiln.runtime import manifest
 from graphkiln.runtime.manifest import PORTABLE, REPORT, Manifest, SessionSpec
 from graphkiln.targets import Target
@@ -77,7 +85,7 @@ class Outcome:
         self._add_check("session", checked)
 
     def _add_check(self, what: str, checked: Verification) -> None:
-        if self._options.require_verified and not checked:
+        if self._options.require_verified and checked.verdict == UNVERIFIED:
             message = f"a verified result is required, but the {what} is not: {checked.reason}"
             raise GraphkilnError(Code.VERIFICATION_FAILED, message)
         self._checks[what] = checked
@@ -99,17 +107,19 @@ class Outcome:
         return report
 
     def _report(self, folder: Path, progress: Progress) -> Report:
-        doubts = [check.reason for check in self._checks.values() if not check]
+        order = UNVERIFIED, APPROXIMATE, VERIFIED
+        worst = min(self._checks.values(), key=lambda check: order.index(check.verdict))
         portable = folder / PORTABLE, data_path(folder / PORTABLE)
         summary = Summary(
-            verdict=UNVERIFIED if doubts else VERIFIED,
-            reason=doubts[0] if doubts else None,
+            verdict=worst.verdict,
+            reason=worst.reason,
             target=None if self._session is None else self._session[0].name,
             nodes_before=sum(self._operators["before"].values()),
             nodes_after=sum(self._operators["after"].values()),
             bytes_before=self._size,
             bytes_after=sum(path.stat().st_size for path in portable if path.exists()),
             seconds=progress.seconds,
+            relative_error=None if progress.precision is None else progress.precision.error,
         )
         return Report(
             summary=summary,
@@ -120,4 +130,5 @@ class Outcome:
             operators=self._operators,
             segments=self._segments,
             tuning=progress.tuning,
+            precision=progress.precision,
         )

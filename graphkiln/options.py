@@ -28,7 +28,7 @@ class Options(BaseModel):
     )
     require_verified: bool = Field(
         default=False,
-        description="Fail unless the verdict is `verified`.",
+        description="Fail if the verdict is `unverified`.",
     )
     input_shapes: dict[str, tuple[Annotated[int, Field(ge=-1, lt=2**31)], ...]] = Field(
         default={},
@@ -52,7 +52,17 @@ class Options(BaseModel):
         default=120,
         gt=0,
         le=86400,
-        description="Tuning starts on no further alternative after this long.",
+        description="The time budget of tuning, and again of the search for lower precision.",
+    )
+    precision: Literal["int8", "fp16"] | None = Field(
+        default=None,
+        description="Lower the session's precision, within `max_error`. fp16 is for GPUs.",
+    )
+    max_error: float | None = Field(
+        default=None,
+        gt=0,
+        lt=1,
+        description="The relative L2 error that lower precision may cause in any output.",
     )
     opset: int | None = Field(
         default=None,
@@ -79,14 +89,19 @@ class Options(BaseModel):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        for name in ("require_verified", "test_shapes", "tune"):
+        for name in ("require_verified", "test_shapes", "tune", "precision"):
             if getattr(self, name) and not self.verify:
                 raise ValueError(f"{name} needs verification, which is switched off")
-        for name in ("threads", "tune"):
+        for name in ("threads", "tune", "precision"):
             if getattr(self, name) and self.emit == "graph":
                 raise ValueError(f"{name} is for a session, but only the graph is asked for")
-        if not self.tune and self.tune_seconds != type(self).model_fields["tune_seconds"].default:
-            raise ValueError("tune_seconds needs tune")
+        has_budget = self.tune_seconds != type(self).model_fields["tune_seconds"].default
+        if has_budget and not self.tune and not self.precision:
+            raise ValueError("tune_seconds needs tune or precision")
+        if self.precision and self.max_error is None:
+            raise ValueError("precision needs max_error, the relative error to allow, such as 0.05")
+        if self.max_error is not None and not self.precision:
+            raise ValueError("max_error needs precision")
         return self
 
     @classmethod

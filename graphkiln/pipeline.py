@@ -1,7 +1,7 @@
 """The stages of a compile, in order.
 
-load -> simplify -> recognise -> fuse -> save -> verify graph         => the portable graph
-     -> partition -> build session -> verify session -> tune          => the bundle
+load -> simplify -> recognise -> fuse -> save -> verify graph             => the portable graph
+     -> partition -> build session -> verify session -> tune -> precision => the bundle
 """
 
 import tempfile
@@ -17,10 +17,10 @@ from graphkiln.options import Options
 from graphkiln.partition.segments import partition
 from graphkiln.portable import PortableGraph
 from graphkiln.progress import Progress
-from graphkiln.report import Report
+from graphkiln.report import Report, Tuning
 from graphkiln.targets.build import SessionBuilder, rule_names
 from graphkiln.verification.reference import Reference
-from graphkiln.verification.samples import read_samples
+from graphkiln.verification.samples import check_can_hold_out, read_samples
 
 
 def run(
@@ -29,16 +29,23 @@ def run(
     options: Options,
     samples: Sequence[Path] = (),
     on_stage: Callable[[str], None] | None = None,
+    earlier: Tuning | None = None,
 ) -> Report:
-    """Compile `model` into the empty `folder`, which holds no usable result if this raises."""
+    """Compile `model` into the empty `folder`, which holds no usable result if this raises.
+
+    Tuning repeats the choices of `earlier`, which the caller found under the same `tuning_key`.
+    """
     progress = Progress(on_stage)
     target = targets.resolve(options.target)
     check_rule_names(options.skip, rule_names())
+    target.check_precision(options.precision)
     with finish.explaining_faults(model), tempfile.TemporaryDirectory(dir=folder) as scratch:
         work = Path(scratch)
         with progress.stage("load"):
             loaded = open_model(model, work, options)
             feeds = read_samples(samples, loaded.model.graph)
+            if options.precision:
+                check_can_hold_out(feeds)
             outcome = finish.Outcome(options, loaded.size, walk.operator_counts(loaded.model))
         reference = None
         if options.verify:
@@ -50,6 +57,6 @@ def run(
             with progress.stage("partition"):
                 outcome.add_segments(partition(loaded.model.graph, lambda _: target.device))
             workshop = Workshop(SessionBuilder(target, options.threads, work), reference)
-            session = DeviceSession(model, folder, options, workshop, progress)
+            session = DeviceSession(model, folder, options, workshop, progress, earlier)
             outcome.add_session(target, *session.make())
     return outcome.write(folder, progress)

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from graphkiln.report import Blame, RuleRecord, StageRecord, Tuning
+from graphkiln.report import Blame, Precision, RuleRecord, StageRecord, Tuning
 from graphkiln.rewrite.trace import Trace
 
 
@@ -16,6 +16,7 @@ class Progress:
         self.blamed: list[Blame] = []
         self.warnings: list[str] = []
         self.tuning: Tuning | None = None
+        self.precision: Precision | None = None
         self._on_stage = on_stage
         self._started = time.perf_counter()
 

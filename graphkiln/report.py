@@ -5,6 +5,7 @@ from pydantic import BaseModel, Field
 REPORT_VERSION = 1
 
 VERIFIED = "verified"
+APPROXIMATE = "approximate"
 UNVERIFIED = "unverified"
 DIFFERENT = "different"
 
@@ -12,7 +13,7 @@ DIFFERENT = "different"
 class Summary(BaseModel):
     """The outcome of a compile in a few figures."""
 
-    verdict: str = Field(description="`verified` if every result is, else `unverified`.")
+    verdict: str = Field(description="`verified`, `approximate` (lower precision) or `unverified`.")
     reason: str | None = Field(default=None, description="Why the verdict is not `verified`.")
     target: str | None = Field(description="The resolved target; null for a graph alone.")
     nodes_before: int = Field(description="Nodes of the original, with subgraphs, less Constant.")
@@ -20,6 +21,9 @@ class Summary(BaseModel):
     bytes_before: int = Field(description="Size of the original with its external data.")
     bytes_after: int = Field(description="Size of the portable graph with its external data.")
     seconds: float = Field(description="How long the compile took.")
+    relative_error: float | None = Field(
+        default=None, description="If `approximate`: the relative L2 error on held-out samples."
+    )
 
 
 class OutputCheck(BaseModel):
@@ -43,7 +47,7 @@ class OutputCheck(BaseModel):
 class Verification(BaseModel):
     """The result of comparing a model with the original. It is true only if `verified`."""
 
-    verdict: str = Field(description="`verified`, `unverified` or `different`.")
+    verdict: str = Field(description="`verified`, `approximate`, `unverified` or `different`.")
     reason: str | None = None
     samples: int = Field(default=0, description="How many of the user's samples were run.")
     generated: int = Field(default=0, description="How many generated inputs were run.")
@@ -103,9 +107,35 @@ class Tuning(BaseModel):
     """The races that chose the session."""
 
     winner: str = Field(description="The last candidate that won.")
+    reused: bool = Field(default=False, description="The races were for earlier weights.")
+    switched: list[str] = Field(default=[], description="The choices that won, in order.")
     candidates: list[CandidateRecord]
     untried: list[str] = Field(description="What the time budget left no room for.")
     time_by_operator: dict[str, float] = Field(description="Shares of the winner's time.")
+
+
+class MixRecord(BaseModel):
+    """One session in lower precision that was built."""
+
+    layers: dict[str, int] = Field(description="How many layers have each scheme.")
+    search_error: float | None = None
+    held_out_error: float | None = None
+    speed_up: float | None = Field(default=None, description="Over the best one before it.")
+    rejected: str | None = None
+
+
+class Precision(BaseModel):
+    """The search for lower precision. Errors are relative L2, of the worst output and sample."""
+
+    requested: str
+    max_error: float
+    search_samples: list[int] = Field(description="Their numbers, from 1.")
+    held_out_samples: list[int]
+    reason: str | None = Field(default=None, description="Why the precision was kept, if it was.")
+    error: float | None = Field(default=None, description="On the held-out samples.")
+    speed_up: float | None = Field(default=None, description="Over the full-precision session.")
+    layers: dict[str, str] = Field(default={}, description="Each one's scheme, by its output.")
+    mixes: list[MixRecord] = []
 
 
 class Report(BaseModel):
@@ -120,3 +150,4 @@ class Report(BaseModel):
     operators: dict[str, dict[str, int]] = Field(default={}, description="`before` and `after`.")
     segments: list[SegmentRecord] = []
     tuning: Tuning | None = None
+    precision: Precision | None = None

@@ -39,7 +39,7 @@ def compile(
     sample: Samples = None,
     verify: Annotated[bool, typer.Option(help="Run the result against the original.")] = True,
     require_verified: Annotated[
-        bool, typer.Option("--require-verified", help="Fail unless the verdict is verified.")
+        bool, typer.Option("--require-verified", help="Fail if the verdict is unverified.")
     ] = False,
     input_shape: Annotated[
         list[str] | None,
@@ -56,7 +56,15 @@ def compile(
         bool, typer.Option("--tune", help="Race alternative sessions, and keep the fastest.")
     ] = False,
     tune_seconds: Annotated[
-        float | None, typer.Option(help="The time budget of --tune.", show_default="120")
+        float | None,
+        typer.Option(help="The time budget of --tune and of --precision.", show_default="120"),
+    ] = None,
+    precision: Annotated[
+        str | None,
+        typer.Option(metavar="int8|fp16", help="Lower the session's precision. Needs two samples."),
+    ] = None,
+    max_error: Annotated[
+        float | None, typer.Option(help="The relative L2 error that --precision may cause.")
     ] = None,
     opset: Annotated[int | None, typer.Option(help="Upgrade the model to this opset.")] = None,
     skip: Annotated[
@@ -82,6 +90,8 @@ def compile(
         "threads": threads,
         "tune": tune,
         **({} if tune_seconds is None else {"tune_seconds": tune_seconds}),
+        "precision": precision,
+        "max_error": max_error,
         "opset": opset,
         "skip": skip or (),
         "keep": keep or (),

@@ -44,7 +44,11 @@ def summary_rows(report: Report) -> list[tuple[str, str]]:
         gain = (
             f"; {max(1 / baseline, 1):.2f}x as fast as ONNX Runtime's default" if baseline else ""
         )
-        rows.append(("tuned", f"{len(tried)} candidates{gain}"))
+        raced = "as for earlier weights" if report.tuning.reused else f"{len(tried)} candidates"
+        rows.append(("tuned", raced + gain))
+    if (lower := report.precision) is not None and lower.layers:
+        gain = f"{lower.speed_up:.2f}x as fast as in full precision"
+        rows.append((lower.requested, f"{len(lower.layers)} layers; {gain}"))
     for blame in report.blamed:
         place = f" at {blame.tensor!r}" if blame.tensor else ""
         rows.append(("left out", f"{blame.owner}'s {blame.rule} went wrong{place}: {blame.reason}"))

@@ -99,6 +99,18 @@ def expose(model: ir.Model, names: Sequence[str]) -> None:
             graph.outputs.append(value)
 
 
+def inline(loaded: Loaded) -> Loaded:
+    """Replace the calls of local functions with their bodies."""
+    if not loaded.model.functions:
+        return loaded
+    try:
+        flat = onnx.inliner.inline_local_functions(to_proto(loaded.model))
+    except Exception as error:  # It reports what it cannot inline with errors of many types.
+        message = f"{loaded.path.name}: cannot inline its functions: {one_line(error)}"
+        raise GraphkilnError(Code.UNSUPPORTED_MODEL, message) from None
+    return replace(loaded, model=from_proto(flat, loaded.scratch))
+
+
 def upgrade(loaded: Loaded, opset: int | None) -> Loaded:
     """Convert the model to a newer `opset`. Without one, check that its own is new enough."""
     model, name = loaded.model, loaded.path.name

@@ -41,6 +41,11 @@ class Builder:
         self._constants: list[ir.Value] = []
         self._branch: ir.Graph | None = None
 
+    @property
+    def made(self) -> Sequence[ir.Node]:
+        """The nodes made so far."""
+        return self._nodes
+
     def fact(self, value: ir.Value | None) -> Fact:
         """All that is known about `value`."""
         return self._facts.of(value)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 CPU_PROVIDER = "CPUExecutionProvider"
 ANY_ISA = "generic"
+VNNI = "vnni"
 
 # The widest of these decides the block size of ONNX Runtime's convolution layout.
 _X86_LEVELS = {"avx512f": "avx512", "avx2": "avx2", "avx": "avx"}
@@ -46,6 +47,14 @@ def host_isa() -> str:
         return machine
     flags = _x86_flags()
     return next((isa for flag, isa in _X86_LEVELS.items() if flag in flags), "sse2")
+
+
+def has_feature(name: str) -> bool:
+    """Whether this CPU has the instructions `name`, in its own vector width."""
+    if host_isa() not in _X86_LEVELS.values():
+        return False
+    flags = {flag.replace("_", "") for flag in _x86_flags()}
+    return ("avx512" if host_isa() == "avx512" else "avx") + name in flags
 
 
 def _x86_flags() -> set[str]:

@@ -32,6 +32,8 @@ class SessionSpec:
     disabled_optimizers: list[str] = field(default_factory=list)
     config: dict[str, str] = field(default_factory=dict)
     threads: int | None = None
+    needs: list[str] = field(default_factory=list)
+    """Features of the processor, beyond the fingerprint, without which its results are off."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 import onnxruntime as ort
 
 from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.runtime.host import has_feature
 from graphkiln.runtime.manifest import Manifest, SessionSpec, invalid_bundle
 
 
@@ -30,7 +31,8 @@ def load_session(
         raise GraphkilnError(Code.INVALID_OPTIONS, f"threads must be 1 or more, not {threads!r}")
     manifest = Manifest.read(folder)
     spec = manifest.session
-    if differences := manifest.fingerprint.differences():
+    lacking = [f"it needs {n}, which this CPU lacks" for n in spec.needs if not has_feature(n)]
+    if differences := manifest.fingerprint.differences() or lacking:
         mismatch = (
             f"the session in {str(folder)!r} does not suit this host: {'; '.join(differences)}"
         )

@@ -48,11 +48,16 @@ class SessionBuilder:
         """How to open the portable graph on any host."""
         return self._spec(PORTABLE, "ORT_ENABLE_ALL", Recipe(off=recipe.off), CPU_PROVIDER)
 
+    def unoptimised(self, model: str) -> SessionSpec:
+        """How to open `model` on the target just as it is."""
+        return self._spec(model, "ORT_DISABLE_ALL", Recipe())
+
     def _lower(self, source: Path, recipe: Recipe, folder: Path) -> tuple[Path, Trace]:
         """The lowered graph, which is written into `folder` unless it is the same as `source`."""
         trace = Trace(recipe.off)
-        if recipe.groups and EVERYTHING not in recipe.off:
-            loaded = lowering.lower(source, folder, recipe.groups, trace)
+        groups = frozenset() if EVERYTHING in recipe.off else recipe.groups
+        if groups or recipe.precision:
+            loaded = lowering.lower(source, folder, groups, trace, recipe.precision)
             if trace.firings:
                 source = folder / "lowered.onnx"
                 save(loaded.model, source, external=True)

@@ -1,8 +1,9 @@
 """The CPU: finished for this host's vector instructions, or generic."""
 
 import functools
+from dataclasses import replace
 
-from graphkiln.runtime.host import ANY_ISA, CPU_PROVIDER, Fingerprint, host_isa
+from graphkiln.runtime.host import ANY_ISA, CPU_PROVIDER, VNNI, Fingerprint, has_feature, host_isa
 from graphkiln.targets.recipe import Recipe, choices
 from graphkiln.targets.target import Target
 
@@ -34,7 +35,12 @@ def variants() -> list[Target]:
         groups = [*_ON_ONE_THREAD, *_ON_BLOCKS] if _has_blocks(isa) else []
         switches = tuple(choices([*groups, "attention", *_ON_ANY_CPU], _OPTIMISERS))
         recipe = functools.partial(_recipe, isa)
-        return Target(f"cpu:{isa}", fingerprint, build_level, load_level, recipe, switches)
+        levels = build_level, load_level
+        target = Target(f"cpu:{isa}", fingerprint, *levels, recipe, switches, ("int8",))
+        if isa != ANY_ISA and has_feature(VNNI):
+            return replace(target, int8_needs=(VNNI,))
+        # Without VNNI, x86 adds pairs of products in 16 bits, which 8-bit weights would overflow.
+        return target if isa == "neon" else replace(target, largest_weight=63)
 
     return [
         variant(host_isa(), "ORT_ENABLE_ALL", "ORT_DISABLE_ALL"),

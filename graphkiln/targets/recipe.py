@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
+
+from graphkiln.rewrite import Rule
 
 EVERYTHING = "*"
 """Among the things that are off: all lowering, and the whole of ONNX Runtime's optimisation."""
@@ -19,6 +22,8 @@ class Recipe:
     """Single rules of ours, and optimisers of ONNX Runtime, that must not run."""
     flags: frozenset[str] = frozenset()
     """Session configuration entries that are set to 1."""
+    precision: tuple[Rule, ...] = ()
+    """Rules that lower the precision of layers. They run first."""
 
     def without(self, names: Iterable[str]) -> "Recipe":
         """This recipe with more rules and optimisers off."""
@@ -30,7 +35,8 @@ class Recipe:
         field = {"group": "groups", "optimiser": "off", "flag": "flags"}[kind]
         members: frozenset[str] = getattr(self, field) ^ {name}
         is_on = (name in members) != (field == "off")
-        return f"{'with' if is_on else 'without'} {choice}", replace(self, **{field: members})
+        changes: dict[str, Any] = {field: members}
+        return f"{'with' if is_on else 'without'} {choice}", replace(self, **changes)
 
 
 def choices(groups: Iterable[str], optimisers: Iterable[str]) -> Iterator[str]:

@@ -17,6 +17,7 @@ from graphkiln.model.tensors import Array
 from graphkiln.report import DIFFERENT, UNVERIFIED, VERIFIED, OutputCheck, Verification
 from graphkiln.verification import draws, noise
 from graphkiln.verification.compare import Distance, Tolerance, compare
+from graphkiln.verification.error import relative_error
 from graphkiln.verification.in_parts import SessionInParts
 from graphkiln.verification.inputs import Generator
 from graphkiln.verification.running import Interruptible
@@ -61,7 +62,8 @@ class Reference:
         self._work = work
         self._tolerance = tolerance
         self._names = [value.name or "" for value in original.model.graph.outputs]
-        self._samples = len(samples)
+        self.samples = len(samples)
+        """How many of `feeds` are the user's. They come first."""
         self._expected: list[Outputs] = []
         self._nudged: list[list[Outputs | None]] = []
         self._weights = noise.weights_of(original)
@@ -151,6 +153,10 @@ class Reference:
                     return result
             self._measure_noise()
 
+    def error(self, test: int, outputs: Outputs) -> float:
+        """The relative L2 error of `outputs`, which are for `feeds[test]`."""
+        return relative_error(self._expected[test], outputs)
+
     def failure_to_run(self, session: Session) -> str | None:
         """Why `session` fails on the first input, if it does. Its values are not looked at."""
         try:
@@ -188,13 +194,13 @@ class Reference:
                 doubts.append(f"output {name!r} is {filled[0].doubt} on every input tried")
         verdict = DIFFERENT if faults else UNVERIFIED if doubts else VERIFIED
         reason = next(iter(faults + doubts), None)
-        counts = {"samples": self._samples, "generated": len(self.feeds) - self._samples}
+        counts = {"samples": self.samples, "generated": len(self.feeds) - self.samples}
         return Verification(verdict=verdict, reason=reason, outputs=checks, **counts)
 
     def _label(self, test: int) -> str:
-        if test < self._samples:
+        if test < self.samples:
             return f"sample {test + 1}"
-        return f"generated input {test - self._samples + 1}"
+        return f"generated input {test - self.samples + 1}"
 
 
 def _summarise(name: str, distances: list[Distance]) -> OutputCheck:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import zipfile
@@ -45,6 +46,29 @@ def pack(samples: Sequence[Sample], folder: Path) -> list[Path]:
             sample = _write_npz(sample, folder / f"sample-{number}.npz", number)
         paths.append(sample)
     return paths
+
+
+def check_can_hold_out(feeds: Sequence[Feed]) -> None:
+    """Raise unless an error can be measured on samples that a search has not seen."""
+    if len(feeds) < 2:
+        raise GraphkilnError(
+            Code.INVALID_OPTIONS,
+            f"precision needs at least two samples, not {len(feeds)}: some to search on, and "
+            "others to measure the error on",
+        )
+    seen: dict[bytes, int] = {}
+    for number, feed in enumerate(feeds, 1):
+        digest = hashlib.sha256()
+        for name, value in sorted(feed.items()):
+            array = np.asarray(value)
+            digest.update(repr((name, array.shape)).encode())
+            digest.update(
+                repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+            )
+        if (first := seen.setdefault(digest.digest(), number)) != number:
+            raise _refuse(
+                number, f"it is the same as sample {first}; precision needs them distinct"
+            )
 
 
 def _gather(samples: Sequence[Sample]) -> Iterator[Path | Mapping[str, Any]]:

@@ -6,6 +6,10 @@ import tempfile
 from pathlib import Path
 
 from graphkiln.errors import GraphkilnError
+from graphkiln.options import Options
+from graphkiln.report import Report
+from graphkiln.runtime.manifest import REPORT
+from graphkiln_workers import tunings
 from graphkiln_workers.backend import Backend
 from graphkiln_workers.cache import Result
 from graphkiln_workers.isolation import Compiler, Limits, OnStage
@@ -39,11 +43,20 @@ async def attempt(
             await backend.blobs.get_file(tenant, digest, path)
 
         folder.mkdir()
+        options, key, earlier = Options.parse(request.options), None, None
+        if options.tune:
+            key = await compiler.tuning_key(model, request.options, list(samples), limits)
+        if key is not None:
+            earlier = await tunings.recall(backend.blobs, tenant, key, options.tune_seconds)
         summary = await compiler.compile(
-            model, folder, request.options, list(samples), limits, on_stage
+            model, folder, request.options, list(samples), limits, on_stage, earlier
         )
 
         await on_stage("store")
+        if key is not None:
+            tuning = Report.model_validate_json((folder / REPORT).read_bytes()).tuning
+            if tuning is not None and not tuning.reused:
+                await tunings.remember(backend.blobs, tenant, key, options.tune_seconds, tuning)
         stored = {
             path.relative_to(folder).as_posix(): await backend.blobs.put_file(tenant, path)
             for path in sorted(folder.rglob("*"))

@@ -27,6 +27,8 @@ from typing import Any, NoReturn
 from graphkiln import pipeline, targets
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.options import Options
+from graphkiln.report import Tuning
+from graphkiln.tuning.key import tuning_key
 from graphkiln.version import compiler_version
 
 Message = dict[str, Any]
@@ -44,6 +46,14 @@ def _offers(request: Message, send: Callable[[Message], None]) -> object:
     ]
 
 
+def _tuning_key(request: Message, send: Callable[[Message], None]) -> object:
+    samples = [Path(sample) for sample in request["samples"]]
+    try:
+        return tuning_key(Path(request["model"]), samples, Options.parse(request["options"]))
+    except Exception:  # The compile says what is wrong with the files.
+        return None
+
+
 def _compile(request: Message, send: Callable[[Message], None]) -> object:
     report = pipeline.run(
         Path(request["model"]),
@@ -51,11 +61,12 @@ def _compile(request: Message, send: Callable[[Message], None]) -> object:
         Options.parse(request["options"]),
         [Path(sample) for sample in request["samples"]],
         on_stage=lambda stage: send({"stage": stage}),
+        earlier=request["earlier"] and Tuning.model_validate(request["earlier"]),
     )
     return report.summary.model_dump(mode="json")
 
 
-_OPERATIONS = {"offers": _offers, "compile": _compile}
+_OPERATIONS = {"offers": _offers, "tuning_key": _tuning_key, "compile": _compile}
 
 
 def _write(descriptor: int, data: bytes) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln.report import Summary
+from graphkiln.report import Summary, Tuning
 from graphkiln_workers.roster import Offer
 
 _WATCH_SECONDS = 0.05
@@ -49,6 +49,14 @@ class Compiler:
         found = await self._call({"op": "offers", "targets": list(targets)})
         return [Offer.model_validate(offer) for offer in found]
 
+    async def tuning_key(
+        self, model: Path, options: dict[str, Any], samples: Sequence[Path], limits: Limits
+    ) -> str | None:
+        """The name of what decides the outcome of tuning; None if the files cannot be read."""
+        request = {"model": str(model), "options": options, "samples": list(map(str, samples))}
+        key: str | None = await self._call({"op": "tuning_key", **request}, limits)
+        return key
+
     async def compile(
         self,
         model: Path,
@@ -57,6 +65,7 @@ class Compiler:
         samples: Sequence[Path],
         limits: Limits,
         on_stage: OnStage,
+        earlier: Tuning | None = None,
     ) -> Summary:
         request = {
             "op": "compile",
@@ -64,6 +73,7 @@ class Compiler:
             "folder": str(folder),
             "options": options,
             "samples": [str(sample) for sample in samples],
+            "earlier": earlier and earlier.model_dump(mode="json"),
         }
         return Summary.model_validate(await self._call(request, limits, on_stage))
 

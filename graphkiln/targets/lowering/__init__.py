@@ -5,8 +5,10 @@ activations are finite.
 """
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
+
+import onnx_ir as ir
 
 from graphkiln import passes
 from graphkiln.errors import GraphkilnError
@@ -14,6 +16,7 @@ from graphkiln.model import prepare, walk
 from graphkiln.model.load import Loaded, load
 from graphkiln.optimise import Optimiser
 from graphkiln.passes import Rules, affine, common_subexpressions
+from graphkiln.rewrite import Rule
 from graphkiln.rewrite.trace import Trace
 from graphkiln.targets.lowering import (
     attention,
@@ -46,25 +49,42 @@ def all_rules() -> Rules:
     return [each for rules in GROUPS.values() for each in rules]
 
 
-def lower(path: Path, work: Path, groups: Collection[str], trace: Trace) -> Loaded:
-    """Load the model at `path` and apply `groups`, each as a stage of `trace`."""
+def load_flat(path: Path, work: Path) -> Loaded:
+    """Load a model with its functions inlined, and at an opset that all rules can spell."""
     loaded = load(path, work)
-    if "products" in groups and 0 < loaded.model.opset_imports.get("", 0) < products.OPSET:
-        with contextlib.suppress(GraphkilnError):  # The other groups do without it.
+    # Most rules do without either.
+    with contextlib.suppress(GraphkilnError):
+        loaded = prepare.inline(loaded)
+    with contextlib.suppress(GraphkilnError):
+        if 0 < loaded.model.opset_imports.get("", 0) < products.OPSET:
             loaded = prepare.upgrade(loaded, products.OPSET)
+    return loaded
+
+
+def lower(
+    path: Path, work: Path, groups: Collection[str], trace: Trace, precision: Sequence[Rule] = ()
+) -> Loaded:
+    """Load the model at `path`; apply `precision`, then `groups`, each as a stage of `trace`."""
+    loaded = (load_flat if precision or "products" in groups else load)(path, work)
     optimiser = Optimiser(loaded, trace)
-    for name in (name for name in GROUPS if name in groups):
+    stages: dict[str, Rules] = {"precision": list(precision)} if precision else {}
+    for name, rules in (stages | {name: GROUPS[name] for name in GROUPS if name in groups}).items():
         fired = len(trace.firings)
-        optimiser.run_stage(name, GROUPS[name])
+        optimiser.run_stage(name, rules)
         if len(trace.firings) > fired:
-            # Products look for the nodes that they made, which tidying would disturb.
-            tidy = [*common_subexpressions.RULES] if name == "products" else _TIDY
-            optimiser.run_stage(name, [*tidy, *GROUPS[name]])
+            # These look for the nodes that they made, which tidying would disturb.
+            tidy = [*common_subexpressions.RULES] if name in ("precision", "products") else _TIDY
+            optimiser.run_stage(name, [*tidy, *rules])
     if trace.firings:
         optimiser.run_stage("tidy", _TIDY)
     optimiser.finish(fix_outputs=False)
-    for root in walk.roots(loaded.model):
-        if any(node.domain == fused.MICROSOFT for node in walk.nodes(root)):
-            for imports in (root.opset_imports, loaded.model.opset_imports):
-                imports.setdefault(fused.MICROSOFT, 1)
+    import_extensions(loaded.model)
     return loaded
+
+
+def import_extensions(model: ir.Model) -> None:
+    """Import ONNX Runtime's own domain wherever rules have used it."""
+    for root in walk.roots(model):
+        if any(node.domain == fused.MICROSOFT for node in walk.nodes(root)):
+            for imports in (root.opset_imports, model.opset_imports):
+                imports.setdefault(fused.MICROSOFT, 1)

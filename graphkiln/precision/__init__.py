@@ -1,0 +1,1 @@
+"""Lower precision on request: which layers, by which scheme, within an error budget."""

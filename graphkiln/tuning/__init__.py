@@ -1,0 +1,1 @@
+"""Choose among sessions by measurement."""

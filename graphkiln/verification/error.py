@@ -1,0 +1,35 @@
+"""The error of an approximate result: relative L2, of the worst output."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+def relative_error(expected: Sequence[Any], actual: Sequence[Any]) -> float:
+    """The largest error of any output. One of another shape, or with new NaNs, is infinitely far.
+
+    Labels and indices have no distance, so their error is the share of elements that differ.
+    """
+    if len(expected) != len(actual):
+        return math.inf
+    return max(map(_error, expected, actual), default=0)
+
+
+def _error(expected: Any, actual: Any) -> float:
+    if isinstance(expected, list) and isinstance(actual, list):
+        return relative_error(expected, actual)
+    if isinstance(expected, dict) and isinstance(actual, dict) and expected.keys() == actual.keys():
+        expected, actual = ([each[key] for key in expected] for each in (expected, actual))
+    want, got = np.asarray(expected), np.asarray(actual)
+    if want.shape != got.shape or want.dtype != got.dtype:
+        return math.inf
+    if want.dtype.kind != "f":
+        return np.count_nonzero(want != got) / max(want.size, 1)
+    finite = np.isfinite(want)
+    if not np.isfinite(got[finite]).all() or not np.array_equal(want[~finite], got[~finite], True):
+        return math.inf
+    exact = want[finite].astype(np.float64)
+    gap, size = np.linalg.norm(got[finite] - exact), np.linalg.norm(exact)
+    return float(gap / size) if size else math.inf if gap else 0
