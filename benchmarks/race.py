@@ -6,6 +6,7 @@ The first is the baseline. A folder is a bundle, and the name `OpenVINO` runs on
 """
 
 import json
+import random
 import statistics
 import sys
 import time
@@ -18,7 +19,7 @@ import onnxruntime as ort
 
 import graphkiln
 
-_ROUNDS, _SECONDS, _TURN_SECONDS, _OPENINGS = 7, 4, 0.04, 3
+_ROUNDS, _SECONDS, _TURN_SECONDS, _OPENINGS = 15, 5, 0.04, 3
 
 Run = Callable[[dict[str, Any]], Any]
 
@@ -65,9 +66,10 @@ def race(threads: int, feed: dict[str, Any], paths: dict[str, Path]) -> dict[str
             runs[name], results[name] = run, {"open": statistics.median(openings)}
     repeats = max(1, round(_TURN_SECONDS / _timed(runs["baseline"], feed)[0]))
     times: dict[str, list[float]] = {name: [] for name in runs}
-    started = time.perf_counter()
+    started, order = time.perf_counter(), random.Random(0)
     while len(times["baseline"]) < _ROUNDS or time.perf_counter() - started < _SECONDS:
-        for name, run in runs.items():
+        # The order changes, so that no candidate always finds the caches as the same one left them.
+        for name, run in order.sample(list(runs.items()), len(runs)):
             if threads > 1:
                 time.sleep(0.06)  # The previous candidate's threads spin for a while.
             times[name].append(statistics.median(_timed(run, feed)[0] for _ in range(repeats)))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.corpus import MODELS
+from benchmarks.corpus import MODELS, OTHERS
 
 ROOT = Path(__file__).resolve().parent.parent
 _EXPORTERS = ("torch==2.13.0", "transformers", "onnxscript", "huggingface_hub")
@@ -32,7 +32,7 @@ class Workspace:
     def samples(self, name: str) -> list[Path]:
         """A model's sample inputs. Latency is measured on the first."""
         model = self.model(name)
-        return [model.with_suffix(f".{i}.npz") for i in range(len(MODELS[name].feeds))]
+        return [model.with_suffix(f".{i}.npz") for i in range(len((MODELS | OTHERS)[name].feeds))]
 
     def peers(self) -> Path:
         """The `bin` folder of an environment with the peers and our versions of onnx and ORT."""

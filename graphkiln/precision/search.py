@@ -33,6 +33,8 @@ from graphkiln.tuning import timing
 # The share of the budget that the search aims for, since other inputs come out a little worse.
 _AIM = 0.9
 _MAX_BUILDS = 4
+# A kind of layer with less than this share of all savings is worth no search of its own.
+_MIN_SHARE = 0.03
 
 
 class _NoGain(Exception):
@@ -66,10 +68,8 @@ class Search:
             if not full.result:
                 raise _NoGain(f"its error cannot be measured: {full.result.reason}")
             layers = self._prepare()
-            # A layer's own time leaves out the changes of layout that convolutions need round them.
-            products = [layer for layer in layers if layer.kind == PRODUCTS]
             best = full
-            for subset in (products, layers) if 0 < len(products) < len(layers) else (layers,):
+            for subset in self._subsets(layers):
                 best = self._climb(subset, best)
             if best is full:
                 raise _NoGain(self._why_none())
@@ -107,6 +107,17 @@ class Search:
         if not self._trials.savings:
             raise _NoGain(f"no layer is faster in {self._precision} at the first sample's size")
         return [layer for layer in layers if layer in self._trials.savings]
+
+    def _subsets(self, layers: list[Layer]) -> list[list[Layer]]:
+        """With and without convolutions, whose own times leave out the changes of layout."""
+        products = [layer for layer in layers if layer.kind == PRODUCTS]
+        own, total = (
+            sum(max(self._trials.savings[layer].values()) for layer in subset)
+            for subset in (products, layers)
+        )
+        if own > (1 - _MIN_SHARE) * total:
+            return [products]
+        return [products, layers] if own > _MIN_SHARE * total else [layers]
 
     def _fastest_within(self, layers: Sequence[Layer], limit: float) -> Mix:
         trials = self._trials

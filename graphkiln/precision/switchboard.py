@@ -75,7 +75,7 @@ class Switchboard:
 
         @rule(LAYER)
         def every_way(node: ir.Node, x: ir.Value, g: Builder) -> ir.Value | None:
-            layer = layers.pop(node.outputs[0].name or "", None)
+            layer = layers.get(node.outputs[0].name or "")
             if layer is None:
                 return None
             results = []
@@ -84,10 +84,17 @@ class Switchboard:
                 before = len(g.made)
                 results.append(scheme(node, rows, known, g))
                 self._way_of_node |= {each.name or "": (layer, name) for each in g.made[before:]}
-            return g.Concat(*results, axis=0)
+            joined = g.Concat(*results, axis=0)
+            del layers[node.outputs[0].name or ""]
+            return joined
 
         Optimiser(loaded, Trace()).run_stage("switchboard", [every_way])
         lowering.import_extensions(loaded.model)
+        # A layer that a scheme has declined, even in part, gets no time and so is never chosen.
+        declined = set(layers.values())
+        self._way_of_node = {
+            n: way for n, way in self._way_of_node.items() if way[0] not in declined
+        }
 
     def _feed(self, mix: Mix, feed: Feed) -> Feed:
         return feed | {

@@ -133,7 +133,9 @@ class Editor:
             return False
         inner = (each for graph in walk.subgraphs(node) for each in walk.nodes(graph))
         return all(
-            self.opset.signature(each) is not None or each.op_identifier() in self.model.functions
+            self.opset.signature(each) is not None
+            or each in self.facts.promised
+            or each.op_identifier() in self.model.functions
             for each in (node, *inner)
         )
 

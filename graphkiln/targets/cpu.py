@@ -1,16 +1,17 @@
 """The CPU: finished for this host's vector instructions, or generic."""
 
 import functools
+import os
 from dataclasses import replace
 
 from graphkiln.runtime.host import ANY_ISA, CPU_PROVIDER, VNNI, Fingerprint, has_feature, host_isa
 from graphkiln.targets.recipe import Recipe, choices
 from graphkiln.targets.target import Target
 
-_ON_ANY_CPU = ("long_attention", "lookup", "fused", "nan_guards")
-_ON_BLOCKS = ("blocked", "upsampling")
-# The kernels that these lead to are faster, but split their work into few pieces.
-_ON_ONE_THREAD = ("products", "lifting")
+_ON_ANY_CPU = ("long_attention", "lookup", "fused", "nan_guards", "rotary")
+_ON_BLOCKS = ("blocked", "upsampling", "large_winograd")
+# The most threads on which each is known to gain. A lifted Conv has few pieces to share out.
+_ON_FEW_THREADS = {"products": 2, "lifting": 1}
 # Its kernel is slower than the Add and the LayerNormalization that it replaces.
 _SLOW = "SkipLayerNormFusion"
 _OPTIMISERS = (_SLOW, "NchwcTransformer", "BiasGeluFusion", "MatMulAddFusion")
@@ -22,7 +23,12 @@ def _has_blocks(isa: str) -> bool:
 
 def _recipe(isa: str, threads: int | None) -> Recipe:
     groups = [*_ON_ANY_CPU, *(_ON_BLOCKS if _has_blocks(isa) else ())]
-    groups += _ON_ONE_THREAD if isa == "avx512" and threads == 1 else ()
+    if isa == "avx512":
+        groups += [
+            name
+            for name, most in _ON_FEW_THREADS.items()
+            if (threads or os.cpu_count() or 1) <= most
+        ]
     return Recipe(frozenset(groups), frozenset({_SLOW}))
 
 
@@ -32,8 +38,8 @@ def variants() -> list[Target]:
 
     def variant(isa: str, build_level: str, load_level: str) -> Target:
         fingerprint = Fingerprint(CPU_PROVIDER, isa, onnxruntime.__version__)
-        groups = [*_ON_ONE_THREAD, *_ON_BLOCKS] if _has_blocks(isa) else []
-        switches = tuple(choices([*groups, "attention", *_ON_ANY_CPU], _OPTIMISERS))
+        groups = [*_ON_FEW_THREADS, "winograd", *_ON_BLOCKS] if _has_blocks(isa) else []
+        switches = tuple(choices([*groups, "attention", "parallel", *_ON_ANY_CPU], _OPTIMISERS))
         recipe = functools.partial(_recipe, isa)
         levels = build_level, load_level
         target = Target(f"cpu:{isa}", fingerprint, *levels, recipe, switches, ("int8",))

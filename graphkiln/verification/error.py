@@ -30,6 +30,7 @@ def _error(expected: Any, actual: Any) -> float:
     finite = np.isfinite(want)
     if not np.isfinite(got[finite]).all() or not np.array_equal(want[~finite], got[~finite], True):
         return math.inf
-    exact = want[finite].astype(np.float64)
-    gap, size = np.linalg.norm(got[finite] - exact), np.linalg.norm(exact)
+    unit = np.float64(np.abs(want[finite]).max(initial=0) or 1)  # Squares must not overflow.
+    exact, actual = (each[finite].astype(np.float64) / unit for each in (want, got))
+    gap, size = np.linalg.norm(actual - exact), np.linalg.norm(exact)
     return float(gap / size) if size else math.inf if gap else 0

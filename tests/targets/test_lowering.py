@@ -91,7 +91,122 @@ WAVE = {"w": weights(16, 16, 3), "b": normal(16), "k": normal(16, 1), "up": weig
 RESIDUAL = """a = Conv<pads=[3,1], dilations=[2]>(x, w, b) r = LeakyRelu(a) m = Mul(r, k)
     c = Conv<auto_pad="SAME_UPPER">(m, w) y = Add(c, x)"""
 
+ROTARY = """f = Mul(positions, rates) e = Concat<axis=-1>({}) c = Cos(e) s = Sin(e)
+    low = Slice(x, i0, i2, last) high = Slice(x, i2, i4, last) n = Neg({})
+    r = Concat<axis=-1>(n, {}) a = Mul(x, c) b = Mul(s, r) y = Add(a, b)"""
+ROTATE = ROTARY.format("f, f", "high", "low")
+TURNS = {"rates": [1.0, 0.1], "i0": [0], "i2": [2], "i4": [4], "last": [-1]}
+SPLIT_ROTARY = """c = Gather(table, ids) s = Sin(c) low, high = Split<axis=3, num_outputs=2>(x)
+    n = Neg(high) r = Concat<axis=3>(n, low) a = Mul(x, c) b = Mul(s, r) y = Add(a, b)"""
+POSITIONS = "float[2,3,5,4] x, int64[2,1,5] ids"
+
+QKV = "p = MatMul(x, w) r = Relu(p) q = MatMul(x, w3) y1 = Add(bias, q) y = Neg(r)"
+SIBLINGS = {"w3": weights(64, 80, seed=2), **DENSE}
+
+WIDE = {"b": normal(128), "w33": weights(128, 128, 3, 3), "w15": weights(128, 128, 1, 5)}
+
 CASES = [
+    Lowers("use_rotary_kernel", "float[b,3,5,4] x, float[5,1] positions", ROTATE, **TURNS),
+    Lowers("use_rotary_kernel", "float[2,3,5,4] x, float[2,1,5,1] positions", ROTATE, **TURNS),
+    Lowers(
+        "use_rotary_kernel",
+        POSITIONS,
+        SPLIT_ROTARY,
+        table=np.tile(normal(90, 2), 2),
+        feeds=[{"ids": np.arange(10).reshape(2, 1, 5)}],
+    ),
+    Lowers(
+        "use_rotary_kernel",
+        POSITIONS,
+        SPLIT_ROTARY,
+        "unequal halves",
+        table=normal(90, 4),
+        feeds=[{"ids": np.arange(10).reshape(2, 1, 5)}],
+    ),
+    Lowers(
+        "use_rotary_kernel", "float[2,3,5,4] x, float[3,5,1] positions", ROTATE, "by head", **TURNS
+    ),
+    Lowers(
+        "use_rotary_kernel", "float[2,3,1,4] x, float[5,1] positions", ROTATE, "widening", **TURNS
+    ),
+    Lowers(
+        "use_rotary_kernel",
+        "float[2,3,5,4] x, float[5,1] positions",
+        ROTARY.format("f, f", "low", "high"),
+        "halves not swapped",
+        **TURNS,
+    ),
+    Lowers(
+        "use_rotary_kernel",
+        "float[2,3,5,4] x, float[5,1] positions",
+        ROTARY.format("f, positions, positions", "high", "low"),
+        "other angles",
+        **TURNS,
+    ),
+    Lowers("merge_parallel_layers", ROWS, QKV, **SIBLINGS),
+    Lowers(
+        "merge_parallel_layers",
+        "float[n,64] x",
+        "y = Gemm(x, w) y1 = Gemm<transB=1>(x, w2, bias)",
+        **DENSE,
+    ),
+    Lowers(
+        "merge_parallel_layers",
+        "float[n,64] x",
+        "y = Gemm(x, w) y1 = Gemm<alpha=2.0>(x, w3)",
+        "scaled",
+        **SIBLINGS,
+    ),
+    Lowers(
+        "merge_parallel_layers",
+        IMAGE,
+        "y = Conv(x, w1, b1) y1 = Conv(x, w3)",
+        w3=weights(5, 16, 1, 1),
+        **NARROW,
+    ),
+    Lowers(
+        "merge_parallel_layers",
+        IMAGE,
+        "y = Conv(x, w1) y1 = Conv<strides=[2,2]>(x, w1)",
+        "other strides",
+        **NARROW,
+    ),
+    Lowers("winograd_conv", "float[n,128,13,12] x", "y = Conv<pads=[1,0,2,1]>(x, w33, b)", **WIDE),
+    Lowers("winograd_conv", "float[n,128,1,144] x", "c = Conv(x, w15, b) y = Relu(c)", **WIDE),
+    Lowers(
+        "winograd_conv",
+        "float[n,128,13,12] x",
+        "y = Conv<strides=[1,2]>(x, w33)",
+        "strided",
+        **WIDE,
+    ),
+    Lowers(
+        "winograd_conv",
+        "float[n,128,13,12] x",
+        "y = Conv<dilations=[2,1]>(x, w33)",
+        "dilated",
+        **WIDE,
+    ),
+    Lowers(
+        "winograd_conv",
+        "float[n,128,h,w] x",
+        "y = Conv<pads=[1,1,1,1]>(x, w33)",
+        "may be small",
+        **WIDE,
+    ),
+    Lowers(
+        "winograd_conv_of_any_size",
+        "float[n,128,h,w] x",
+        "y = Conv<pads=[1,1,1,1]>(x, w33)",
+        **WIDE,
+    ),
+    Lowers(
+        "winograd_conv_of_any_size",
+        "float[n,128,h,w] x",
+        "y = Conv<pads=[1,3,0,1]>(x, w15, b)",
+        **WIDE,
+    ),
+    Lowers("guard_in_mask", GUARDED_INPUTS, GUARDED, low=-INF, **KEEPS),
     Lowers("one_hot_matmul_to_gather", "int64[n,4,1] x", ONE_HOT, **TABLE),
     Lowers("one_hot_matmul_to_gather", "int64[n,5] x", ONE_HOT, "no one-hot", **TABLE),
     Lowers(
@@ -154,7 +269,13 @@ CASES = [
     Lowers("use_kernel_for_long_attention", HEADS, ATTEND.format(3), "short", **PARTS),
     Lowers("remove_nan_guard", GUARDED_INPUTS, GUARDED, low=-3.4e38, **KEEPS),
     Lowers("remove_nan_guard", GUARDED_INPUTS, GUARDED, "a row may be -inf", low=-INF, **KEEPS),
-    Lowers("guard_after_product", GUARDED_INPUTS, GUARDED, low=-INF, **KEEPS),
+    Lowers(
+        "guard_after_product",
+        GUARDED_INPUTS,
+        GUARDED.replace("Add(p, mask)", "Where(keep, p, low)"),
+        low=-INF,
+        **KEEPS,
+    ),
     Lowers("product_to_conv", ROWS, "y = MatMul(x, w)", **DENSE),
     Lowers("product_to_conv", ROWS, "y = MatMul(x, w)", opset=11, **DENSE),
     Lowers("product_to_conv", "float[2,b,64] x", "y = MatMul(x, w)", **DENSE),
@@ -262,6 +383,18 @@ def test_a_region_is_reordered_once_each_way(case, tmp_path):
     _, operators = lowered(case, lowering.GROUPS, tmp_path)
     reorders = [each for each in operators if each.startswith("Reorder")]
     assert reorders == (["ReorderInput", "ReorderOutput"] if "avx" in host_isa() else [])
+
+
+def test_a_gelu_with_its_bias_and_a_layer_norm_with_its_residual_reach_their_kernels(tmp_path):
+    nodes = "t = Add(x, bias) " + GELU.replace("(x", "(t").replace("y =", "g =")
+    nodes += " s = Add(g, x) y = LayerNormalization(s, gain, bias)"
+    case = Case("float[2,3,4] x", nodes, r=2**0.5, **NORM | HALVES | {"opset": 17})
+    assert lowered(case, ["fused"], tmp_path)[1] == ["BiasGelu", "SkipLayerNormalization"]
+
+
+def test_a_whole_activation_is_computed_in_the_table(tmp_path):
+    case = Case("int64[3] x", LOOKUP, w=normal(300, 64), k=normal(64), feeds=INDICES)
+    assert lowered(case, ["lookup"], tmp_path)[1] == ["Gather"]
 
 
 @pytest.mark.parametrize("scaling", ["Mul", "Div"])

@@ -6,7 +6,8 @@ import pytest
 
 from graphkiln import GraphkilnError
 from graphkiln.remote.wire import CompileRequest
-from graphkiln.report import Summary
+from graphkiln.report import Summary, Tuning
+from graphkiln_workers import tunings
 from graphkiln_workers.backend import open_backend
 from graphkiln_workers.cache import Result
 from graphkiln_workers.jobs import Spec
@@ -110,6 +111,9 @@ def test_tenants_share_nothing(run):
         assert await backend.cache.find("b", "key") is None
         assert await backend.jobs.read("b", record.compilation.id) is None
         assert (await backend.jobs.admit("b", spec, None)).compilation.cache == "miss"
+        tuning = Tuning(winner="w", candidates=[], untried=[], time_by_operator={})
+        await tunings.remember(backend.blobs, "a", "key", 1, tuning)
+        assert [await tunings.recall(backend.blobs, t, "key", 1) for t in "ab"] == [tuning, None]
         with pytest.raises(GraphkilnError, match="no blob"):
             await backend.blobs.open("b", digest)
 

@@ -24,20 +24,27 @@ from graphkiln.targets.lowering import (
     fused,
     lifting,
     lookup,
+    parallel,
     products,
+    rotary,
     upsampling,
+    winograd,
 )
 
 GROUPS: dict[str, Rules] = {
     "lookup": [*lookup.RULES],
     "nan_guards": [*attention.GUARD_RULES],
+    "rotary": [*rotary.RULES],
     "long_attention": [attention.use_kernel_for_long_attention],
     "attention": [attention.use_attention_kernel],
+    "parallel": [*parallel.RULES],
     "products": [*products.RULES],
     "fused": [*fused.RULES],
     "upsampling": [*upsampling.RULES],
     "lifting": [*lifting.RULES],
     "blocked": [*blocked.RULES],
+    "large_winograd": [winograd.winograd_conv],
+    "winograd": [winograd.winograd_conv_of_any_size],
 }
 """In the order in which they run."""
 

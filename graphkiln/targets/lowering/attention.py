@@ -61,11 +61,29 @@ def remove_nan_guard(softmax: ir.Node, scores: ir.Value, g: Builder) -> ir.Value
 
 
 @rule(op.MatMul(_guarded, Var("v")))
+def guard_in_mask(softmax: ir.Node, scores: ir.Value, v: ir.Value, g: Builder) -> ir.Value | None:
+    """The mask alone tells which rows are all -inf, once for all heads and layers."""
+    node = scores.producer()
+    if node is None or node.op_type != "Add" or not _is_over_keys(softmax, scores, g):
+        return None
+    product, mask = node.inputs if _is_product(node.inputs[0]) else node.inputs[::-1]
+    if not _is_product(product) or g.rank(mask) < 2 or g.rank(v) < 2:
+        return None
+    is_open = g.Greater(g.ReduceMax(mask, axes=[-1]), np.float32(-np.inf))
+    weights = g.like(softmax, g.Add(product, g.Where(is_open, mask, np.float32(0))))
+    return g.Mul(g.MatMul(weights, v), g.Cast(is_open, to=ir.DataType.FLOAT))
+
+
+def _is_over_keys(softmax: ir.Node, scores: ir.Value, g: Builder) -> bool:
+    return is_float(scores, g) and g.setting(softmax, "axis") in (-1, g.rank(scores) - 1)
+
+
+@rule(op.MatMul(_guarded, Var("v")))
 def guard_after_product(
     softmax: ir.Node, scores: ir.Value, v: ir.Value, g: Builder
 ) -> ir.Value | None:
     """A row of a Softmax is NaN as a whole, so the narrower product can be guarded instead."""
-    if not is_float(scores, g) or g.setting(softmax, "axis") not in (-1, g.rank(scores) - 1):
+    if not _is_over_keys(softmax, scores, g):
         return None
     product = g.MatMul(softmax.outputs[0], v)
     return g.Where(g.IsNaN(product), np.float32(0), product)
@@ -98,15 +116,12 @@ def _attend(
     """MultiHeadAttention on heads that are split as [batch, heads, length, width]."""
     if not is_float(q, g) or not g.rank(q) == g.rank(keys) == g.rank(v) == 4:
         return None
-    (batch, heads, queries, width), length = g.shape(q), g.shape(keys)[3]
+    (batch, heads, width, length), queries = g.shape(keys), g.shape(q)[2]
     if not isinstance(heads, int) or not isinstance(width, int) or not 0 < scale < math.inf:
         return None
-    if g.shape(keys) != (batch, heads, width, length) or g.shape(v) != (
-        batch,
-        heads,
-        length,
-        width,
-    ):
+    if not isinstance(g.shape(q)[1], int):  # A Reshape with -1 hides whether it has them all.
+        q = g.Expand(q, np.array([heads, 1, 1]))
+    if (g.shape(q), g.shape(v)) != ((batch, heads, queries, width), (batch, heads, length, width)):
         return None
     if mask is not None:
         if g.shape(node.outputs[0]) != g.shape(q):  # The mask must not widen the batch.
@@ -167,4 +182,4 @@ def use_kernel_for_long_attention(
     return _attend(node, q, keys, v, None, _scale((on_q, on_k, on_s)), g)
 
 
-GUARD_RULES = [remove_nan_guard, guard_after_product]
+GUARD_RULES = [remove_nan_guard, guard_in_mask, guard_after_product]

@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from graphkiln.model import walk
 from graphkiln.model.operators import constant
+from graphkiln.model.shapes.dims import Dim
 from graphkiln.model.tensors import Array
 from graphkiln.passes.sensitivity import not_seen_rounded
 from graphkiln.rewrite import Builder, Const, Maybe, Var, any_op, op, optional, rule
@@ -69,9 +70,9 @@ def _lies_between_convs(node: ir.Node, source: ir.Value, g: Builder) -> bool:
     )
 
 
-def as_depthwise(x: ir.Value, g: Builder, scale: Array | float = 1) -> ir.Value:
+def as_depthwise(x: ir.Value, g: Builder, scale: Array | float = 1, channels: Dim = 0) -> ir.Value:
     """`x * scale`, as the result of a Conv into which the rules of `affine` can fold."""
-    channels = g.shape(x)[1]
+    channels = channels or g.shape(x)[1]
     assert isinstance(channels, int)
     return g.Conv(x, np.full((channels, 1, 1, 1), scale, np.float32), group=channels)
 

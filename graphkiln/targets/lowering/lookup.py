@@ -8,6 +8,8 @@ from graphkiln.model.operators import UNARY, constant
 from graphkiln.rewrite import Builder, Const, Var, any_op, op, rule
 
 _MAX_TABLE_BYTES = 1 << 18
+# On a Gather whose table is made of constants alone, which ONNX Runtime will fold.
+_MARK = "graphkiln.table"
 
 
 @rule(op.MatMul(op.Cast(op.Equal(Var("x"), Const("classes"))), Const("table")))
@@ -33,7 +35,7 @@ def _lookup(value: ir.Value | None, g: Builder) -> ir.Node | None:
         return None
     table = constant(node.inputs[0])
     is_small = table is not None and len(table.shape) == 2 and table.nbytes <= _MAX_TABLE_BYTES
-    return node if is_small and g.setting(node, "axis") == 0 else None
+    return node if _MARK in node.meta or (is_small and g.setting(node, "axis") == 0) else None
 
 
 @rule(any_op(UNARY, "Add", "Div", "Mul", "Sub")())
@@ -52,7 +54,11 @@ def compute_in_table(node: ir.Node, g: Builder) -> ir.Value | None:
         else:
             return None
     tables = (g.shape(lookup.inputs[0]) for lookup in lookups if lookup is not None)
-    return g.Gather(g.like(node, *operands), *indices) if len(set(tables)) == 1 else None
+    if len(set(tables)) > 1:
+        return None
+    gather = g.node("Gather", [g.like(node, *operands), *indices], {})
+    gather.meta[_MARK] = True
+    return gather.outputs[0]
 
 
 RULES = [one_hot_matmul_to_gather, compute_in_table]

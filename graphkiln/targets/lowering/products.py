@@ -1,10 +1,10 @@
 """Run products with constant matrices as 1x1 convolutions.
 
 The blocked Conv kernel keeps more of a product in registers than the matrix one, adds the bias on
-its way, and needs no packing of weights when a session opens. But it shares a product among threads
-by output channels alone, so it only suits few threads.
+its way, and needs no packing of weights when a session opens. Threads share its work by output
+channels and by height, so the rows are the height.
 
-    [..., K] -> Reshape, Transpose -> [1, K, 1, rows] -> Conv -> Transpose, Reshape -> [..., N]
+    [..., K] -> Reshape, Transpose -> [1, K, rows, 1] -> Conv -> Transpose, Reshape -> [..., N]
 
 ONNX Runtime folds those Transposes into its own reorders. Elementwise operators move up in front of
 the way back, so that a feed-forward block stays in one layout.
@@ -48,9 +48,9 @@ def _as_rows(value: ir.Value | None) -> _Rows | None:
 
 def _flattened(x: ir.Value, width: int, g: Builder) -> _Rows:
     leading = g.Slice(g.Shape(x), starts=[0], ends=[-1])
-    # Conv refuses a width of 0, so a tensor with no rows becomes a batch of no images.
+    # Conv refuses a height of 0, so a tensor with no rows becomes a batch of no images.
     rows = g.Max(g.ReduceProd(leading), np.array([1]))
-    target = g.Concat(np.array([-1, 1]), rows, np.array([width]), axis=0)
+    target = g.Concat(np.array([-1]), rows, np.array([1, width]), axis=0)
     return _Rows(g.Transpose(g.Reshape(x, target), perm=[0, 3, 1, 2]), leading)
 
 
@@ -72,7 +72,7 @@ def _bias(value: ir.Value | None, count: int, g: Builder) -> np.ndarray | None:
 
 @rule(any_op("Gemm", "MatMul")(Var("x"), Const("w")))
 def product_to_conv(node: ir.Node, x: ir.Value, w: ir.Value, g: Builder) -> ir.Value | None:
-    """A product with a constant matrix is a 1x1 Conv over one row of pixels."""
+    """A product with a constant matrix is a 1x1 Conv over one column of pixels."""
     if g.opset.version < OPSET or g.rank(w) != 2 or g.rank(x) < 2 or not is_float(w, g):
         return None
     filters = g.array(w).T

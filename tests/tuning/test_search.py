@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 
 import graphkiln
+from graphkiln import pipeline
+from graphkiln.options import Options
 from graphkiln.rewrite import Var, op, rule
-from graphkiln.targets import lowering, timing
+from graphkiln.targets import lowering
+from graphkiln.tuning import timing
 from tests.graphs import normal, run, write
 
 MODEL = """g (float[N,8] x) => (float[N,8] y) <float r = {1.4142135}, float one = {1},
@@ -39,7 +42,7 @@ def rig(monkeypatch, *ratios):
     left = list(ratios)
 
     def race(holder, challenger):
-        np.testing.assert_allclose(holder(), challenger(), rtol=1e-4, atol=1e-5)
+        np.testing.assert_allclose(holder()()[0], challenger()()[0], rtol=1e-4, atol=1e-5)
         return timing.Race([1.0] * 9, [1 / (left.pop(0) if left else 0.5)] * 9)
 
     monkeypatch.setattr(timing, "race", race)
@@ -108,6 +111,41 @@ def test_the_default_of_onnx_runtime_races_whatever_the_budget(model, monkeypatc
     tuning = tuned(model, tune_seconds=1e-9).tuning
     assert (tuning.winner, len(tuning.candidates)) == (DEFAULT, 2)
     assert "without group fused" in tuning.untried
+
+
+@pytest.mark.parametrize(("heats", "wins"), [([1.03, 1.03], True), ([1.03, 1], False), ([2], True)])
+def test_a_narrow_win_must_be_repeated(monkeypatch, heats, wins):
+    left = list(heats)
+    monkeypatch.setattr(timing, "_heat", lambda *_: timing.Race([left.pop(0)] * 9, [1.0] * 9))
+    assert (timing.race(list, list).is_upset, left) == (wins, [])
+
+
+def repeated(model, earlier):
+    folder = model.with_name("again")
+    folder.mkdir()
+    report = pipeline.run(model, folder, Options(tune=True), earlier=earlier)
+    assert report.summary.verdict == "verified"
+    return report.tuning, (folder / "session/model.onnx").read_bytes()
+
+
+@pytest.mark.parametrize("seconds", [120, 1e-9])
+def test_earlier_choices_are_made_again_without_a_race(model, monkeypatch, seconds):
+    monkeypatch.setitem(lowering.GROUPS, "attention", [tanh_is_odd])
+    rig(monkeypatch, 2)
+    earlier = tuned(model, tune_seconds=seconds).tuning
+    monkeypatch.delattr(timing, "race")
+    tuning, session = repeated(model, earlier)
+    assert (tuning.reused, tuning.winner) == (True, earlier.winner)
+    assert session == (model.with_name("out") / "session/model.onnx").read_bytes()
+
+
+def test_earlier_choices_that_no_longer_verify_are_raced_anew(model, monkeypatch):
+    monkeypatch.setitem(lowering.GROUPS, "attention", [tanh_is_odd])
+    rig(monkeypatch, 2)
+    earlier = tuned(model).tuning
+    monkeypatch.setitem(lowering.GROUPS, "attention", [tanh_is_softsign])
+    tuning, session = repeated(model, earlier)
+    assert (tuning.reused, b"Softsign" in session) == (False, False)
 
 
 def test_a_wrong_lowering_rule_is_blamed_like_any_other(model, monkeypatch):
