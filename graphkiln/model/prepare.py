@@ -1,6 +1,6 @@
 """Apply the options that change a model's interface or opset, before any rule runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import onnx
@@ -8,8 +8,9 @@ import onnx.inliner
 import onnx_ir as ir
 
 from graphkiln.errors import Code, GraphkilnError, one_line, suggest
-from graphkiln.model import kernels, walk
+from graphkiln.model import kernels, protos, walk
 from graphkiln.model.load import Loaded, from_proto
+from graphkiln.model.operators import constant
 from graphkiln.model.save import to_proto
 from graphkiln.model.shapes import Facts
 from graphkiln.model.shapes.annotate import Annotator
@@ -111,6 +112,27 @@ def inline(loaded: Loaded) -> Loaded:
     return replace(loaded, model=from_proto(flat, loaded.scratch))
 
 
+def _shrinking_resizes(model: ir.Model) -> Iterator[ir.Node]:
+    """At opset 10, ONNX Runtime's nearest Resize rounds up where it shrinks, and down elsewhere."""
+    for node in walk.model_nodes(model):
+        if node.op_identifier() == ("", "Resize", ""):
+            scales = constant(node.inputs[-1])
+            may_shrink = scales is None or (scales.numpy() < 1).any()
+            if may_shrink and node.attributes.get_string("mode", "nearest") == "nearest":
+                yield node
+
+
+def _let_added_reshapes_be_empty(before: onnx.ModelProto, after: onnx.ModelProto) -> None:
+    """The converter flattens round a Softmax, and restores the sizes as if none could be 0."""
+    own = {n.output[0] for b in protos.bodies(before) for n in b.node if n.op_type == "Reshape"}
+    for body in protos.bodies(after):
+        sizes = {node.output[0] for node in body.node if node.op_type == "Shape"}
+        for node in body.node:
+            is_added = node.op_type == "Reshape" and node.output[0] not in own
+            if is_added and node.input[1] in sizes and not node.attribute:
+                node.attribute.append(onnx.helper.make_attribute("allowzero", 1))
+
+
 def upgrade(loaded: Loaded, opset: int | None) -> Loaded:
     """Convert the model to a newer `opset`. Without one, check that its own is new enough."""
     model, name = loaded.model, loaded.path.name
@@ -126,6 +148,10 @@ def upgrade(loaded: Loaded, opset: int | None) -> Loaded:
     if not current < opset <= kernels.newest_opset():
         span = f"from the model's own, {current}, to {kernels.newest_opset()}"
         raise _refuse(f"opset: cannot convert to {opset}; it must be {span}")
+    if current < 11 <= opset and (node := next(_shrinking_resizes(model), None)):
+        reason = f"{walk.describe(node)} would pick other elements wherever it shrinks an axis"
+        message = f"{name}: cannot convert opset {current} to {opset}: {reason}"
+        raise GraphkilnError(Code.UNSUPPORTED_MODEL, message)
     proto = to_proto(model)
     try:
         # The converter skips functions, whose bodies must share the model's opset.
@@ -134,6 +160,8 @@ def upgrade(loaded: Loaded, opset: int | None) -> Loaded:
     except Exception as error:  # It reports what it cannot convert with errors of many types.
         message = f"{name}: cannot convert opset {current} to {opset}: {one_line(error)}"
         raise GraphkilnError(Code.UNSUPPORTED_MODEL, message) from None
+    if opset >= 14:
+        _let_added_reshapes_be_empty(flat, converted)
     # Only the nodes and their constants are taken: the converter drops or rewrites the rest.
     for field in ("node", "initializer"):
         proto.graph.ClearField(field)

@@ -63,10 +63,12 @@ Scheme = Callable[[ir.Node, ir.Value, Calibration, Builder], ir.Value]
 
 
 def matrix(node: ir.Node) -> Array:
-    """The weights of a MatMul or a Gemm, as [inputs, outputs]."""
+    """The weights of a MatMul or a Gemm, scaled, as [inputs, outputs]."""
     tensor = constant(node.inputs[1])
     assert tensor is not None
     weights: Array = tensor.numpy()
+    if (alpha := node.attributes.get_float("alpha", 1.0)) != 1:
+        weights = weights * np.float32(alpha)
     return weights.T if node.attributes.get_int("transB") else weights
 
 
@@ -82,10 +84,9 @@ def _kind(node: ir.Node, facts: Facts) -> str | None:
     if node.op_type == "Conv":
         return CONVOLUTIONS if all(v is None or constant(v) is not None for v in rest) else None
     if node.op_type == "Gemm":
-        settings = [facts.opset.setting(node, name) for name in ("alpha", "beta", "transA")]
         biases = [facts.of(value).shape for value in rest if value is not None]
         is_shared = all(shape is not None and shape[:-1] in ((), (1,)) for shape in biases)
-        return PRODUCTS if settings == [1, 1, 0] and is_shared else None
+        return PRODUCTS if is_shared and not facts.opset.setting(node, "transA") else None
     return PRODUCTS if len(weights.shape) == 2 and facts.of(x).rank != 1 else None
 
 

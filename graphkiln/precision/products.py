@@ -41,7 +41,10 @@ def _product(x: ir.Value, weights: Array, known: Calibration, g: Builder) -> ir.
 
 
 def _with_bias(node: ir.Node, product: ir.Value, g: Builder) -> ir.Value:
-    return product if (bias := operand(node, 2)) is None else g.Add(product, bias)
+    bias, beta = operand(node, 2), node.attributes.get_float("beta", 1.0)
+    if bias is None or not beta:
+        return product
+    return g.Add(product, bias if beta == 1 else g.Mul(bias, np.float32(beta)))
 
 
 def _balanced(node: ir.Node, x: ir.Value, known: Calibration, g: Builder) -> tuple[ir.Value, Array]:

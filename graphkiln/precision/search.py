@@ -52,14 +52,15 @@ class Search:
         self._precision, self._budget = options.precision, options.max_error
         self._seconds = options.tune_seconds / 2
         self._work = Path(tempfile.mkdtemp(dir=workshop.builder.work))
-        count = self._reference.samples
-        self._cut = count - max(1, count // 3)
-        self._feeds = self._reference.feeds[: self._cut]
+        tests = [*filter(self._reference.shows_errors, range(self._reference.samples))]
+        cut = len(tests) - max(1, len(tests) // 3)
+        self._searched, self._held_out = tests[:cut], tests[cut:]
+        self._feeds = [self._reference.feeds[test] for test in self._searched]
         self.record = Precision(
             requested=self._precision,
             max_error=self._budget,
-            search_samples=list(range(1, self._cut + 1)),
-            held_out_samples=list(range(self._cut + 1, count + 1)),
+            search_samples=[test + 1 for test in self._searched],
+            held_out_samples=[test + 1 for test in self._held_out],
         )
 
     def run(self, full: Candidate) -> Candidate:
@@ -67,6 +68,8 @@ class Search:
         try:
             if not full.result:
                 raise _NoGain(f"its error cannot be measured: {full.result.reason}")
+            if not self._searched:
+                raise _NoGain("fewer than two samples give outputs other than zeros and NaNs")
             layers = self._prepare()
             best = full
             for subset in self._subsets(layers):
@@ -87,7 +90,10 @@ class Search:
         """Calibrate, set up the trials, and return the layers that a scheme speeds up."""
         builder, loaded = self._workshop.builder, self._load()
         if not (layers := find_layers(loaded.model)):
-            raise _NoGain("its main graph has no float32 Conv, Gemm or MatMul with large weights")
+            raise _NoGain(
+                "its main graph has no Conv, Gemm or MatMul with 256 float32 weights or more that "
+                "are constant, and not an input's default"
+            )
         try:
             largest = builder.target.largest_weight
             self._known = calibrate(loaded, layers, self._feeds, self._work, largest)
@@ -95,7 +101,7 @@ class Search:
             ways = {each: table[each.kind] for each in layers if each.input in self._known.ranges}
             spec = builder.unoptimised("switchboard.onnx")
             board = Switchboard(self._load(), ways, self._known, self._work, spec)
-            self._trials = Trials(board, self._reference, self._cut)
+            self._trials = Trials(board, self._reference, self._searched)
         except (OSError, MemoryError):
             raise
         except Exception as error:  # ONNX Runtime's errors share no base class.
@@ -105,7 +111,7 @@ class Search:
         if (error_alone := self._trials.error({})) > _AIM * self._budget:
             raise _NoGain(f"rounding or random draws alone give an error of {error_alone:.2g}")
         if not self._trials.savings:
-            raise _NoGain(f"no layer is faster in {self._precision} at the first sample's size")
+            raise _NoGain(f"no layer is faster in {self._precision} at the samples' size")
         return [layer for layer in layers if layer in self._trials.savings]
 
     def _subsets(self, layers: list[Layer]) -> list[list[Layer]]:
@@ -129,8 +135,10 @@ class Search:
 
     def _climb(self, layers: Sequence[Layer], best: Candidate) -> Candidate:
         limit = _AIM * self._budget
+        mix: Mix = {}
         for _ in range(_MAX_BUILDS):
-            if not (mix := self._fastest_within(layers, limit)):
+            vetoed, mix = mix, self._fastest_within(layers, limit)
+            if not mix or mix == vetoed:
                 break
             rules = schemes.rules(self._precision, mix, self._known)
             recipe = replace(best.recipe, precision=rules)
@@ -160,8 +168,8 @@ class Search:
         if not math.isfinite(max(errors)):
             record.rejected = "an output has another shape, or is not finite"
         else:
-            record.search_error = max(errors[: self._cut])
-            record.held_out_error = max(errors[self._cut :])
+            record.search_error = max(errors[test] for test in self._searched)
+            record.held_out_error = max(errors[test] for test in self._held_out)
             if max(errors) > self._budget:
                 sample = errors.index(max(errors)) + 1
                 record.rejected = f"its error on sample {sample} is {max(errors):.2g}"

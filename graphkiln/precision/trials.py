@@ -5,6 +5,8 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from graphkiln.precision.layers import Layer
 from graphkiln.precision.mixes import Trade
 from graphkiln.precision.schemes import Mix
@@ -17,16 +19,18 @@ _RUNS_PER_LAYER = 3
 
 
 class Trials:
-    """Runs mixes on the first `count` samples, each mix once."""
+    """Runs mixes on the samples with the indices `tests`, each mix once."""
 
-    def __init__(self, board: Switchboard, reference: Reference, count: int) -> None:
+    def __init__(self, board: Switchboard, reference: Reference, tests: Sequence[int]) -> None:
         self._board, self._reference = board, reference
-        self._feeds = reference.feeds[:count]
+        self._feeds = {test: reference.feeds[test] for test in tests}
         self._errors: dict[frozenset[tuple[Layer, str]], float] = {}
         self._run_seconds = 0.0
         self.savings: dict[Layer, dict[str, float]] = defaultdict(dict)
         """The seconds that each useful scheme saves, the fastest first."""
-        seconds = board.seconds(self._feeds[0])
+        seconds = board.seconds(
+            max(self._feeds.values(), key=lambda f: sum(map(np.size, f.values())))
+        )
         for (layer, name), spent in sorted(seconds.items(), key=lambda entry: entry[1]):
             if spent < (1 - _MIN_SAVING) * seconds.get((layer, FULL), 0):
                 self.savings[layer][name] = seconds[layer, FULL] - spent
@@ -37,10 +41,10 @@ class Trials:
         if key not in self._errors:
             started = time.perf_counter()
             try:
-                runs = [self._board.run(mix, feed) for feed in self._feeds]
+                runs = {test: self._board.run(mix, feed) for test, feed in self._feeds.items()}
             except Exception:  # A size that is computed from floats may have changed.
                 return math.inf
-            self._errors[key] = max(self._reference.error(*run) for run in enumerate(runs))
+            self._errors[key] = max(self._reference.error(*run) for run in runs.items())
             self._run_seconds = time.perf_counter() - started
         return self._errors[key]
 

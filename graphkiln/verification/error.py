@@ -17,6 +17,14 @@ def relative_error(expected: Sequence[Any], actual: Sequence[Any]) -> float:
     return max(map(_error, expected, actual), default=0)
 
 
+def has_content(value: Any) -> bool:
+    """Whether there is an element that is no zero, NaN or infinity, or else a label."""
+    if isinstance(value, list | dict):
+        return any(map(has_content, value.values() if isinstance(value, dict) else value))
+    array = np.asarray([] if value is None else value)
+    return bool(np.any(array[np.isfinite(array)]) if array.dtype.kind == "f" else array.size)
+
+
 def _error(expected: Any, actual: Any) -> float:
     if isinstance(expected, list) and isinstance(actual, list):
         return relative_error(expected, actual)

@@ -17,7 +17,7 @@ from graphkiln.model.tensors import Array
 from graphkiln.report import DIFFERENT, UNVERIFIED, VERIFIED, OutputCheck, Verification
 from graphkiln.verification import draws, noise
 from graphkiln.verification.compare import Distance, Tolerance, compare
-from graphkiln.verification.error import relative_error
+from graphkiln.verification.error import has_content, relative_error
 from graphkiln.verification.in_parts import SessionInParts
 from graphkiln.verification.inputs import Generator
 from graphkiln.verification.running import Interruptible
@@ -152,6 +152,10 @@ class Reference:
                 if result.verdict != DIFFERENT or is_final:
                     return result
             self._measure_noise()
+
+    def shows_errors(self, test: int) -> bool:
+        """Whether the outputs for `feeds[test]` have anything that an error can be relative to."""
+        return has_content(self._expected[test])
 
     def error(self, test: int, outputs: Outputs) -> float:
         """The relative L2 error of `outputs`, which are for `feeds[test]`."""

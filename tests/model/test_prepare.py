@@ -128,3 +128,10 @@ def test_a_model_too_old_to_run_can_be_upgraded(tmp_path):
     graphkiln.compile(path, tmp_path / "out", opset=13)
     session = graphkiln.load_session(tmp_path / "out")
     assert session.run(None, {"x": np.float32([1, 2])})[0].tolist() == [2, 4]
+
+
+def test_an_upgrade_that_would_change_a_resize_is_refused(tmp_path):
+    text = "g (float[1,1,9] x, float[3] s) => (float[1,1,?] y) { y = Resize(x, s) }"
+    model = write(tmp_path / "m.onnx", text, opset=10)
+    with pytest.raises(graphkiln.GraphkilnError, match="would pick other elements"):
+        graphkiln.compile(model, tmp_path / "out.onnx", opset=13, verify=False)

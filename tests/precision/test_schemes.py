@@ -23,6 +23,7 @@ WEIGHTS |= {"faint": WEIGHTS["k"] * np.float32(1e-12)}
 PRODUCT_CASES = [
     ((2, 7, 200), "p = MatMul(x, w) y = Add(b, p)"),
     ((9, 200), "y = Gemm<transB=1>(x, wt, b)"),
+    ((9, 200), "y = Gemm<alpha=2.0, beta=-3.0>(x, w, b)"),
     ((9, 200), "y = MatMul(x, dead)"),
     ((2, 7, 200), "n = LayerNormalization(x, gain, shift) y = MatMul(n, w)"),
     ((2, 7, 200), "p = MatMul(x, w) q = Add(p, b) y = Add(q, p)"),
@@ -75,7 +76,7 @@ def test_a_scheme_is_close_and_the_switchboard_foretells_it(
 
 
 def test_a_layer_norm_does_the_balancing(tmp_path):
-    model, _, layer, known = prepared(tmp_path, *PRODUCT_CASES[3])
+    model, _, layer, known = prepared(tmp_path, *PRODUCT_CASES[4])
     recipe = Recipe(precision=schemes.rules("int8", {layer: "int8 balanced"}, known))
     spec, _ = SessionBuilder(resolve("cpu"), 1, tmp_path).build(model, tmp_path, recipe)
     assert "Mul" not in [node.op_type for node in onnx.load(tmp_path / spec.model).graph.node]
@@ -84,7 +85,6 @@ def test_a_layer_norm_does_the_balancing(tmp_path):
 @pytest.mark.parametrize(
     "nodes",
     [
-        "y = Gemm<alpha=2.0>(x, w)",
         "t = Transpose(x) y = Gemm<transA=1>(t, w)",
         "p = Slice(x, first, last, axis) y = Gemm(x, w, p)",
         "t = Transpose(x) y = MatMul(x, t)",

@@ -146,6 +146,22 @@ def test_after_tuning(model):
     assert report.tuning.candidates
 
 
+@pytest.mark.parametrize(
+    "blank", [normal(0, 3, 64), normal(1, 3, 64) * np.nan, normal(1, 3, 64) * 0]
+)
+def test_a_sample_that_cannot_show_an_error_is_not_used_to_measure_one(model, blank):
+    write(
+        model,
+        "g (float[b,s,64] x) => (float[b,s,64] y) { y = MatMul(x, w) }",
+        w=dense(64, 64, seed=1),
+    )
+    asked, out = {"precision": "int8", "max_error": 0.05}, model.with_name("out")
+    report = graphkiln.compile(model, out, samples=[*SAMPLES, {"x": blank}], **asked)
+    assert (report.precision.held_out_samples, report.summary.relative_error > 1e-3) == ([2], True)
+    report = graphkiln.compile(model, out, samples=[SAMPLES[0], {"x": blank}], **asked)
+    assert "fewer than two samples" in report.precision.reason
+
+
 def test_nothing_fits_the_budget(model):
     kept(model, "would exceed an error of 0.0001", max_error=1e-4)
 
@@ -161,7 +177,7 @@ def test_no_layer_is_faster(model, monkeypatch):
 
 
 def test_a_model_without_layers(model):
-    kept(write(model, "g (float[b,s,64] x) => (float[b,s,64] y) { y = Tanh(x) }"), "has no float32")
+    kept(write(model, "g (float[b,s,64] x) => (float[b,s,64] y) { y = Tanh(x) }"), "has no Conv")
 
 
 def test_random_draws_leave_no_room_for_an_error(model):

@@ -105,7 +105,54 @@ SIBLINGS = {"w3": weights(64, 80, seed=2), **DENSE}
 
 WIDE = {"b": normal(128), "w33": weights(128, 128, 3, 3), "w15": weights(128, 128, 1, 5)}
 
+OLD_RESIZE = "p = MatMul(x, w) y = Resize(p, scales)"
+
 CASES = [
+    Lowers("use_attention_kernel", f"{HEADS}, float[b,1,s,s] mask", MASKED, **PARTS),
+    Lowers("use_attention_kernel", f"{HEADS}, float[s] mask", MASKED, **PARTS),
+    Lowers(
+        "use_attention_kernel",
+        "float[b,3,1,4,5] x",
+        MASKED,
+        "more heads",
+        mask=normal(2, 5, 5),
+        **PARTS,
+    ),
+    Lowers(
+        "product_to_conv",
+        "float[1,2,9,64] x",
+        OLD_RESIZE,
+        "its Resize would change",
+        opset=10,
+        scales=[1.0, 1, 0.7, 1],
+        **DENSE,
+    ),
+    Lowers(
+        "product_to_conv",
+        "float[2,a,b,64] x",
+        "p = MatMul(x, w) y = Softmax<axis=2>(p)",
+        opset=11,
+        **DENSE,
+    ),
+    Lowers(
+        "compute_in_table",
+        "int64[3] x",
+        LOOKUP,
+        "wider",
+        w=normal(5, 1),
+        k=normal(3),
+        feeds=INDICES,
+    ),
+    Lowers(
+        "use_gelu_kernel",
+        "float x",
+        TANH_GELU,
+        "a scalar",
+        three=3.0,
+        k=0.044715,
+        r=(2 / np.pi) ** 0.5,
+        **HALVES,
+    ),
     Lowers("use_rotary_kernel", "float[b,3,5,4] x, float[5,1] positions", ROTATE, **TURNS),
     Lowers("use_rotary_kernel", "float[2,3,5,4] x, float[2,1,5,1] positions", ROTATE, **TURNS),
     Lowers(
@@ -255,7 +302,6 @@ CASES = [
         "use_attention_kernel",
         "float[1,3,2,4,5] x",
         MASKED,
-        "widening mask",
         mask=normal(2, 1, 5, 5),
         **PARTS,
     ),

@@ -24,6 +24,7 @@ from graphkiln.targets.lowering import (
     fused,
     lifting,
     lookup,
+    opset,
     parallel,
     products,
     rotary,
@@ -62,10 +63,7 @@ def load_flat(path: Path, work: Path) -> Loaded:
     # Most rules do without either.
     with contextlib.suppress(GraphkilnError):
         loaded = prepare.inline(loaded)
-    with contextlib.suppress(GraphkilnError):
-        if 0 < loaded.model.opset_imports.get("", 0) < products.OPSET:
-            loaded = prepare.upgrade(loaded, products.OPSET)
-    return loaded
+    return opset.raised(loaded, products.OPSET)
 
 
 def lower(

@@ -104,6 +104,19 @@ def _heads_merged(value: ir.Value, perm: list[int], g: Builder) -> ir.Value:
     return g.Reshape(moved, shape=[0, 0, dims.product(g.shape(moved)[2:])])
 
 
+def _as_wide_as(
+    mask: ir.Value, q: ir.Value, keys: ir.Value, v: ir.Value, g: Builder
+) -> list[ir.Value]:
+    """A mask from another input may have a larger batch, or more queries, than the operands."""
+    rank = g.rank(mask)
+    one = g.constant(np.array([1]))
+    batch, queries = (
+        g.Gather(g.Shape(mask), np.array([rank - back])) if rank >= back else one for back in (4, 2)
+    )
+    sizes = (q, queries), (keys, one), (v, one)
+    return [g.Expand(value, g.Concat(batch, one, rows, one, axis=0)) for value, rows in sizes]
+
+
 def _attend(
     node: ir.Node,
     q: ir.Value,
@@ -124,8 +137,11 @@ def _attend(
     if (g.shape(q), g.shape(v)) != ((batch, heads, queries, width), (batch, heads, length, width)):
         return None
     if mask is not None:
-        if g.shape(node.outputs[0]) != g.shape(q):  # The mask must not widen the batch.
+        if g.rank(mask) > 4 or g.shape(node.outputs[0])[1] != heads:
             return None
+        if g.shape(node.outputs[0]) != g.shape(q):
+            q, keys, v = _as_wide_as(mask, q, keys, v, g)
+            batch, _, queries, _ = g.shape(node.outputs[0])
         if g.rank(mask) != 4 or g.shape(mask)[2:] != (queries, length):
             sizes = (g.Gather(g.Shape(each), np.array([2])) for each in (q, v))
             mask = g.Expand(mask, g.Concat(np.array([1, 1]), *sizes, axis=0))

@@ -17,8 +17,8 @@ def is_float(value: ir.Value, g: Builder) -> bool:
 @rule(activations.GELU)
 def use_gelu_kernel(x: ir.Value, tanh: ir.Node | None, g: Builder) -> ir.Value | None:
     """Run a spelled-out GELU as one kernel."""
-    if not is_float(x, g):
-        return None
+    if not is_float(x, g) or (tanh is not None and not g.fact(x).least_rank):
+        return None  # FastGelu refuses a scalar.
     return g.extension(MICROSOFT, "Gelu" if tanh is None else "FastGelu", [x], g.fact(x))
 
 

@@ -54,7 +54,8 @@ def compute_in_table(node: ir.Node, g: Builder) -> ir.Value | None:
         else:
             return None
     tables = (g.shape(lookup.inputs[0]) for lookup in lookups if lookup is not None)
-    if len(set(tables)) > 1:
+    shape, *others = set(tables)
+    if others or g.shape(node.outputs[0])[-1] != shape[-1]:  # A table must not grow.
         return None
     gather = g.node("Gather", [g.like(node, *operands), *indices], {})
     gather.meta[_MARK] = True
