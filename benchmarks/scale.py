@@ -72,8 +72,10 @@ def write_deep(path: Path, count: int) -> None:
 
 
 def _rows(scratch: Path) -> Iterator[list[object]]:
-    def measure(label: str, model: Path, out: str, *flags: str, rounds: int = 1) -> list[object]:
-        command = graphkiln_command("compile", model, "-o", scratch / out, *flags)
+    def measure(
+        label: str, model: Path, out: str, *flags: str, rounds: int = 1, verb: str = "compile"
+    ) -> list[object]:
+        command = graphkiln_command(verb, model, "-o", scratch / out, *flags)
         costs = [cost_of(command) for _ in range(rounds)]
         if not all(cost.succeeded for cost in costs):
             raise RuntimeError(f"failed: {' '.join(command)}")
@@ -84,6 +86,9 @@ def _rows(scratch: Path) -> Iterator[list[object]]:
         write_deep(scratch / "deep.onnx", count)
         label = f"{count:,} nodes, graph alone, `--no-verify`"
         yield measure(label, scratch / "deep.onnx", "out.onnx", "--no-verify", rounds=3)
+        for verb, source, out in (("fuse", "deep", "fused"), ("defuse", "fused", "out")):
+            label = f"{count:,} nodes, `{verb}`"
+            yield measure(label, scratch / f"{source}.onnx", f"{out}.onnx", rounds=3, verb=verb)
     heavy = scratch / "heavy.onnx"
     write_heavy(heavy)
     yield measure("3 GB, graph alone, `--no-verify`", heavy, "out.onnx", "--no-verify")

@@ -1,7 +1,7 @@
 """Compile ONNX models into verified graphs and ONNX Runtime sessions.
 
-The names in `__all__` are the public interface; every submodule is private. They are imported on
-first use, so that `load_session` works on a host that has only numpy and onnxruntime.
+The names in `__all__` are the public interface; every other submodule is private. They are imported
+on first use, so that `load_session` works on a host that has only numpy and onnxruntime.
 """
 
 import importlib
@@ -11,7 +11,9 @@ from graphkiln.errors import GraphkilnError
 from graphkiln.version import __version__
 
 if TYPE_CHECKING:
+    from graphkiln import patterns
     from graphkiln.api import compile, verify
+    from graphkiln.editing import defuse, extract, fuse, replace, structural_equal
     from graphkiln.options import Options
     from graphkiln.remote.client import Client
     from graphkiln.report import Report
@@ -25,7 +27,13 @@ __all__ = [
     "Report",
     "__version__",
     "compile",
+    "defuse",
+    "extract",
+    "fuse",
     "load_session",
+    "patterns",
+    "replace",
+    "structural_equal",
     "verify",
 ]
 
@@ -37,11 +45,16 @@ _HOMES = {
     "compile": "graphkiln.api",
     "load_session": "graphkiln.runtime.session",
     "verify": "graphkiln.api",
+    **dict.fromkeys(
+        ("defuse", "extract", "fuse", "replace", "structural_equal"), "graphkiln.editing"
+    ),
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "patterns":
+            return importlib.import_module("graphkiln.patterns")
         if name not in _HOMES:
             raise AttributeError(f"module 'graphkiln' has no attribute {name!r}")
         return getattr(importlib.import_module(_HOMES[name]), name)

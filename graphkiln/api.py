@@ -25,7 +25,7 @@ def compile(
         out: A folder for the bundle, or a path ending in `.onnx` for the portable graph alone.
         samples: Inputs to verify on: `.npz` files, `name:file.npy`, `test_data_set` folders, or
             dictionaries of arrays. Without any, inputs are generated.
-        **options: The fields of `Options`.
+        **options: The fields of `Options`. `patterns` may also name files.
 
     Raises:
         GraphkilnError: With a `code` and a message that names the cause. Nothing is written.

@@ -129,6 +129,8 @@ class Outcome:
             stages=list(progress.stages.values()),
             operators=self._operators,
             segments=self._segments,
+            patterns=progress.patterns,
+            fusion=progress.fusion,
             tuning=progress.tuning,
             precision=progress.precision,
         )

@@ -3,11 +3,9 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import onnx_ir as ir
-
 from graphkiln import passes
 from graphkiln.errors import Code, GraphkilnError, suggest
-from graphkiln.model import kernels, prepare, walk
+from graphkiln.model import composites, inline, kernels, prepare
 from graphkiln.model.load import Loaded, load
 from graphkiln.model.shapes import Facts
 from graphkiln.model.shapes.annotate import Annotator
@@ -58,12 +56,12 @@ class Optimiser:
 
     def finish(self, *, fix_outputs: bool) -> None:
         """Drop functions that are never called, and declare the shapes that are known."""
-        _drop_unused_functions(self._model)
+        inline.drop_unused_functions(self._model)
         facts = self._main.facts
         facts.infer_graph(facts.root)
         annotator = Annotator(facts)
         for node in facts.root:
-            if facts.opset.signature(node) is not None:
+            if facts.opset.signature(node) is not None or node.domain == composites.DOMAIN:
                 for value in node.outputs:
                     if value.name and not value.is_graph_output():
                         annotator.declare(value)
@@ -75,16 +73,8 @@ class Optimiser:
         yield self._main
         callers = [self._main.facts]
         for function in callers_first(self._model):
+            if inline.is_ours(function):  # Composites and groups stay as they are.
+                continue
             callers[-1].infer_graph(callers[-1].root)
             callers.append(Facts.of_function(function, callers))
             yield Editor(callers[-1], self._scratch, self._trace)
-
-
-def _drop_unused_functions(model: ir.Model) -> None:
-    if model.functions:
-        called = {node.op_identifier() for node in walk.nodes(model.graph)}
-        for function in callers_first(model):
-            if function.identifier() in called:
-                called.update(node.op_identifier() for node in walk.nodes(function.graph))
-            else:
-                del model.functions[function.identifier()]

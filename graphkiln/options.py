@@ -7,6 +7,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from graphkiln.errors import Code, GraphkilnError, suggest
+from graphkiln.patterns import Pattern, check
+
+MAX_GROUP_SIZE = 256
 
 
 class Options(BaseModel):
@@ -64,6 +67,20 @@ class Options(BaseModel):
         lt=1,
         description="The relative L2 error that lower precision may cause in any output.",
     )
+    patterns: tuple[Pattern, ...] = Field(
+        default=(),
+        description="Subgraphs to outline into composite functions, in order of priority.",
+    )
+    fuse_groups: bool = Field(
+        default=False,
+        description="Make a local function of each fusion group in the portable graph.",
+    )
+    max_group_size: int = Field(
+        default=MAX_GROUP_SIZE,
+        ge=1,
+        le=4096,
+        description="The most operators in a fusion group.",
+    )
     opset: int | None = Field(
         default=None,
         ge=7,
@@ -82,6 +99,11 @@ class Options(BaseModel):
         description="Also return the graph as text, as loaded and after each stage.",
     )
 
+    @field_validator("patterns", mode="before")
+    @classmethod
+    def _checked(cls, patterns: object) -> tuple[Pattern, ...]:
+        return check.parse(patterns)
+
     @field_validator("skip")
     @classmethod
     def _as_set(cls, names: tuple[str, ...]) -> tuple[str, ...]:
@@ -98,6 +120,8 @@ class Options(BaseModel):
         has_budget = self.tune_seconds != type(self).model_fields["tune_seconds"].default
         if has_budget and not self.tune and not self.precision:
             raise ValueError("tune_seconds needs tune or precision")
+        if self.max_group_size != MAX_GROUP_SIZE and not self.fuse_groups:
+            raise ValueError("max_group_size needs fuse_groups")
         if self.precision and self.max_error is None:
             raise ValueError("precision needs max_error, the relative error to allow, such as 0.05")
         if self.max_error is not None and not self.precision:
@@ -121,7 +145,9 @@ class Options(BaseModel):
                 place, cls.model_fields, f"the options are {', '.join(cls.model_fields)}"
             )
             return f"unknown option {place!r}: {hint}"
-        reason = fault["msg"].removeprefix("Value error, ")
+        reason: str = fault["msg"].removeprefix("Value error, ")
+        if place == "patterns":  # The reason begins with the exact place.
+            return reason
         return f"option {place!r}: {reason}" if place else f"options: {reason}"
 
     def canonical(self) -> str:

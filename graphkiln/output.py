@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from graphkiln import patterns
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.options import Options
 from graphkiln.runtime.manifest import (
@@ -29,12 +30,24 @@ def model_path(model: object) -> Path:
     return Path(model)
 
 
+def with_patterns_read(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Options hold no paths, so files of patterns are read on the caller's side."""
+    given = values.get("patterns", ())
+    given = [given] if isinstance(given, str | os.PathLike) else given
+    if not isinstance(given, list | tuple):
+        return dict(values)
+    lists = (
+        patterns.load(each) if isinstance(each, str | os.PathLike) else [each] for each in given
+    )
+    return {**values, "patterns": [pattern for each in lists for pattern in each]}
+
+
 def options_for(out: Path, values: Mapping[str, Any]) -> Options:
     """Parse options. An output path that ends in `.onnx` asks for the portable graph alone."""
     emit = "graph" if out.suffix.lower() == ".onnx" else "bundle"
     if out.suffix.lower() == ".zip":
         raise _refuse(out, "a bundle is a folder; leave out the .zip")
-    options = Options.parse({"emit": emit, **values})
+    options = Options.parse({"emit": emit, **with_patterns_read(values)})
     if options.emit != emit:
         need = "must end" if options.emit == "graph" else "must not end"
         message = f"with emit={options.emit!r} the output path {need} in .onnx"

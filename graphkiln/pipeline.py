@@ -1,12 +1,14 @@
 """The stages of a compile, in order.
 
-load -> simplify -> recognise -> fuse -> save -> verify graph             => the portable graph
-     -> partition -> build session -> verify session -> tune -> precision => the bundle
+load -> simplify -> patterns -> recognise -> fuse -> fusion groups -> verify => the portable graph
+     -> partition -> build session -> verify session -> tune -> precision    => the bundle
 """
 
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from graphkiln import finish, targets
 from graphkiln.candidates import Workshop
@@ -51,7 +53,9 @@ def run(
         if options.verify:
             with progress.stage("run original"):
                 reference = Reference(loaded, work, feeds, options.test_shapes, keep=options.keep)
-        loaded, checked = PortableGraph(folder, work, options, progress).make(loaded, reference)
+        shapes = {name: np.shape(value) for feed in feeds[:1] for name, value in feed.items()}
+        portable = PortableGraph(folder, work, options, progress, {**shapes, **options.test_shapes})
+        loaded, checked = portable.make(loaded, reference)
         outcome.add_graph(loaded.model, checked)
         if options.emit == "bundle":
             with progress.stage("partition"):

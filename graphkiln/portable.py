@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphkiln import passes
+from graphkiln import outlining, passes
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.model import walk
 from graphkiln.model.load import Loaded
@@ -33,6 +33,8 @@ class PortableGraph:
     work: Path
     options: Options
     progress: Progress
+    shapes: outlining.Shapes
+    """Typical sizes of the inputs."""
 
     def make(self, loaded: Loaded, reference: Reference | None) -> tuple[Loaded, Verification]:
         """Optimise `loaded`; return the model that was written, and its verification."""
@@ -62,7 +64,7 @@ class PortableGraph:
     def _optimise(
         self, loaded: Loaded, trace: Trace, path: Path, progress: Progress, *, dump: bool = False
     ) -> None:
-        optimiser = Optimiser(loaded, trace)
+        optimiser, options = Optimiser(loaded, trace), self.options
         if dump:
             self._dump(loaded, "0-load")
         for number, name in enumerate(passes.STAGES, 1):
@@ -81,8 +83,15 @@ class PortableGraph:
                 record.rules = rule_records(trace, name)
             if dump:
                 self._dump(loaded, f"{number}-{name}")
+            if name == "simplify" and options.patterns:
+                with progress.stage("patterns"):
+                    progress.patterns = outlining.outline_patterns(loaded.model, options.patterns)
+        optimiser.finish(fix_outputs=bool(options.input_shapes))
+        if options.fuse_groups:
+            with progress.stage("fusion groups"):
+                limit = options.max_group_size
+                progress.fusion = outlining.outline_groups(loaded.model, limit, self.shapes)
         with progress.stage("save"):
-            optimiser.finish(fix_outputs=bool(self.options.input_shapes))
             data_path(path).unlink(missing_ok=True)
             save(loaded.model, path, external=bool(loaded.data_files))
 

@@ -4,7 +4,15 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from graphkiln.report import Blame, Precision, RuleRecord, StageRecord, Tuning
+from graphkiln.report import (
+    Blame,
+    Fusion,
+    PatternRecord,
+    Precision,
+    RuleRecord,
+    StageRecord,
+    Tuning,
+)
 from graphkiln.rewrite.trace import Trace
 
 
@@ -15,6 +23,8 @@ class Progress:
         self.stages: dict[str, StageRecord] = {}
         self.blamed: list[Blame] = []
         self.warnings: list[str] = []
+        self.patterns: list[PatternRecord] = []
+        self.fusion: Fusion | None = None
         self.tuning: Tuning | None = None
         self.precision: Precision | None = None
         self._on_stage = on_stage

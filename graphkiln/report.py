@@ -94,6 +94,64 @@ class SegmentRecord(BaseModel):
     outputs: list[str]
 
 
+class CallRecord(BaseModel):
+    """Operators that have become one call of a local function."""
+
+    function: str
+    operators: list[str]
+    output: str = Field(description="The first tensor that the call makes.")
+
+
+class NearMiss(BaseModel):
+    """The place where most of a pattern matched."""
+
+    output: str | None = Field(description="The tensor that the match would have made.")
+    operators: int = Field(description="How many of its operators were found.")
+    reason: str
+
+
+class PatternRecord(BaseModel):
+    """What came of one of the user's patterns."""
+
+    name: str
+    matches: list[CallRecord] = []
+    refused: int = Field(default=0, description="Further matches that could not become a call.")
+    nearest_miss: NearMiss | None = Field(default=None, description="If there is no match.")
+
+
+class GroupRecord(CallRecord):
+    """A fusion group."""
+
+    kind: str = Field(description="That of its least free operator.")
+    hidden_bytes: int
+
+
+class Fusion(BaseModel):
+    """The fusion groups, and the tensors inside them, which a fused kernel need never store."""
+
+    hidden_tensors: int = 0
+    hidden_bytes: int = 0
+    uncounted_tensors: int = Field(default=0, description="Hidden ones of unknown size.")
+    input_shapes: dict[str, list[int]] = Field(description="The sizes that bytes are counted at.")
+    groups: list[GroupRecord] = []
+
+
+class Outlines(BaseModel):
+    """What `fuse` made."""
+
+    patterns: list[PatternRecord]
+    fusion: Fusion
+
+
+class Equality(BaseModel):
+    """The result of `structural_equal`. It is true if the models are the same."""
+
+    difference: str | None = Field(description="Where they first differ.")
+
+    def __bool__(self) -> bool:
+        return self.difference is None
+
+
 class CandidateRecord(BaseModel):
     """One session that tuning tried."""
 
@@ -149,5 +207,7 @@ class Report(BaseModel):
     stages: list[StageRecord] = []
     operators: dict[str, dict[str, int]] = Field(default={}, description="`before` and `after`.")
     segments: list[SegmentRecord] = []
+    patterns: list[PatternRecord] = []
+    fusion: Fusion | None = None
     tuning: Tuning | None = None
     precision: Precision | None = None

@@ -1,17 +1,21 @@
 """What is listed in surface.txt is a promise: lines may be added, but not changed or removed."""
 
 import inspect
+import json
 from pathlib import Path
 
 import typer
 
 import graphkiln
+from graphkiln import patterns
 from graphkiln.errors import Code
 from graphkiln.passes import RETIRED
+from graphkiln.patterns.data import PatternNode
 from graphkiln.report import Summary, Verification
 from graphkiln.targets.build import rule_names
 from graphkiln_cli.main import app
 
+EDITS = ("defuse", "extract", "fuse", "replace", "structural_equal")
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 
 
@@ -24,8 +28,15 @@ def parameters(name, function):
 
 def surface():
     yield from (f"python {name}" for name in graphkiln.__all__)
-    for name in ("compile", "verify", "load_session"):
+    for name in ("compile", "verify", "load_session", *EDITS):
         yield from parameters(name, getattr(graphkiln, name))
+    yield from (f"python patterns.{name}" for name in patterns.__all__)
+    for name in ("constant", "load", "one_of", "op", "optional", "pattern", "wildcard"):
+        yield from parameters(f"patterns.{name}", getattr(patterns, name))
+    for name in ("output", "where"):
+        yield from parameters(f"patterns.Term.{name}", getattr(patterns.Term, name))
+    for name, field in (patterns.Pattern.model_fields | PatternNode.model_fields).items():
+        yield f"pattern {name}" + ("" if field.is_required() else f" = {field.default!r}")
     for name, method in vars(graphkiln.Client).items():
         if name == "__init__" or not name.startswith("_"):
             yield from parameters(f"Client.{name}", method)
@@ -48,3 +59,5 @@ def test_the_public_surface_is_the_promised_one():
 
 if __name__ == "__main__":
     SNAPSHOT.write_text("".join(line + "\n" for line in sorted(surface())))
+    schema = json.dumps(patterns.schema(), indent=2) + "\n"
+    (SNAPSHOT.parents[1] / "docs/patterns.schema.json").write_text(schema)

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -17,9 +18,25 @@ Samples = Annotated[
         "Repeatable. Without any, inputs are generated.",
     ),
 ]
+Model = Annotated[Path, typer.Argument(help="An ONNX file, with any external data beside it.")]
+Patterns = Annotated[
+    list[Path] | None,
+    typer.Option(
+        metavar="FILE",
+        help="Outline the matches of these patterns, in JSON or YAML, as composites. Repeatable.",
+    ),
+]
+MaxGroupSize = Annotated[
+    int | None, typer.Option(help="The most operators in a fusion group.", show_default="256")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 _SIZES = re.compile(r"\[?\s*(-?[0-9]+(\s*[,x]\s*-?[0-9]+)*)?\s*\]?")
+
+
+def repeatable(flag: str, metavar: str, text: str) -> Any:
+    """An option that may be given several times."""
+    return typer.Option(flag, metavar=metavar, help=f"{text} Repeatable.")
 
 
 def parse_shapes(flag: str, entries: Sequence[str] | None) -> dict[str, list[int]]:

@@ -6,17 +6,21 @@ from typing import Annotated, Any
 import typer
 
 import graphkiln
-from graphkiln_cli.arguments import AsJson, Samples, parse_shapes
+from graphkiln_cli.arguments import (
+    AsJson,
+    MaxGroupSize,
+    Model,
+    Patterns,
+    Samples,
+    parse_shapes,
+    repeatable,
+)
 from graphkiln_cli.startup import prepare_short_run
 from graphkiln_cli.terminal import say_rows, summary_rows
 
 
-def _repeatable(flag: str, metavar: str, text: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=f"{text} Repeatable.")
-
-
 def compile(
-    model: Annotated[Path, typer.Argument(help="An ONNX file, with any external data beside it.")],
+    model: Model,
     out: Annotated[
         Path,
         typer.Option(
@@ -43,11 +47,11 @@ def compile(
     ] = False,
     input_shape: Annotated[
         list[str] | None,
-        _repeatable("--input-shape", "NAME:SIZES", "Fix an input's sizes, as in x:1,3,224,224."),
+        repeatable("--input-shape", "NAME:SIZES", "Fix an input's sizes, as in x:1,3,224,224."),
     ] = None,
     test_shape: Annotated[
         list[str] | None,
-        _repeatable("--test-shape", "NAME:SIZES", "Verify at these sizes, without fixing them."),
+        repeatable("--test-shape", "NAME:SIZES", "Verify at these sizes, without fixing them."),
     ] = None,
     threads: Annotated[
         int | None, typer.Option(help="Build the session for this many threads.")
@@ -66,12 +70,17 @@ def compile(
     max_error: Annotated[
         float | None, typer.Option(help="The relative L2 error that --precision may cause.")
     ] = None,
+    patterns: Patterns = None,
+    fuse_groups: Annotated[
+        bool, typer.Option("--fuse-groups", help="Make a local function of each fusion group.")
+    ] = False,
+    max_group_size: MaxGroupSize = None,
     opset: Annotated[int | None, typer.Option(help="Upgrade the model to this opset.")] = None,
     skip: Annotated[
-        list[str] | None, _repeatable("--skip", "RULE", "Leave out a rule of `graphkiln rules`.")
+        list[str] | None, repeatable("--skip", "RULE", "Leave out a rule of `graphkiln rules`.")
     ] = None,
     keep: Annotated[
-        list[str] | None, _repeatable("--keep", "TENSOR", "Make a tensor a further output.")
+        list[str] | None, repeatable("--keep", "TENSOR", "Make a tensor a further output.")
     ] = None,
     dump_ir: Annotated[
         bool, typer.Option("--dump-ir", help="Also write the graph as text after each stage.")
@@ -92,6 +101,9 @@ def compile(
         **({} if tune_seconds is None else {"tune_seconds": tune_seconds}),
         "precision": precision,
         "max_error": max_error,
+        "patterns": patterns or (),
+        "fuse_groups": fuse_groups,
+        **({} if max_group_size is None else {"max_group_size": max_group_size}),
         "opset": opset,
         "skip": skip or (),
         "keep": keep or (),

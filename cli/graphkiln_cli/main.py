@@ -8,6 +8,7 @@ import typer
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.version import __version__
 from graphkiln_cli.compile import compile
+from graphkiln_cli.editing import defuse, extract, fuse
 from graphkiln_cli.rules import rules
 from graphkiln_cli.serve import serve
 from graphkiln_cli.startup import prepare_process
@@ -24,7 +25,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (compile, verify, rules, serve, worker):
+for _command in (compile, verify, fuse, defuse, extract, rules, serve, worker):
     app.command()(_command)
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from graphkiln.report import Report, Verification
+    from graphkiln.report import Outlines, Report, Verification
 
 
 def say(line: str, *, error: bool = False) -> None:
@@ -38,6 +39,7 @@ def summary_rows(report: Report) -> list[tuple[str, str]]:
         ("size", f"{_size(summary.bytes_before)} -> {_size(summary.bytes_after)}"),
         ("time", f"{summary.seconds:.2f} s"),
     ]
+    rows += outline_rows(report)
     if report.tuning is not None:
         tried = report.tuning.candidates
         baseline = next((c.speed_up for c in tried[-1:] if c.speed_up), None)
@@ -53,6 +55,31 @@ def summary_rows(report: Report) -> list[tuple[str, str]]:
         place = f" at {blame.tensor!r}" if blame.tensor else ""
         rows.append(("left out", f"{blame.owner}'s {blame.rule} went wrong{place}: {blame.reason}"))
     return rows + [("warning", warning) for warning in report.warnings]
+
+
+def outline_rows(made: Report | Outlines) -> list[tuple[str, str]]:
+    """What each pattern matched, and the fusion groups."""
+    rows = []
+    for pattern in made.patterns:
+        if (miss := pattern.nearest_miss) is not None:
+            place = f"; nearest at {miss.output!r}" if miss.output is not None else ""
+            text = f"no match{place}: {miss.reason}"
+        else:
+            counts = Counter(" ".join(match.operators) for match in pattern.matches)
+            text = ", ".join(f"{count:,} x {operators}" for operators, count in counts.items())
+            text += f"; {pattern.refused:,} refused" if pattern.refused else ""
+        rows.append(("pattern", f"{pattern.name}: {text}"))
+    if (fusion := made.fusion) is not None:
+        functions = len({group.function for group in fusion.groups})
+        rows.append(("groups", f"{len(fusion.groups):,}, in {functions:,} distinct functions"))
+        text = f"{fusion.hidden_tensors:,} tensors, {_size(fusion.hidden_bytes)}"
+        shapes = (f"{name}:{','.join(map(str, s))}" for name, s in fusion.input_shapes.items())
+        text += f" at {' '.join(shapes)}" if fusion.input_shapes else ""
+        text += (
+            f"; {fusion.uncounted_tensors:,} of unknown size" if fusion.uncounted_tensors else ""
+        )
+        rows.append(("hidden", text))
+    return rows
 
 
 def output_rows(result: Verification) -> list[tuple[str, str]]:

@@ -47,8 +47,11 @@ class Loaded:
         return sum(file.stat().st_size for file in (self.path, *self.data_files))
 
 
-def load(path: Path, work: Path) -> Loaded:
-    """Read and check the model at `path`. The folder `work` must outlive the result."""
+def load(path: Path, work: Path, *, as_written: bool = False) -> Loaded:
+    """Read and check the model at `path`. The folder `work` must outlive the result.
+
+    `as_written` keeps Constant nodes and declared shapes, which is no form for passes.
+    """
     proto = read_proto(path)
     files = external.locate(proto, path)
     scratch = Scratch(work)
@@ -56,19 +59,19 @@ def load(path: Path, work: Path) -> Loaded:
         if not proto.opset_import:
             raise GraphError("the model imports no opset; the file may be truncated")
         _place_tensors(proto, files | {OWN_FILE: path.resolve()}, scratch)
-        model = from_proto(proto, scratch)
+        model = from_proto(proto, scratch, as_written=as_written)
     except GraphError as error:
         raise invalid(path, str(error)) from None
     return Loaded(model, path, tuple(dict.fromkeys(files.values())), scratch)
 
 
-def from_proto(proto: onnx.ModelProto, scratch: Scratch) -> ir.Model:
+def from_proto(proto: onnx.ModelProto, scratch: Scratch, *, as_written: bool = False) -> ir.Model:
     """Convert a model whose external tensors are already checked and at absolute paths."""
     _tidy(proto)
     model = _deserialize(proto)
     validate(model)
     for root in walk.roots(model):
-        _normalise(root, model, scratch)
+        _normalise(root, model, scratch, as_written)
     return model
 
 
@@ -177,7 +180,7 @@ def _mapped(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     return MappedTensor(span, tensor.dtype, tensor.shape, tensor.name or "")
 
 
-def _normalise(root: ir.Graph, model: ir.Model, scratch: Scratch) -> None:
+def _normalise(root: ir.Graph, model: ir.Model, scratch: Scratch, as_written: bool) -> None:
     names.make_unique(root)
     opset = Opset({**model.opset_imports, **root.opset_imports})
     for graph in walk.graphs(root):
@@ -190,19 +193,21 @@ def _normalise(root: ir.Graph, model: ir.Model, scratch: Scratch) -> None:
             if not value.is_graph_input() and not value.is_graph_output():
                 value.type = value.shape = None
         for node in list(graph):
-            _normalise_node(node, graph, opset, scratch)
+            _normalise_node(node, graph, opset, scratch, as_written)
 
 
-def _normalise_node(node: ir.Node, graph: ir.Graph, opset: Opset, scratch: Scratch) -> None:
+def _normalise_node(
+    node: ir.Node, graph: ir.Graph, opset: Opset, scratch: Scratch, as_written: bool
+) -> None:
     for name, attribute in list(node.attributes.items()):
         if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
             node.attributes[name] = ir.AttrTensor(name, _mapped(attribute.value))
     if opset.signature(node) is None:
         return
     for value in node.outputs:
-        if not value.is_graph_output():
+        if not value.is_graph_output() and not as_written:
             value.shape = None  # Declared shapes go stale; only inferred ones are used.
-    if not node.name and draws(node):
+    if not node.name and draws(node) and not as_written:
         node.name = f"draw/{node.outputs[0].name}"  # Verification pairs random nodes by name.
     if node.op_type == "Constant" and opset.is_plain(node) and len(node.attributes) == 1:
         ((name, attribute),) = node.attributes.items()
@@ -210,7 +215,7 @@ def _normalise_node(node: ir.Node, graph: ir.Graph, opset: Opset, scratch: Scrat
         tensor = attribute.value
         if name != "value":
             tensor = scratch.tensor(np.array(tensor, _CONSTANT_SPELLINGS[name]))
-        if value.is_graph_output():
+        if value.is_graph_output() or as_written:
             value.const_value = tensor
         else:
             lifted = ir.Value(name=value.name, const_value=tensor)

@@ -11,8 +11,8 @@ class Names:
     """Hands out names that no value or node under `root` has."""
 
     def __init__(self, root: ir.Graph) -> None:
-        self._taken = {value.name for graph in walk.graphs(root) for value in walk.defined(graph)}
-        self._taken.update(node.name for node in walk.nodes(root))
+        self._values = {value.name for graph in walk.graphs(root) for value in walk.defined(graph)}
+        self._nodes = {node.name for node in walk.nodes(root)}
         self._counts: Counter[str] = Counter()
 
     def fresh(self, stem: str) -> str:
@@ -20,9 +20,22 @@ class Names:
         while True:
             self._counts[stem] += 1
             name = f"{stem}_{self._counts[stem]}"
-            if name not in self._taken:
-                self._taken.add(name)
+            if name not in self._values and name not in self._nodes:
+                self._values.add(name)
+                self._nodes.add(name)
                 return name
+
+    def claim(self, name: str, *, is_node: bool = False) -> str:
+        """`name` itself if it is free, or else a new one that starts with it."""
+        taken = self._nodes if is_node else self._values
+        if name in taken:
+            return self.fresh(name)
+        taken.add(name)
+        return name
+
+    def release(self, node: ir.Node) -> None:
+        """Free the name of a node that is about to go."""
+        self._nodes.discard(node.name)
 
 
 def make_unique(root: ir.Graph) -> None:

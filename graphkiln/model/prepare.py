@@ -4,16 +4,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import onnx
-import onnx.inliner
 import onnx_ir as ir
 
 from graphkiln.errors import Code, GraphkilnError, one_line, suggest
 from graphkiln.model import kernels, protos, walk
+from graphkiln.model.inline import inline
 from graphkiln.model.load import Loaded, from_proto
 from graphkiln.model.operators import constant
 from graphkiln.model.save import to_proto
 from graphkiln.model.shapes import Facts
 from graphkiln.model.shapes.annotate import Annotator
+from graphkiln.model.validate import GraphError
 
 
 def _refuse(message: str) -> GraphkilnError:
@@ -100,16 +101,17 @@ def expose(model: ir.Model, names: Sequence[str]) -> None:
             graph.outputs.append(value)
 
 
-def inline(loaded: Loaded) -> Loaded:
-    """Replace the calls of local functions with their bodies."""
+def flatten(loaded: Loaded) -> Loaded:
+    """Replace the calls of local functions with their bodies. This uses `loaded` up."""
     if not loaded.model.functions:
         return loaded
     try:
-        flat = onnx.inliner.inline_local_functions(to_proto(loaded.model))
-    except Exception as error:  # It reports what it cannot inline with errors of many types.
-        message = f"{loaded.path.name}: cannot inline its functions: {one_line(error)}"
+        inline(loaded.model)
+    except GraphError as error:
+        message = f"{loaded.path.name}: cannot inline its functions: {error}"
         raise GraphkilnError(Code.UNSUPPORTED_MODEL, message) from None
-    return replace(loaded, model=from_proto(flat, loaded.scratch))
+    # A Constant whose value came from a call can now be an initializer.
+    return replace(loaded, model=from_proto(to_proto(loaded.model), loaded.scratch))
 
 
 def _shrinking_resizes(model: ir.Model) -> Iterator[ir.Node]:
@@ -152,21 +154,21 @@ def upgrade(loaded: Loaded, opset: int | None) -> Loaded:
         reason = f"{walk.describe(node)} would pick other elements wherever it shrinks an axis"
         message = f"{name}: cannot convert opset {current} to {opset}: {reason}"
         raise GraphkilnError(Code.UNSUPPORTED_MODEL, message)
+    # The converter skips functions, whose bodies must share the model's opset.
+    model = flatten(loaded).model
     proto = to_proto(model)
     try:
-        # The converter skips functions, whose bodies must share the model's opset.
-        flat = onnx.inliner.inline_local_functions(proto) if proto.functions else proto
-        converted = onnx.version_converter.convert_version(flat, opset)
+        converted = onnx.version_converter.convert_version(proto, opset)
     except Exception as error:  # It reports what it cannot convert with errors of many types.
         message = f"{name}: cannot convert opset {current} to {opset}: {one_line(error)}"
         raise GraphkilnError(Code.UNSUPPORTED_MODEL, message) from None
     if opset >= 14:
-        _let_added_reshapes_be_empty(flat, converted)
+        _let_added_reshapes_be_empty(proto, converted)
     # Only the nodes and their constants are taken: the converter drops or rewrites the rest.
     for field in ("node", "initializer"):
         proto.graph.ClearField(field)
         getattr(proto.graph, field).extend(getattr(converted.graph, field))
-    del proto.functions[:], proto.opset_import[:]
+    del proto.opset_import[:]
     proto.opset_import.extend(converted.opset_import)
     if model.ir_version < 4:  # From IR version 4 on, a listed initializer could be overridden.
         del proto.graph.input[len(model.graph.inputs) :]

@@ -78,6 +78,25 @@ def reader_count(value: ir.Value) -> int:
     return len(value._uses)
 
 
+def readers(value: ir.Value) -> Iterator[ir.Node]:
+    """The nodes that read `value`, without a copy of them all."""
+    return (use.node for use in value._uses)
+
+
+def dissolve(node: ir.Node) -> list[ir.Value]:
+    """Cut `node` off from its inputs and its outputs, and return those for another node to make.
+
+    They keep their names, types and readers. The node stays in its graph until it is unlinked.
+    """
+    for index, value in enumerate(node.inputs):
+        if value is not None:
+            value._remove_usage(node, index)
+    node._inputs = ()
+    for value in node.outputs:
+        value._producer = value._index = None
+    return list(node.outputs)
+
+
 def unlink(node: ir.Node) -> None:
     """Take `node` out of its graph. `Graph.remove` costs as much as the graph has outputs."""
     assert node.graph is not None

@@ -1,12 +1,12 @@
 """Compute each thing once, and store each constant once."""
 
-import struct
 from collections import ChainMap, defaultdict
 from collections.abc import Hashable
 
 import onnx_ir as ir
 
 from graphkiln.model import tensors, walk
+from graphkiln.model.attributes import attribute_key
 from graphkiln.model.operators import constant
 from graphkiln.model.shapes.fact import is_static
 from graphkiln.model.tensors import MappedTensor
@@ -78,7 +78,7 @@ def _node_key(editor: Editor, node: ir.Node) -> Hashable:
     signature = editor.opset.signature(node)
     assert signature is not None
     attributes = frozenset(
-        (name, _attribute_key(attribute))
+        (name, attribute_key(attribute))
         for name, attribute in node.attributes.items()
         if attribute.type != _A.INT or attribute.value != signature.defaults.get(name)
     )
@@ -91,20 +91,6 @@ def _node_key(editor: Editor, node: ir.Node) -> Hashable:
 def _operand_key(value: ir.Value | None) -> Hashable:
     tensor = constant(value)
     return value if tensor is None or isinstance(tensor, MappedTensor) else tensors.outline(tensor)
-
-
-def _attribute_key(attribute: ir.Attr) -> Hashable:
-    match attribute.type:
-        case _A.INT | _A.STRING | _A.INTS | _A.STRINGS:
-            key: Hashable = attribute.value
-            return key
-        case _A.FLOAT:
-            return struct.pack("d", attribute.value)
-        case _A.FLOATS:
-            return struct.pack(f"{len(attribute.value)}d", *attribute.value)
-        case _A.TENSOR:
-            return tensors.identity(attribute.value)
-    return id(attribute)
 
 
 RULES = [merge_equal_constants, merge_common_subexpressions]

@@ -12,7 +12,7 @@ import math
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,6 +27,7 @@ from graphkiln.precision.schemes import SCHEMES, Mix
 from graphkiln.precision.switchboard import Switchboard
 from graphkiln.precision.trials import Trials
 from graphkiln.report import APPROXIMATE, MixRecord, Precision, Verification
+from graphkiln.rewrite.trace import Trace
 from graphkiln.targets import lowering
 from graphkiln.tuning import timing
 
@@ -70,7 +71,7 @@ class Search:
                 raise _NoGain(f"its error cannot be measured: {full.result.reason}")
             if not self._searched:
                 raise _NoGain("fewer than two samples give outputs other than zeros and NaNs")
-            layers = self._prepare()
+            layers = self._prepare(full.recipe.off)
             best = full
             for subset in self._subsets(layers):
                 best = self._climb(subset, best)
@@ -83,12 +84,13 @@ class Search:
         finally:
             shutil.rmtree(self._work)
 
-    def _load(self) -> Loaded:
-        return lowering.load_flat(self._portable, self._work)
-
-    def _prepare(self) -> list[Layer]:
+    def _prepare(self, off: Collection[str]) -> list[Layer]:
         """Calibrate, set up the trials, and return the layers that a scheme speeds up."""
-        builder, loaded = self._workshop.builder, self._load()
+
+        def load() -> Loaded:
+            return lowering.open_graph(self._portable, self._work, Trace(off))
+
+        builder, loaded = self._workshop.builder, load()
         if not (layers := find_layers(loaded.model)):
             raise _NoGain(
                 "its main graph has no Conv, Gemm or MatMul with 256 float32 weights or more that "
@@ -100,7 +102,7 @@ class Search:
             table = SCHEMES[self._precision]
             ways = {each: table[each.kind] for each in layers if each.input in self._known.ranges}
             spec = builder.unoptimised("switchboard.onnx")
-            board = Switchboard(self._load(), ways, self._known, self._work, spec)
+            board = Switchboard(load(), ways, self._known, self._work, spec)
             self._trials = Trials(board, self._reference, self._searched)
         except (OSError, MemoryError):
             raise

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import onnx_ir as ir
+
 
 @dataclass(frozen=True, eq=False)
 class Var:
@@ -61,13 +63,42 @@ class Op:
     operands: tuple["Pattern", ...] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)
     name: str | None = None
+    domain: str = ""
+    commutative: bool | None = None
+    """Whether two operands may be swapped, if that is not as the operator has it."""
 
     def named(self, name: str) -> "Op":
         """Also pass the matched node to the rule, as `name`."""
         return replace(self, name=name)
 
 
-Pattern = Var | Number | Maybe | OneOf | Op
+@dataclass(frozen=True, eq=False)
+class Output:
+    """A further output of an operator."""
+
+    pattern: Op
+    index: int
+
+
+@dataclass(frozen=True, eq=False)
+class Absent:
+    """An operand that is left out."""
+
+
+@dataclass(frozen=True, eq=False)
+class Named:
+    """What `pattern` matches, bound as `name`, if it is known to meet the constraints."""
+
+    name: str
+    pattern: "Pattern"
+    dtypes: frozenset[ir.DataType] = frozenset()
+    shape: tuple[float | str | None, ...] | None = None
+    """None stands for any size, and a text for the same size wherever it occurs."""
+    content: float | tuple[float, ...] | None = None
+    """The elements of a constant, or one number for them all."""
+
+
+Pattern = Var | Number | Maybe | OneOf | Op | Output | Absent | Named
 
 
 def any_op(*op_types: str | Iterable[str]) -> Callable[..., Op]:
@@ -102,7 +133,19 @@ def optional(pattern: Op) -> OneOf:
 
 def root_types(pattern: Pattern) -> frozenset[str] | None:
     """The operators that can be at the root of a match; None if any can."""
-    if isinstance(pattern, OneOf):
-        each = [root_types(choice) for choice in pattern.choices]
-        return None if None in each else frozenset().union(*filter(None, each))
-    return pattern.op_types or None if isinstance(pattern, Op) else None
+    each = [root.op_types if isinstance(root, Op) else None for root in _roots(pattern)]
+    return frozenset().union(*filter(None, each)) if all(each) else None
+
+
+def root_operators(pattern: Pattern) -> list[Op]:
+    """The operator patterns that can be at the root of a match."""
+    return [root for root in _roots(pattern) if isinstance(root, Op)]
+
+
+def _roots(pattern: Pattern) -> list[Pattern]:
+    found = [pattern]
+    for each in found:
+        inner = each.choices if isinstance(each, OneOf) else ()
+        inner = (each.pattern,) if isinstance(each, Named) else inner
+        found += (choice for choice in dict.fromkeys(inner) if choice not in found)
+    return [each for each in found if not isinstance(each, OneOf | Named)]

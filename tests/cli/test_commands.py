@@ -5,15 +5,18 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import onnx
 import psutil
 import pytest
 
-from graphkiln import passes
+from graphkiln import passes, structural_equal
 from graphkiln.targets import lowering
 from tests.graphs import normal, parse, write
+
+EXAMPLE = Path(__file__).parents[2] / "examples/patterns.yaml"
 
 
 def graphkiln(*arguments, python=()):
@@ -139,3 +142,22 @@ def test_a_signal_stops_a_running_model_and_leaves_nothing(tmp_path, stop):
         assert b"Traceback" not in child.communicate()[1]
     assert child.returncode != 0
     assert list(tmp_path.iterdir()) == [model]
+
+
+def test_fuse_then_defuse(digits, tmp_path):
+    (tmp_path / "p.yaml").write_text("name: soft\nnodes: {s: {op: LogSoftmax}}")
+    patterns = "--patterns", EXAMPLE, "--patterns", tmp_path / "p.yaml"
+    done = graphkiln("fuse", digits, "-o", tmp_path / "f.onnx", *patterns, "--max-group-size", 2)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "npu.conv_block: no match; nearest at 'active" in done.stdout
+    assert "soft: 1 x LogSoftmax" in done.stdout
+    assert graphkiln("defuse", tmp_path / "f.onnx", "-o", tmp_path / "d.onnx").returncode == 0
+    assert structural_equal(tmp_path / "d.onnx", digits)
+
+
+def test_extract(digits, tmp_path):
+    done = graphkiln(
+        "extract", digits, "-o", tmp_path / "o.onnx", "--from", "image", "--to", "pooled"
+    )
+    assert done.returncode == 0
+    assert [each.name for each in onnx.load(tmp_path / "o.onnx").graph.output] == ["pooled"]

@@ -12,6 +12,7 @@ from graphkiln.model.operators import DRAWING
 from tests.conformance.judge import assert_faithful, compiled, passes_checker, try_run
 from tests.conformance.length import is_long_run
 from tests.conformance.observed import assert_facts_hold
+from tests.outlines import fused
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -106,6 +107,11 @@ def check_each(cases, variant, check):
 @pytest.mark.parametrize("variant", list(VARIANTS)[: None if is_long_run() else 2])
 def test_compiled_cases_give_the_same_values(cases, variant):
     check_each(cases, variant, lambda m, feed: assert_faithful(m, compiled(m)[0], [feed]))
+
+
+@pytest.mark.parametrize("variant", list(VARIANTS)[: None if is_long_run() else 1])
+def test_fused_cases_give_the_same_values(cases, variant):
+    check_each(cases, variant, lambda model, feed: fused(model, [feed]))
 
 
 @pytest.mark.parametrize("variant", list(VARIANTS)[0 if is_long_run() else 2 :])

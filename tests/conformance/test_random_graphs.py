@@ -13,6 +13,7 @@ from tests.conformance.judge import assert_faithful, assert_settled, compiled
 from tests.conformance.length import LONG_EXAMPLES, is_long_run
 from tests.conformance.observed import assert_facts_hold
 from tests.conformance.random_steps import random_model
+from tests.outlines import ARITHMETIC, fused
 
 pytestmark = pytest.mark.timeout(3600)
 seeds, lengths = st.integers(0, 2**32), st.integers(2, 12)
@@ -53,6 +54,12 @@ def test_no_rule_depends_on_another_to_be_right(seed, length, choice):
     result, fired = compiled(model, skip=[skipped])
     assert skipped not in fired
     assert_faithful(model, result, feeds)
+
+
+@seeded(share=1)
+@given(seeds, lengths, st.booleans())
+def test_fusing_keeps_the_values_and_can_be_undone(seed, length, with_patterns):
+    fused(*generate(seed, length), patterns=[ARITHMETIC] * with_patterns)
 
 
 COMPILE_ALL = """

@@ -11,6 +11,7 @@ import graphkiln
 from tests.conformance.judge import assert_faithful, assert_same_values, assert_settled, compiled
 from tests.conformance.observed import assert_facts_hold
 from tests.graphs import run
+from tests.outlines import ARITHMETIC, fused
 
 TRAPS = sorted((Path(__file__).parent / "traps").glob("*.onnxtxt"))
 each_trap = pytest.mark.parametrize("path", TRAPS, ids=lambda path: path.stem)
@@ -59,6 +60,24 @@ def test_the_session_is_verified_and_right(path, tmp_path):
     model, feeds = read(path)
     onnx.save(model, tmp_path / "trap.onnx")
     report = graphkiln.compile(tmp_path / "trap.onnx", tmp_path / "bundle")
+    assert report.summary.verdict == "verified", report.summary.reason
+    assert not [blame for blame in report.blamed if blame.owner == "graphkiln"]
+    session = graphkiln.load_session(tmp_path / "bundle", threads=1)
+    for feed in feeds:
+        assert_same_values(run(model, feed), session.run(None, feed))
+
+
+@each_trap
+def test_fusing_keeps_the_values_and_can_be_undone(path):
+    fused(*read(path))
+
+
+@each_trap
+def test_a_compile_with_composites_and_groups_is_right(path, tmp_path):
+    model, feeds = read(path)
+    onnx.save(model, tmp_path / "trap.onnx")
+    options = {"patterns": [ARITHMETIC], "fuse_groups": True}
+    report = graphkiln.compile(tmp_path / "trap.onnx", tmp_path / "bundle", **options)
     assert report.summary.verdict == "verified", report.summary.reason
     assert not [blame for blame in report.blamed if blame.owner == "graphkiln"]
     session = graphkiln.load_session(tmp_path / "bundle", threads=1)

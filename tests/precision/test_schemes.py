@@ -8,6 +8,7 @@ from graphkiln.precision import schemes
 from graphkiln.precision.layers import PRODUCTS, Layer, calibrate, find_layers
 from graphkiln.precision.mixes import Trade, ladder
 from graphkiln.precision.switchboard import Switchboard
+from graphkiln.rewrite.trace import Trace
 from graphkiln.runtime.session import open_spec, session_options
 from graphkiln.targets import lowering, resolve
 from graphkiln.targets.build import SessionBuilder
@@ -40,7 +41,7 @@ def prepared(folder, shape, nodes):
     outputs = ",".join("?" * len(shape))
     text = f"g (float[{sizes}] x) => (float[{outputs}] y) {{ {nodes} }}"
     model, (feed,) = write(folder / "m.onnx", text, **WEIGHTS), feeds(shape)
-    loaded = lowering.load_flat(model, folder)
+    loaded = lowering.open_graph(model, folder, Trace())
     (layer,) = find_layers(loaded.model)
     return model, feed, layer, calibrate(loaded, [layer], [feed], folder, 63)
 
@@ -69,7 +70,7 @@ def test_a_scheme_is_close_and_the_switchboard_foretells_it(
     assert session.run(None, {"x": feed["x"][:0]})[0].shape == expected[:0].shape
 
     ways = {layer: schemes.SCHEMES[precision][layer.kind]}
-    loaded = lowering.load_flat(model, tmp_path)
+    loaded = lowering.open_graph(model, tmp_path, Trace())
     board = Switchboard(loaded, ways, known, tmp_path, builder.unoptimised("board.onnx"))
     assert l2(board.run({}, feed)[0], expected) < 1e-6
     assert l2(board.run({layer: scheme}, feed)[0], actual) < 1e-3
@@ -100,7 +101,7 @@ def test_look_alikes_are_no_layers(tmp_path, nodes):
     }
     text = f"g (float[n,200] x) => (float[?,?] y) {{ {nodes} }}"
     model = write(tmp_path / "m.onnx", text, **WEIGHTS, **constants)
-    assert find_layers(lowering.load_flat(model, tmp_path).model) == []
+    assert find_layers(lowering.open_graph(model, tmp_path, Trace()).model) == []
 
 
 def test_the_ladder_buys_time_at_the_lowest_price_first():

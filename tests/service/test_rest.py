@@ -18,7 +18,7 @@ import graphkiln
 from tests.needs import missing
 from tests.service import models
 from tests.service.callers import GrpcCaller, RestCaller, digest_of
-from tests.service.harness import eventually
+from tests.service.harness import STORES, Service, eventually
 
 COMPILE = "/v1/compilations?wait=120"
 DIGEST = digest_of(b"")
@@ -220,8 +220,11 @@ def test_health_readiness_metrics_and_docs(service):
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="lists mapped files the Linux way")
-def test_the_api_process_never_loads_onnx(service):
-    assert service.http.post(COMPILE, files={"model": ("m", models.small())}).status_code == 200
-    mapped = [region.path for region in psutil.Process(service.process.pid).memory_maps()]
+@pytest.mark.parametrize("store", STORES)
+def test_the_api_process_never_loads_onnx_for_a_model(store, tmp_path):
+    # A service of its own, since checking another test's patterns takes onnx's schemas.
+    with Service(tmp_path, store=store) as service:
+        assert service.http.post(COMPILE, files={"model": ("m", models.small())}).status_code == 200
+        mapped = [region.path for region in psutil.Process(service.process.pid).memory_maps()]
     assert any("/grpc/" in path for path in mapped)
     assert not [path for path in mapped if "/onnx/" in path or "/onnxruntime/" in path]

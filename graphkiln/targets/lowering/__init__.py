@@ -4,7 +4,6 @@ They come in groups that help or hurt together. They apply to float32 alone, and
 activations are finite.
 """
 
-import contextlib
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import onnx_ir as ir
 
 from graphkiln import passes
 from graphkiln.errors import GraphkilnError
-from graphkiln.model import prepare, walk
+from graphkiln.model import inline, prepare, walk
 from graphkiln.model.load import Loaded, load
 from graphkiln.optimise import Optimiser
 from graphkiln.passes import Rules, affine, common_subexpressions
@@ -57,20 +56,30 @@ def all_rules() -> Rules:
     return [each for rules in GROUPS.values() for each in rules]
 
 
-def load_flat(path: Path, work: Path) -> Loaded:
-    """Load a model with its functions inlined, and at an opset that all rules can spell."""
+def open_graph(path: Path, work: Path, trace: Trace, *, flat: bool = True) -> Loaded:
+    """Load a portable graph with its composites and groups inlined.
+
+    If `flat`, so are its other functions, and its opset is raised for the rules that need that.
+    """
     loaded = load(path, work)
-    # Most rules do without either.
-    with contextlib.suppress(GraphkilnError):
-        loaded = prepare.inline(loaded)
-    return opset.raised(loaded, products.OPSET)
+    had_composites = inline.inline(loaded.model, inline.is_ours)
+    if flat:
+        try:
+            loaded = opset.raised(prepare.flatten(loaded), products.OPSET)
+        except GraphkilnError:  # Most rules do without.
+            return open_graph(path, work, trace, flat=False)
+    if had_composites:  # They have kept their operators from the portable graph's fusions.
+        optimiser = Optimiser(loaded, trace)
+        for name in ("recognise", "fuse"):
+            optimiser.run_stage(name, passes.STAGES[name])
+    return loaded
 
 
 def lower(
     path: Path, work: Path, groups: Collection[str], trace: Trace, precision: Sequence[Rule] = ()
 ) -> Loaded:
     """Load the model at `path`; apply `precision`, then `groups`, each as a stage of `trace`."""
-    loaded = (load_flat if precision or "products" in groups else load)(path, work)
+    loaded = open_graph(path, work, trace, flat=bool(precision) or "products" in groups)
     optimiser = Optimiser(loaded, trace)
     stages: dict[str, Rules] = {"precision": list(precision)} if precision else {}
     for name, rules in (stages | {name: GROUPS[name] for name in GROUPS if name in groups}).items():

@@ -27,7 +27,7 @@ _SAME_MEANING_SINCE = {"BatchNormalization": 9, "Resize": 11}
 def raised(loaded: Loaded, opset: int) -> Loaded:
     """The model at `opset` or later, or else as it is."""
     own = loaded.model.opset_imports.get("", 0)
-    if not 0 < own < opset:
+    if not 0 < own < opset or loaded.model.functions:
         return loaded
     for op_type in {node.op_type for node in walk.model_nodes(loaded.model) if not node.domain}:
         before, after = (find_signature("", op_type, each) for each in (own, opset))

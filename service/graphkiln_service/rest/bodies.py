@@ -1,5 +1,6 @@
 """Reading a compile request from either of its bodies: JSON, or a form with the files in it."""
 
+import asyncio
 import codecs
 from collections.abc import AsyncIterator
 from typing import Any
@@ -9,6 +10,7 @@ from fastapi import Request
 
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.options import Options
+from graphkiln.patterns import files
 from graphkiln.remote.wire import MAX_FILES, MAX_SAMPLES, CompileRequest
 from graphkiln_service.core import Core, check_data_paths
 from graphkiln_service.rest import multipart
@@ -17,7 +19,7 @@ from graphkiln_service.rest import multipart
 MAX_JSON_BYTES = 4 << 20
 
 # The fields of the form, and how often each may come.
-_FIELDS = {"model": 1, "files": MAX_FILES, "samples": MAX_SAMPLES, "options": 1}
+_FIELDS = {"model": 1, "files": MAX_FILES, "samples": MAX_SAMPLES, "options": 1, "patterns": 1}
 
 
 async def read_request(core: Core, tenant: str, request: Request) -> CompileRequest:
@@ -52,6 +54,10 @@ async def _read_form(
             raise _invalid(f"the form has more than {limit} of the field {part.name!r}")
         if part.name == "options":
             found["options"].append(await _read_options(part))
+        elif part.name == "patterns":
+            content = b"".join([chunk async for chunk in _bounded(part.chunks, part.name)])
+            if content or part.filename:
+                found["patterns"].append(await asyncio.to_thread(_read_patterns, content))
         elif not part.filename:
             # Browsers send an empty part for a file input that was left blank.
             if any([chunk.strip() async for chunk in _bounded(part.chunks, part.name)]):
@@ -65,12 +71,22 @@ async def _read_form(
     if not found["model"]:
         raise _invalid("the form has no model: with curl, -F model=@FILE")
     check_data_paths(places)
+    options = found["options"][0] if found["options"] else {}
+    if found["patterns"]:
+        if "patterns" in options:
+            raise _invalid("patterns are given twice: as a field, and in the options")
+        options["patterns"] = found["patterns"][0]
     return CompileRequest(
         model=found["model"][0],
         files=dict(zip(places, found["files"], strict=True)),
         samples=found["samples"],
-        options=found["options"][0] if found["options"] else {},
+        options=options,
     )
+
+
+def _read_patterns(content: bytes) -> list[dict[str, Any]]:
+    read = files.from_bytes(content, "the file of patterns")
+    return [each.model_dump(mode="json", exclude_defaults=True) for each in read]
 
 
 async def _read_options(part: multipart.Part) -> dict[str, Any]:

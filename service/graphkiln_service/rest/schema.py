@@ -30,6 +30,7 @@ _FORM = {
         },
         "samples": {"type": "array", "items": _FILE, "description": ".npz files of inputs."},
         "options": _ref(Options),
+        "patterns": _FILE | {"description": "JSON or YAML, in place of the option `patterns`."},
     },
 }
 
