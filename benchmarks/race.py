@@ -47,6 +47,15 @@ def _timed(action: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
     return time.perf_counter() - started, result
 
 
+def _wait_until_idle() -> None:
+    """The previous candidate's threads spin for a while, and would take a core from the next."""
+    for _ in range(50):
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.001:
+            return
+
+
 def race(threads: int, feed: dict[str, Any], paths: dict[str, Path]) -> dict[str, dict[str, float]]:
     """For each candidate that runs: its latency, its speed-up and the time to open it."""
     runs, results, outputs = {}, {}, []
@@ -71,7 +80,7 @@ def race(threads: int, feed: dict[str, Any], paths: dict[str, Path]) -> dict[str
         # The order changes, so that no candidate always finds the caches as the same one left them.
         for name, run in order.sample(list(runs.items()), len(runs)):
             if threads > 1:
-                time.sleep(0.06)  # The previous candidate's threads spin for a while.
+                _wait_until_idle()
             times[name].append(statistics.median(_timed(run, feed)[0] for _ in range(repeats)))
     for name, own in times.items():
         ratios = (base / each for base, each in zip(times["baseline"], own, strict=True))

@@ -8,7 +8,7 @@ import typer
 import graphkiln
 from graphkiln_cli.arguments import AsJson, MaxGroupSize, Model, Patterns, parse_shapes, repeatable
 from graphkiln_cli.startup import prepare_short_run
-from graphkiln_cli.terminal import outline_rows, say_rows
+from graphkiln_cli.terminal import counted, outline_rows, say_rows
 
 Out = Annotated[Path, typer.Option("--output", "-o", help="The ONNX file to write.")]
 
@@ -45,7 +45,7 @@ def defuse(
     """Inline fusion groups and composites: the inverse of fuse."""
     prepare_short_run()
     calls = graphkiln.defuse(model, out, all=everything)
-    say_rows([("inlined", f"{calls:,} call{'s' * (calls != 1)}"), ("wrote", str(out))])
+    say_rows([("inlined", counted(calls, "call")), ("wrote", str(out))])
 
 
 def extract(

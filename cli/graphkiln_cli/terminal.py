@@ -71,8 +71,8 @@ def outline_rows(made: Report | Outlines) -> list[tuple[str, str]]:
         rows.append(("pattern", f"{pattern.name}: {text}"))
     if (fusion := made.fusion) is not None:
         functions = len({group.function for group in fusion.groups})
-        rows.append(("groups", f"{len(fusion.groups):,}, in {functions:,} distinct functions"))
-        text = f"{fusion.hidden_tensors:,} tensors, {_size(fusion.hidden_bytes)}"
+        rows.append(("groups", f"{len(fusion.groups):,}, of which {functions:,} distinct"))
+        text = f"{_size(fusion.hidden_bytes)} in {counted(fusion.hidden_tensors, 'tensor')}"
         shapes = (f"{name}:{','.join(map(str, s))}" for name, s in fusion.input_shapes.items())
         text += f" at {' '.join(shapes)}" if fusion.input_shapes else ""
         text += (
@@ -93,6 +93,11 @@ def output_rows(result: Verification) -> list[tuple[str, str]]:
         )
         for check in result.outputs
     ]
+
+
+def counted(count: int, noun: str) -> str:
+    """`1 call`, or `2 calls`."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _number(value: float | None) -> str:

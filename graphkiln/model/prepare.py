@@ -75,26 +75,28 @@ def declare_fixed_outputs(facts: Facts) -> None:
             value.shape = ir.Shape(new if isinstance(new, int) else old for old, new in sizes)
 
 
+def find_tensors(model: ir.Model, names: Sequence[str], option: str) -> list[ir.Value]:
+    """The main graph's tensors of these names, raising `invalid_options` if one is not there."""
+    values = {value.name or "": value for value in walk.defined(model.graph)}
+    for name in names:
+        if name not in values:
+            graphs = (graph for root in walk.roots(model) for graph in walk.graphs(root))
+            if any(value.name == name for graph in graphs for value in walk.defined(graph)):
+                raise _refuse(f"{option}: {name!r} is inside a subgraph or function, out of reach")
+            hint = suggest(name, values, "check the name")
+            raise _refuse(f"{option}: there is no tensor {name!r}; {hint}")
+    return [values[name] for name in names]
+
+
 def expose(model: ir.Model, names: Sequence[str]) -> None:
     """Make tensors of the main graph further outputs."""
     if not names:
         return
     graph = model.graph
-    values = {value.name or "": value for value in walk.defined(graph)}
     facts = Facts.of_model(model)
     facts.infer_graph(graph)
     annotator = Annotator(facts)
-    for name in names:
-        if name not in values:
-            inner = (
-                v for root in walk.roots(model) for g in walk.graphs(root) for v in walk.defined(g)
-            )
-            if any(value.name == name for value in inner):
-                raise _refuse(f"keep: {name!r} is inside a subgraph or function, out of reach")
-            raise _refuse(
-                f"keep: there is no tensor {name!r}; {suggest(name, values, 'check the name')}"
-            )
-        value = values[name]
+    for value in find_tensors(model, names, "keep"):
         if not value.is_graph_output():
             if not value.is_graph_input():
                 annotator.declare(value)

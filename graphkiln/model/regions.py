@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from graphkiln.errors import Code, GraphkilnError, suggest
+from graphkiln.errors import Code, GraphkilnError
 from graphkiln.model import inline, prepare, walk
 from graphkiln.model.names import Names
 from graphkiln.model.shapes import Fact, Facts
@@ -19,19 +19,9 @@ def _refuse(message: str) -> GraphkilnError:
 
 
 def _find(model: ir.Model, names: Sequence[str], what: str) -> list[ir.Value]:
-    values = {value.name or "": value for value in walk.defined(model.graph)}
-    for name in names:
-        if name not in values:
-            inner = (
-                v for root in walk.roots(model) for g in walk.graphs(root) for v in walk.defined(g)
-            )
-            if any(value.name == name for value in inner):
-                raise _refuse(f"{what}: {name!r} is inside a subgraph or function, out of reach")
-            hint = suggest(name, values, "check the name")
-            raise _refuse(f"{what}: there is no tensor {name!r}; {hint}")
     if len(set(names)) < len(names):
         raise _refuse(f"{what}: {max(names, key=list(names).count)!r} is given twice")
-    return [values[name] for name in names]
+    return prepare.find_tensors(model, names, what)
 
 
 def _upstream(

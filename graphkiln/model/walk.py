@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from graphkiln.model import composites
+
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 
 
@@ -113,10 +115,18 @@ def describe(node: ir.Node) -> str:
 
 
 def operator_counts(model: ir.Model) -> dict[str, int]:
-    """How often each operator occurs, most frequent first. Constant is storage, not work."""
+    """How often each operator occurs, most frequent first. Constant is storage, not work.
+
+    A composite or a fusion group counts as its operators, at each call.
+    """
+    ours = {key: f.graph for key, f in model.functions.items() if f.domain == composites.DOMAIN}
+    bodies = set(ours.values())
     counts = Counter(
-        f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-        for node in model_nodes(model)
+        f"{each.domain}.{each.op_type}" if each.domain else each.op_type
+        for root in roots(model)
+        if root not in bodies
+        for node in nodes(root)
+        for each in ours.get(node.op_identifier(), [node])
     )
     counts.pop("Constant", None)
     return dict(counts.most_common())

@@ -210,4 +210,5 @@ def test_the_session_is_as_fused_as_without_composites(tmp_path):
         session = onnx.load(tmp_path / "out/session/model.onnx")
         sessions.append([node.op_type for node in session.graph.node])
     assert sessions[0] == sessions[1]
+    assert report.operators["after"] == {"Conv": 1, "BatchNormalization": 1, "Relu": 1}
     assert (len(report.patterns[0].matches), len(report.fusion.groups)) == (1, 1)
