@@ -42,7 +42,7 @@ def _outline_matches(found: Findings, outliner: Outliner) -> PatternRecord:
         nodes = in_order(match.root, match.nodes)
         operators = [node.op_type for node in nodes]
         tags = {composites.COMPOSITE: record.name, composites.MATCHED: "_".join([*operators, ""])}
-        call = outliner.outline(match.facts.root, nodes, record.name, tags, match.leaves)
+        call = outliner.outline(match.facts.root, nodes, record.name, tags, match.parameters)
         record.matches.append(
             CallRecord(
                 function=call.op_type, operators=operators, output=call.outputs[0].name or ""
@@ -52,7 +52,7 @@ def _outline_matches(found: Findings, outliner: Outliner) -> PatternRecord:
         output = miss.root.outputs[0].name or ""
         record.nearest_miss = NearMiss(output=output, operators=miss.operators, reason=miss.reason)
     elif not found.matches:
-        reason = "the graph has no operator that it can end in"
+        reason = "outside composites and groups, the graph has no operator that it can end in"
         record.nearest_miss = NearMiss(output=None, operators=0, reason=reason)
     return record
 

@@ -1,5 +1,6 @@
 """`graphkiln fuse`, `defuse` and `extract`."""
 
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -62,5 +63,6 @@ def extract(
 ) -> None:
     """Write the part of a model between named tensors as a model of its own."""
     prepare_short_run()
-    graphkiln.extract(model, out, inputs=inputs or (), outputs=outputs or ())
-    say_rows([("wrote", str(out))])
+    with warnings.catch_warnings(record=True) as caught:
+        graphkiln.extract(model, out, inputs=inputs or (), outputs=outputs or ())
+    say_rows([*(("warning", str(each.message)) for each in caught), ("wrote", str(out))])

@@ -9,6 +9,12 @@ from graphkiln.model import tensors
 
 _A = ir.AttributeType
 
+WINDOWED = frozenset(
+    {"AveragePool", "Conv", "ConvInteger", "ConvTranspose", "LpPool", "MaxPool", "QLinearConv"}
+)
+FILLINGS = {"dilations": 1, "output_padding": 0, "pads": 0, "strides": 1}
+"""What each element of these attributes of `WINDOWED` operators is if they are left out."""
+
 
 def attribute_key(attribute: ir.Attr) -> Hashable:
     """A key that attributes share only if their bits are the same. No subgraph shares one."""

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import onnx_ir as ir
 
 from graphkiln.model import composites, tensors, walk
-from graphkiln.model.attributes import attribute_key
+from graphkiln.model.attributes import FILLINGS, WINDOWED, attribute_key
 from graphkiln.model.operators import Opset, constant
 
 _GRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
@@ -41,7 +41,9 @@ def first_difference(a: ir.Model, b: ir.Model) -> str | None:
 
 
 def _declared(value: ir.Value) -> str:
-    sizes = (size if isinstance(size, int) else size.value or "?" for size in value.shape or ())
+    sizes = (
+        size if isinstance(size, int) else repr(size.value or "?") for size in value.shape or ()
+    )
     shape = "" if value.shape is None else f"[{', '.join(map(str, sizes))}]"
     return f"{value.type}{shape} {(value.type and value.type.denotation) or ''}".strip()
 
@@ -89,14 +91,23 @@ class _Side:
         """The node's attributes, with a function's defaults and without an operator's."""
         if (function := self.model.functions.get(node.op_identifier())) is not None:
             defaults = {a.name: a for a in function.attributes.values() if a.value is not None}
-            return {**defaults, **node.attributes}
+            # A reference to an attribute that is not set leaves the default in force.
+            hidden = {a.name for a in node.attributes.values() if a.is_ref()} & defaults.keys()
+            return {**defaults, **node.attributes, **{f"default {n}": defaults[n] for n in hidden}}
         signature = self.opset.signature(node)
         known = {} if signature is None else signature.defaults
         return {
             name: attribute
             for name, attribute in node.attributes.items()
             if name not in known or known[name] != self.opset.setting(node, name)
+            if not _is_implied(node, attribute)
         }
+
+
+def _is_implied(node: ir.Node, attribute: ir.Attr) -> bool:
+    if node.domain or node.op_type not in WINDOWED or attribute.type != ir.AttributeType.INTS:
+        return False
+    return not attribute.is_ref() and set(attribute.value) == {FILLINGS.get(attribute.name)}
 
 
 def _operands(node: ir.Node) -> Sequence[ir.Value | None]:
@@ -237,7 +248,11 @@ class _Comparison:
         ]
         for node in left:
             settings = frozenset((name, _key(a)) for name, a in side.attributes(node).items())
-            inner = [each.op_type for g in walk.subgraphs(node) for each in walk.nodes(g)]
+            function = side.model.functions.get(node.op_identifier())
+            bodies = [*walk.subgraphs(node), *([] if function is None else [function.graph])]
+            inner = [
+                each.op_type for body in bodies for each in walk.nodes(body) if not each.domain
+            ]
             reads = frozenset(map(key, walk.reads(node)))
             operands = tuple(map(key, _operands(node)))
             keys[node] = hash((side.operator(node), settings, operands, reads, *sorted(inner)))

@@ -183,6 +183,7 @@ def _mapped(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 def _normalise(root: ir.Graph, model: ir.Model, scratch: Scratch, as_written: bool) -> None:
     names.make_unique(root)
     opset = Opset({**model.opset_imports, **root.opset_imports})
+    _settle_last_outputs(root, model, opset)
     for graph in walk.graphs(root):
         if model.ir_version < 4:  # Every initializer is listed as an input, but none is one.
             for value in [value for value in graph.inputs if value.is_initializer()]:
@@ -194,6 +195,24 @@ def _normalise(root: ir.Graph, model: ir.Model, scratch: Scratch, as_written: bo
                 value.type = value.shape = None
         for node in list(graph):
             _normalise_node(node, graph, opset, scratch, as_written)
+
+
+def _settle_last_outputs(root: ir.Graph, model: ir.Model, opset: Opset) -> None:
+    """onnx-ir does not write omitted outputs at the end. Where their number counts, name them."""
+    nodes = [
+        node for node in walk.nodes(root) if len(node.outputs) > 1 and not node.outputs[-1].name
+    ]
+    if not nodes:
+        return
+    spare = names.Names(root)
+    for node in nodes:
+        count = max((i for i, value in enumerate(node.outputs, 1) if value.name), default=1)
+        signature = opset.signature(node)
+        is_short = signature is not None and count < signature.schema.min_output
+        if is_short or node.op_type == "Split" or node.op_identifier() in model.functions:
+            node.outputs[-1].name = spare.fresh("unused")
+        else:
+            node.resize_outputs(count)
 
 
 def _normalise_node(

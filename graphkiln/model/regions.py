@@ -1,5 +1,6 @@
 """The part of a main graph between named tensors: keep it alone, or put another graph there."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
@@ -94,6 +95,9 @@ def extract(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> N
             annotator.declare(value)
         if value.type is None and value in starts:
             raise _refuse(f"inputs: the type of {value.name!r} is not known; start elsewhere")
+        if value.type is None or (value.shape is None and isinstance(value.type, ir.TensorType)):
+            unknown = f"the {'type' if value.type is None else 'rank'} of {value.name!r} is unknown"
+            warnings.warn(f"{unknown}: ONNX Runtime accepts that, onnx's checker not", stacklevel=3)
     names = Names(graph)
     for value in starts:
         if not value.is_graph_input():
@@ -114,7 +118,9 @@ def replace(
     By default they are the tensors with the names that `other` has for its own.
     """
     graph, body = model.graph, other.graph
-    body.inputs[:] = [value for value in body.inputs if not value.is_initializer()]
+    _settle_defaults(graph, body, inputs)
+    if outputs is None:
+        body.outputs[:] = list(dict.fromkeys(body.outputs))
     own = {"inputs": list(body.inputs), "outputs": list(body.outputs)}
     given = {"inputs": inputs, "outputs": outputs}
     starts, ends = (
@@ -147,6 +153,17 @@ def replace(
     inline.drop_unused_functions(model)
     if model.ir_version >= 4:
         model.ir_version = max(model.ir_version, other.ir_version)
+
+
+def _settle_defaults(graph: ir.Graph, body: ir.Graph, given: Sequence[str] | None) -> None:
+    """An input of the replacement that has a default is either fed, or becomes a constant."""
+    known = {value.name for value in walk.defined(graph)}
+    are_all_given = given is not None and len(given) == len(body.inputs)
+    for value in [value for value in body.inputs if value.is_initializer()]:
+        if are_all_given or (given is None and value.name in known):
+            del body.initializers[value.name or ""]
+        else:
+            body.inputs.remove(value)
 
 
 def _check_fit(

@@ -74,6 +74,8 @@ class _Grouping:
             return
         if self._kinds[target] > last:
             return
+        if self._kinds[target] == Kind.CONV_LIKE:
+            between = min(between, Kind.BROADCAST)
         joining, size = (
             {self.leader(source)},
             self._sizes[target] + self._sizes[self.leader(source)],

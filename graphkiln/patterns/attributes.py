@@ -5,20 +5,21 @@ from typing import Any
 
 import onnx_ir as ir
 
+from graphkiln.model.attributes import FILLINGS, WINDOWED
 from graphkiln.model.shapes import Facts
 
-_WINDOWED = frozenset(
-    {"AveragePool", "Conv", "ConvInteger", "ConvTranspose", "LpPool", "MaxPool", "QLinearConv"}
-)
-_FILLINGS = {"dilations": 1, "output_padding": 0, "pads": 0, "strides": 1}
+_AS_INPUTS = {("Pad", "value"): "constant_value", ("TopK", "k"): "K"}
 
 
 def actual_value(node: ir.Node, name: str, facts: Facts) -> Any:
     """The attribute, or the input that plays its part, with what leaving it out implies."""
-    if facts.opset.signature(node) is None:
+    if (signature := facts.opset.signature(node)) is None:
         attribute = node.attributes.get(name)
         value = None if attribute is None else attribute.value
         return list(value) if isinstance(value, tuple) else value
+    if (newer := _AS_INPUTS.get((node.op_type, name), "")) in signature.inputs:
+        value = facts.opset.setting(node, newer)
+        return value[0] if isinstance(value, list) else value or 0.0
     value = facts.opset.setting(node, name)
     return _implied(node, name, facts) if value is None else value
 
@@ -26,17 +27,17 @@ def actual_value(node: ir.Node, name: str, facts: Facts) -> Any:
 def _implied(node: ir.Node, name: str, facts: Facts) -> Any:
     if node.op_type == "Transpose":
         return list(reversed(range(facts.of(node.inputs[0]).rank or 0))) or None
-    if node.op_type not in _WINDOWED:
+    if node.op_type not in WINDOWED:
         return None
     kernel = facts.opset.setting(node, "kernel_shape")
     if kernel is None:
         weights = facts.of(node.inputs[3 if node.op_type == "QLinearConv" else 1]).shape
         kernel = weights and list(weights[2:])
-    if not kernel or name not in _FILLINGS:
+    if not kernel or name not in FILLINGS:
         return kernel if name == "kernel_shape" else None
     if name == "pads":
         return None if "SAME" in facts.opset.setting(node, "auto_pad") else [0, 0] * len(kernel)
-    return [_FILLINGS[name]] * len(kernel)
+    return [FILLINGS[name]] * len(kernel)
 
 
 def has_value(node: ir.Node, name: str, wanted: Any, facts: Facts) -> bool:
@@ -52,6 +53,9 @@ def has_value(node: ir.Node, name: str, wanted: Any, facts: Facts) -> bool:
             return have + rank * (have < 0) == want + rank * (want < 0)
         return bool(have == want)
 
+    if name == "axes" and node.op_type != "Slice" and isinstance(actual, list):
+        is_covered = all(any(is_same(have, want) for want in wanted) for have in actual)
+        return is_covered and len(actual) == len(wanted)
     if isinstance(wanted, tuple):
         is_as_long = isinstance(actual, list) and len(actual) == len(wanted)
         return is_as_long and all(map(is_same, actual, wanted))

@@ -118,6 +118,9 @@ def _check_reference(text: str, nodes: Mapping[str, PatternNode], place: Place) 
     name, _, output = text.partition(":")
     if output and (name not in nodes or not nodes[name].op or nodes[name].optional):
         raise PatternFault(place, f"{name!r} is not an operator that is always there")
+    if output and (nodes[name].dtype or nodes[name].shape is not None):
+        reason = f"the dtype and shape of {name!r} are of its first output; put them on a one_of"
+        raise PatternFault(place, reason)
 
 
 def _check_node(node: PatternNode, place: Place) -> None:

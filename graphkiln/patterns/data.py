@@ -24,7 +24,12 @@ NAME = r"[A-Za-z_][A-Za-z0-9_]{0,63}"
 
 def _plain(number: float) -> float:
     """gRPC carries every number as a float, and a pattern must not depend on its transport."""
-    return int(number) if isinstance(number, float) and number.is_integer() else number
+    if isinstance(number, int) and abs(number) > 2**64:
+        raise ValueError("it is too large")
+    if number == 2**63:  # The greatest int64, the usual end of a Slice, rounds to this.
+        return 2**63 - 1
+    is_whole = isinstance(number, float) and number.is_integer() and abs(number) <= 2**64
+    return int(number) if is_whole else number
 
 
 Number = Annotated[StrictInt | StrictFloat, AfterValidator(_plain)]

@@ -25,6 +25,12 @@ class _Loader(yaml.SafeLoader):
         for letter, entries in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def construct_scalar(self, node: Any) -> Any:
+        """JSON escapes a rare character as two halves, which YAML leaves apart."""
+        return (
+            str(super().construct_scalar(node)).encode("utf-16", "surrogatepass").decode("utf-16")
+        )
+
     def compose_node(self, parent: Any, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent):  # A few of them can stand for gigabytes.
             problem = "aliases are not read; refer to a node by its name"

@@ -79,10 +79,10 @@ class BoundedMatcher(Matcher):
     def _constrained(self, pattern: Named, value: ir.Value, bound: Bindings) -> Bindings | None:
         extended = super()._constrained(pattern, value, bound)
         if extended is None:
-            self.miss(bound, 0.5, lambda: self._other_tensor(pattern, value))
+            self.miss(bound, 0.5, lambda: self._other_tensor(pattern, value, bound))
         return extended
 
-    def _other_tensor(self, pattern: Named, value: ir.Value) -> str:
+    def _other_tensor(self, pattern: Named, value: ir.Value, bound: Bindings) -> str:
         fact, head = self.facts.of(value), f"{pattern.name!r} would be {value.name!r}, whose"
         if pattern.dtypes and fact.dtype not in pattern.dtypes:
             wanted = " or ".join(sorted(each.name.lower() for each in pattern.dtypes))
@@ -91,10 +91,16 @@ class BoundedMatcher(Matcher):
         if not self._has_content(value, pattern.content):
             return f"{head} value is {_content(value)}, not {pattern.content}"
         sizes = ", ".join(str(size) if isinstance(size, int) else "?" for size in fact.shape or ())
-        wanted = ", ".join("any" if size is None else str(size) for size in pattern.shape or ())
+        wanted = ", ".join(_size(size, bound) for size in pattern.shape or ())
         return (
             f"{head} shape is {'unknown' if fact.shape is None else f'[{sizes}]'}, not [{wanted}]"
         )
+
+
+def _size(wanted: float | str | None, bound: Bindings) -> str:
+    if (known := bound.get(f"size {wanted}")) is None:
+        return "any" if wanted is None else str(wanted)
+    return f"{wanted}={known}" if isinstance(known, int) else f"provably {wanted}"
 
 
 def _content(value: ir.Value) -> str:
@@ -120,7 +126,8 @@ def _mismatch(pattern: Pattern, value: ir.Value | None, bound: Bindings) -> str 
             "is an input's default, not a constant" if value.is_initializer() else "is no constant"
         )
     if isinstance(pattern, Number):
-        return f"is {_content(value)}, not the scalar {pattern.value}"
+        widens = ", or has more axes than the other operand" if "[" in _content(value) else ""
+        return f"is {_content(value)}, not the scalar {pattern.value}{widens}"
     index = pattern.index if isinstance(pattern, Output) else 0
     pattern = pattern.pattern if isinstance(pattern, Output) else pattern
     if not isinstance(pattern, Op):
@@ -132,4 +139,6 @@ def _mismatch(pattern: Pattern, value: ir.Value | None, bound: Bindings) -> str 
         return f"comes from {'.'.join(filter(None, (node.domain, node.op_type)))}, not {wanted}"
     if value.index() != index:
         return f"is output {value.index()} of its {wanted}, not output {index}"
+    if any(attribute.is_ref() for attribute in node.attributes.values()):
+        return f"comes from a {wanted} whose attributes the function's caller decides"
     return f"comes from a {wanted} with {len(node.inputs)} inputs, or with unknown attributes"

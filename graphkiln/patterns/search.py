@@ -14,7 +14,9 @@ from graphkiln.model.operators import draws
 from graphkiln.model.shapes import Facts
 from graphkiln.patterns import data
 from graphkiln.patterns.matcher import BoundedMatcher, Miss, TooManySteps
+from graphkiln.patterns.parameters import parameters
 from graphkiln.patterns.translate import Translation
+from graphkiln.rewrite.outline import Slot
 from graphkiln.rewrite.pattern import Op, root_operators
 
 MAX_STEPS_AT_A_NODE = 50_000
@@ -24,12 +26,12 @@ _COMPLETE = 1000
 
 
 class Match(NamedTuple):
-    """The nodes that a pattern covers, and what its wildcards and constants stand for."""
+    """The nodes that a pattern covers, and where its wildcards and constants are read."""
 
     facts: Facts
     root: ir.Node
     nodes: frozenset[ir.Node]
-    leaves: list[ir.Value]
+    parameters: list[list[Slot]]
 
 
 @dataclass
@@ -92,7 +94,8 @@ class Search:
             leaves = [bound[name] for name in translation.leaves if name in bound]
             matcher.steps_left -= len(nodes)
             if (reason := self._objection(root, nodes, leaves)) is None:
-                found.matches.append(Match(matcher.facts, root, frozenset(nodes), leaves))
+                slots = parameters(translation.root, root, bound)
+                found.matches.append(Match(matcher.facts, root, frozenset(nodes), slots))
                 self._taken |= dict.fromkeys(nodes, found.pattern)
                 return
             is_refused = True
@@ -108,6 +111,8 @@ class Search:
                 return f"pattern {owner!r} has already taken {walk.describe(node)}"
             if draws(node) or not any(value.name for value in node.outputs):
                 return f"{walk.describe(node)} draws random numbers, or has no output"
+            if node.overload:
+                return f"ONNX Runtime cannot call the overload of {walk.describe(node)} from within"
             if node.graph is not root.graph:
                 return f"{walk.describe(node)} lies outside the subgraph"
         for value in leaves:

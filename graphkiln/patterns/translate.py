@@ -29,7 +29,7 @@ class Translation:
         self._operators: dict[str, Op] = {}
         self._counter = itertools.count(1)
         self.leaves: list[str] = []
-        """The variables of wildcards and constants, as they first come from left to right."""
+        """The variables of wildcards and constants."""
         self.root = self._named(source.roots[0])
 
     def _operand(self, operand: str | float | None) -> Pattern:

@@ -28,7 +28,12 @@ Bindings = dict[str | Op, Any]
 
 _VARIADIC = frozenset({"Concat", "Max", "Mean", "Min", "SequenceConstruct", "Sum"})
 # How far a stored constant may be from the number that it stands for, relatively.
-_PRECISION = {ir.DataType.FLOAT: 3e-7, ir.DataType.FLOAT16: 1e-3, ir.DataType.DOUBLE: 1e-15}
+_PRECISION = {
+    ir.DataType.FLOAT: 3e-7,
+    ir.DataType.FLOAT16: 1e-3,
+    ir.DataType.DOUBLE: 1e-15,
+    ir.DataType.BFLOAT16: 4e-3,
+}
 
 
 class Matcher:

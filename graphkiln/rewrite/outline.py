@@ -13,6 +13,11 @@ from graphkiln.model.attributes import attribute_key
 
 _MAX_NAME = 64
 
+Slot = tuple[ir.Node, int]
+"""One input of a node."""
+Sources = tuple[int | None, ...]
+"""For each input of a node: `n` for the function's parameter n, or `~n` for its n-th own value."""
+
 
 def in_order(root: ir.Node, members: Collection[ir.Node]) -> list[ir.Node]:
     """`members`, depth first from `root`: an order that depends on their structure alone."""
@@ -43,24 +48,21 @@ class Outliner:
         nodes: Sequence[ir.Node],
         stem: str,
         tags: Mapping[str, str] = {},
-        first_inputs: Sequence[ir.Value] = (),
+        parameters: Sequence[Sequence[Slot]] | None = None,
     ) -> ir.Node:
         """Replace `nodes`, which lie under the root graph `scope`, and return the call.
 
-        They are as `in_order` gives them, and only the last has readers outside.
+        They are as `in_order` gives them, and only the last has readers outside. Given
+        `parameters`, each further input gets one of its own. Otherwise each tensor gets one.
         """
         root, graph = nodes[-1], nodes[-1].graph
         assert graph is not None
-        made = [value for node in nodes for value in node.outputs]
-        read = dict.fromkeys((*first_inputs, *(v for node in nodes for v in node.inputs if v)))
-        inner = set(made)
-        inputs = [value for value in read if value not in inner]
-        numbers = {value: number for number, value in enumerate((*inputs, *made))}
+        inputs, wiring = _wire(nodes, parameters)
         imports = {**self._model.opset_imports, **scope.opset_imports}
         imports = {node.domain: imports.get(node.domain, 1) for node in nodes}
-        key = (*tags.items(), *imports.items(), *(_node_key(node, numbers) for node in nodes))
+        key = (*tags.items(), *imports.items(), len(inputs), *map(_node_key, nodes, wiring))
         if key not in self._functions:
-            body = _body(nodes, inputs, imports)
+            body = _body(nodes, len(inputs), wiring, imports)
             self._functions[key] = self._add_function(stem, body, tags)
         scope.opset_imports.setdefault(composites.DOMAIN, 1)
         results = [value for value in root.outputs if value.name]
@@ -90,31 +92,49 @@ class Outliner:
         return function
 
 
-def _node_key(node: ir.Node, numbers: Mapping[ir.Value, int]) -> Hashable:
+def _wire(
+    nodes: Sequence[ir.Node], parameters: Sequence[Sequence[Slot]] | None
+) -> tuple[list[ir.Value | None], list[Sources]]:
+    """The call's inputs, and where each node's come from."""
+    made = {value: number for number, value in enumerate(v for n in nodes for v in n.outputs)}
+    inputs = [node.inputs[index] for (node, index), *_ in parameters or ()]
+    places: dict[Hashable, int] = {}
+    for number, slots in enumerate(parameters or ()):
+        places = dict.fromkeys(slots, number) | places
+
+    def source(node: ir.Node, index: int) -> int | None:
+        value = node.inputs[index]
+        if value is None or value in made:
+            return None if value is None else ~made[value]
+        key = value if parameters is None else (node, index)
+        if places.setdefault(key, len(inputs)) == len(inputs):
+            inputs.append(value)
+        return places[key]
+
+    return inputs, [tuple(source(node, i) for i in range(len(node.inputs))) for node in nodes]
+
+
+def _node_key(node: ir.Node, sources: Sources) -> Hashable:
     settings = frozenset((a.name, a.type, attribute_key(a)) for a in node.attributes.values())
-    inputs = tuple(value and numbers[value] for value in node.inputs)
-    return node.op_identifier(), settings, inputs, tuple(bool(v.name) for v in node.outputs)
+    return node.op_identifier(), settings, sources, tuple(bool(v.name) for v in node.outputs)
 
 
 def _body(
-    nodes: Sequence[ir.Node], inputs: Sequence[ir.Value], imports: dict[str, int]
+    nodes: Sequence[ir.Node], count: int, wiring: Sequence[Sources], imports: dict[str, int]
 ) -> ir.Graph:
-    copies = {value: ir.Value(name=f"input_{number}") for number, value in enumerate(inputs)}
-    parameters, body = list(copies.values()), []
-    for node in nodes:
-        for value in node.outputs:
-            name = f"{node.op_type.lower()}_{len(copies)}" if value.name else ""
-            copies[value] = ir.Value(name=name)
+    inputs = [ir.Value(name=f"input_{number}") for number in range(count)]
+    made: list[ir.Value] = []
+    body = []
+    for node, sources in zip(nodes, wiring, strict=True):
+        operands = [None if n is None else inputs[n] if n >= 0 else made[~n] for n in sources]
+        outputs = [
+            ir.Value(name=f"{node.op_type.lower()}_{count + number}" if value.name else "")
+            for number, value in enumerate(node.outputs, len(made))
+        ]
+        made += outputs
+        settings = node.attributes.values()
         body.append(
-            ir.Node(
-                node.domain,
-                node.op_type,
-                [value and copies[value] for value in node.inputs],
-                node.attributes.values(),
-                overload=node.overload,
-                outputs=[copies[value] for value in node.outputs],
-                name="",
-            )
+            ir.Node(node.domain, node.op_type, operands, settings, outputs=outputs, name="")
         )
     results = [value for value in body[-1].outputs if value.name]
-    return ir.Graph(parameters, results, nodes=body, opset_imports=imports)
+    return ir.Graph(inputs, results, nodes=body, opset_imports=imports)

@@ -25,6 +25,10 @@ def model(nodes=BASE, after="", head="float[4] x, bool c", opset=18, k=(1, 2, 3,
             model(),
             model("w = Constant<value_floats=[1.0,2.0,3.0,0.0]>() " + BASE.replace("k)", "w)")),
         ),
+        (
+            model("y = MaxPool<kernel_shape=[1]>(x)"),
+            model("y = MaxPool<kernel_shape=[1], strides=[1]>(x)"),
+        ),
         (model("y = Elu(x)"), model("y = Elu<alpha=1.0>(x)")),
         (model("u = Neg(x) v = Abs(x) y = Exp(x)"), model("u = Abs(x) y = Exp(x) v = Neg(x)")),
         (
@@ -93,6 +97,13 @@ def test_where_they_first_differ(first, second, place):
     result = structural_equal(first, second)
     assert (bool(result), bool(structural_equal(second, first))) == (False, False)
     assert place in result.difference
+
+
+def test_a_default_counts_where_an_unset_reference_leaves_it_in_force():
+    outer = """<domain: "f", opset_import: ["f" : 1]>
+        G <k> (i) => (o) { o = f.A<alpha: float = @k>(i) }"""
+    first, second = (model("y = f.G(x)", outer + FUNCTION.format("A", a, ELU)) for a in (0.1, 0.5))
+    assert "default alpha" in structural_equal(first, second).difference
 
 
 def test_weights_count_to_their_last_element_wherever_they_are_stored(tmp_path):

@@ -5,6 +5,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
+import graphkiln
 from graphkiln import GraphkilnError
 from graphkiln.model.load import load
 from graphkiln.model.save import save
@@ -189,3 +190,12 @@ def test_a_tensor_with_too_little_data_is_refused(tmp_path, size):
     model.graph.initializer[0].dims[0] = 10**12
     onnx.save(model, tmp_path / "m.onnx")
     assert "tensor 'w' does not fit" in refusal(tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize("node", ["f.Halves", "Split"])
+def test_an_omitted_last_output_still_counts(tmp_path, node):
+    text = f"""<ir_version: 10, opset_import: ["" : 13, "f" : 1]>
+        g (float[4] x) => (float[2] y) {{ y, "" = {node}(x) }}
+        <domain: "f", opset_import: ["" : 13]> Halves (a) => (o, p) {{ o, p = Split(a) }}"""
+    graphkiln.compile(write(tmp_path / "m.onnx", text), tmp_path / "o.onnx", verify=False)
+    assert run(tmp_path / "o.onnx", {"x": np.float32([1, 2, 3, 4])})[0].tolist() == [1, 2]

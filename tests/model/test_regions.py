@@ -114,3 +114,16 @@ def test_a_replacement_that_does_not_fit(model, text, inputs, outputs, opset, ca
     with pytest.raises(graphkiln.GraphkilnError, match=cause):
         replaced(model, text, inputs, outputs, opset=opset)
     assert not model.with_name("o.onnx").exists()
+
+
+def test_a_replaced_part_still_follows_an_input_with_a_default(model):
+    write(model, TEXT.replace("bool c)", "bool c, float[4] w)"), w=W)
+    graphkiln.extract(model, part := model.with_name("part.onnx"), inputs=["x"], outputs=["e"])
+    graphkiln.replace(model, out := model.with_name("o.onnx"), part)
+    np.testing.assert_array_equal(run(out, FEED | {"w": 0 * W})[1], -1)
+
+
+def test_an_end_of_unknown_rank_gives_a_warning(model):
+    write(model, "g (float[n,m] x) => (float[?] y) { s = Squeeze(x) y = Neg(s) }")
+    with pytest.warns(UserWarning, match="the rank of 's' is unknown"):
+        graphkiln.extract(model, model.with_name("o.onnx"), outputs=["s"])

@@ -65,6 +65,12 @@ def groups(inputs, nodes, limit=256, **constants):
         (IMAGE, "s = ReduceSum(x, one) y = ReduceMax(s)", ["ReduceSum", "ReduceMax"]),
         (IMAGE, "c = Conv(x, w) r = Relu(c) y = ReduceSum(r)", ["Conv Relu", "ReduceSum"]),
         (IMAGE, "e = Exp(x) s = Softmax(e) y = Neg(s)", ["Exp", "[Softmax]", "Neg"]),
+        (
+            "float[4,4] x",
+            "c = MatMul(x, x) e = Exp(x) t = Transpose(e) s = Add(c, t) y = Add(s, e)",
+            ["Exp", "Transpose", "MatMul Add Add"],
+        ),
+        (IMAGE, 'p, "" = MaxPool<kernel_shape=[2,2]>(x) y = Relu(p)', ["MaxPool Relu"]),
         (IMAGE, "y1 = Conv(x, w) y2 = Relu(y1)", ["Conv", "Relu"]),
         (IMAGE, "e = Exp(x) y1 = Neg(e) y2 = Abs(e)", ["Exp", "Neg", "Abs"]),
         (IMAGE, "e = Exp(x) unread = Neg(e) y = Abs(e)", ["Exp", "Neg", "Abs"]),

@@ -47,6 +47,10 @@ def test_scalars_are_read_as_json_reads_them(tmp_path):
     assert (found.name, found.nodes["on"].attributes) == ("no", {"epsilon": 1e-5})
 
 
+def test_a_character_that_json_escapes_in_two_halves(tmp_path):
+    assert loaded(tmp_path, json.dumps(chain(1) | {"name": "\U0001f600"}))[0].name == "\U0001f600"
+
+
 def test_whole_floats_and_the_order_of_nodes_make_no_other_request():
     nodes = {
         "a": {"op": "Conv", "attributes": {"group": 1}},
@@ -85,6 +89,8 @@ def test_whole_floats_and_the_order_of_nodes_make_no_other_request():
         ("{op: Relu, dtype: flaot32}", "b.dtype: there is no element type 'flaot32'; did you"),
         ("{op: Relu, shape: [-1]}", "b.shape[0]: a size is a whole number, or null"),
         ("{op: Mul, inputs: [x, .nan]}", "b.inputs[1]: expected"),
+        ("{op: Mul, inputs: [x, 1%s]}" % ("0" * 400), "b.inputs[1]: expected"),
+        ("{op: TopK, dtype: float16, inputs: ['b:1']}", "b.inputs[0]: the dtype and shape of"),
         ("{inputs: [x]}", "b.inputs: this needs an op"),
         ("{constant: true}", "b: the result must always be"),
         ("Relu", "b: expected a mapping"),

@@ -49,8 +49,28 @@ def test_identical_bodies_share_a_function_and_inputs_come_in_the_patterns_order
     assert [list(each[2].input) for each in (first, second)] == [["b", "x", "w"], ["b", "r", "w2"]]
 
 
+@pytest.mark.parametrize(
+    ("nodes", "term", "inputs"),
+    [
+        ("y = Mul(x, x)", x * z, "x x"),
+        ("y = Mul(x, x)", x * x, "x"),
+        ("n = Neg(x) y = Mul(tenth, n)", op.Neg(x) * 0.1, "x tenth"),
+        ("y = Clip(x, tenth, tenth)", op.Clip(x), "x tenth tenth"),
+        ("e = Exp(x) y = Add(e, e)", op.Exp(x) + op.Exp(z), "x x"),
+        ("y = Sub(z, x)", op.Sub(optional(op.Neg(x)), one_of(op.Abs(z), z)), "z x"),
+    ],
+)
+def test_a_composites_inputs_follow_from_its_pattern_alone(nodes, term, inputs):
+    ((_, _, call),), _ = matched(ROW, nodes, term, **K)
+    assert " ".join(call.input) == inputs
+
+
 split = op.Split(x)
 FITS = [
+    (ROW, "y1, y2 = TopK(x, two)", op.TopK(x, k=2)),
+    (ROW, "y = Pad(x, pads)", op.Pad(x, value=0)),
+    (ROW, "y = ReduceSum(x, axes)", op.ReduceSum(x, axes=[0, -1])),
+    (ROW, "y = Slice(x, two, end)", op.Slice(x, ends=[float(2**63 - 1)])),
     (ROW, "n = Neg(x) y = Add(z, n)", op.Neg(x) + z),
     (ROW, "n = Neg(x) y = Add(z, n)", op.Add(op.Neg(x))),
     (ROW, "n = Neg(x) y = Sum(z, n)", op.Sum(op.Neg(x), z)),
@@ -79,7 +99,8 @@ FITS = [
     (ROW, "p, q = Split<num_outputs=2>(x) y = Sub(q, p)", split.output(1) - split),
     (ROW, "n = Neg(x) y1, y2 = Split<num_outputs=2>(n)", op.Split(op.Neg(x))),
 ]
-K = {"tenth": 0.1, "ones": np.ones(4, "f"), "flat": [-1]}
+K = {"tenth": 0.1, "ones": np.ones(4, "f"), "flat": [-1], "two": [2]}
+K |= {"pads": [0, 1, 0, 1], "axes": [1, 0], "end": [2**63 - 1]}
 
 
 @pytest.mark.parametrize(("inputs", "nodes", "term"), FITS, ids=[each[1] for each in FITS])
@@ -91,6 +112,7 @@ def test_a_match_takes_the_whole_graph(inputs, nodes, term):
 THROUGH_IF = """n = Neg(x) y = If(c) <then_branch = t () => (float[2] p) { p = Exp(n) },
     else_branch = e () => (float[2] q) { q = Abs(x) }>"""
 MISSES = [
+    (ROW, "y = Sub(x, tenth)", x - 1e308, "not the scalar 1e+308"),
     (ROW, "y = Neg(x)", op.Relu(x), "no operator that it can end in"),
     (ROW, "n = Abs(x) y = Exp(n)", op.Exp(op.Neg(x)), "comes from Abs, not Neg"),
     (ROW, "y = Exp(x)", op.Exp(op.Neg(x)), "is an input, not the result of Neg"),
