@@ -118,13 +118,12 @@ class Search:
         for value in leaves:
             if value.producer() in members:
                 return f"it would make a cycle: {value.name!r} is both its input and its own work"
-        inputs = {value.producer() for node in nodes for value in node.inputs if value is not None}
         for value in (value for node in nodes if node is not root for value in node.outputs):
             if value.is_graph_output():
                 return f"its inner value {value.name!r} is an output of the graph"
             for reader in walk.readers(value):
                 if reader not in members:
-                    cycle = ", which feeds the match: a cycle" if reader in inputs else ""
+                    cycle = ", which feeds the match: a cycle" if _feeds(reader, members) else ""
                     return (
                         f"its inner value {value.name!r} is read by {walk.describe(reader)}{cycle}"
                     )
@@ -146,3 +145,9 @@ class Search:
                     if count > (found.nearest.nearness if found.nearest else 0):
                         reason = f"{walk.describe(node)} stands where {wanted} should"
                         found.nearest = Miss(count, node, count, reason)
+
+
+def _feeds(node: ir.Node, members: set[ir.Node]) -> bool:
+    """Whether a member is among the first readers of `node`. It only words a reason."""
+    readers = (reader for value in node.outputs for reader in walk.readers(value))
+    return not members.isdisjoint(itertools.islice(readers, 64))
