@@ -108,6 +108,15 @@ WIDE = {"b": normal(128), "w33": weights(128, 128, 3, 3), "w15": weights(128, 12
 OLD_RESIZE = "p = MatMul(x, w) y = Resize(p, scales)"
 
 CASES = [
+    Lowers("winograd_conv", "float[n,256,1,512] x", "y = Conv(x, w)", w=weights(256, 256, 1, 5)),
+    Lowers(
+        "winograd_conv",
+        "float[1,256,14,14] x",
+        "y = Conv(x, w)",
+        "small",
+        w=weights(256, 256, 3, 3),
+    ),
+    Lowers("winograd_conv", "float[1,128,28,28] x", "y = Conv(x, w33)", "narrow", **WIDE),
     Lowers("use_attention_kernel", f"{HEADS}, float[b,1,s,s] mask", MASKED, **PARTS),
     Lowers("use_attention_kernel", f"{HEADS}, float[s] mask", MASKED, **PARTS),
     Lowers(
@@ -218,17 +227,27 @@ CASES = [
         "other strides",
         **NARROW,
     ),
-    Lowers("winograd_conv", "float[n,128,13,12] x", "y = Conv<pads=[1,0,2,1]>(x, w33, b)", **WIDE),
-    Lowers("winograd_conv", "float[n,128,1,144] x", "c = Conv(x, w15, b) y = Relu(c)", **WIDE),
     Lowers(
-        "winograd_conv",
+        "winograd_conv_of_any_size",
+        "float[n,128,13,12] x",
+        "y = Conv<pads=[1,0,2,1]>(x, w33, b)",
+        **WIDE,
+    ),
+    Lowers(
+        "winograd_conv_of_any_size",
+        "float[n,128,1,144] x",
+        "c = Conv(x, w15, b) y = Relu(c)",
+        **WIDE,
+    ),
+    Lowers(
+        "winograd_conv_of_any_size",
         "float[n,128,13,12] x",
         "y = Conv<strides=[1,2]>(x, w33)",
         "strided",
         **WIDE,
     ),
     Lowers(
-        "winograd_conv",
+        "winograd_conv_of_any_size",
         "float[n,128,13,12] x",
         "y = Conv<dilations=[2,1]>(x, w33)",
         "dilated",

@@ -11,6 +11,8 @@ values at `tile + taps - 1` points: 6 multiplications for 4 outputs of 3 taps, i
 It rounds differently, with errors a few times those of the plain sum.
 """
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
@@ -24,7 +26,9 @@ from graphkiln.targets.lowering.fused import is_float
 _POINTS = {6: (1, -1, 0.5, -2, 0), 8: (1, -1, 0.5, -0.5, 2, -2, 0)}
 _TILE = 4
 # Below these, the transforms and the larger weights cost what the products save.
-_MIN_CHANNELS, _MIN_LENGTH, _MIN_POSITIONS = 128, 12, 144
+_MIN_CHANNELS, _MIN_LENGTH = 128, 12
+# From these on it gains whatever the caches and the threads. The transforms run on one thread.
+_SURE_POSITIONS, _SURE_SAVING = 512, 768
 _MARK = "graphkiln.point"
 _CONV = op.Conv(Var("x"), Const("w"), Maybe(Const("bias")), group=1, auto_pad="NOTSET")
 
@@ -106,13 +110,17 @@ def winograd_conv(
     node: ir.Node, x: ir.Value, w: ir.Value, bias: ir.Value | None, g: Builder
 ) -> ir.Value | None:
     """A wide Conv with 3 or 5 taps needs half the multiplications or fewer."""
-    is_large = dims.at_least(dims.product(g.shape(x)[2:]), _MIN_POSITIONS)
-    return _by_points(node, x, w, bias, g) if is_large else None
+    outputs, inputs, *kernel = g.array(w).shape
+    taps = kernel[0] if kernel[0] > 1 else kernel[-1]
+    # Multiplications saved for each element that the transforms have to touch.
+    saving = min(inputs, outputs) * math.prod(kernel) * (1 - (_TILE + taps - 1) / (_TILE * taps))
+    is_large = dims.at_least(dims.product(g.shape(x)[2:]), _SURE_POSITIONS)
+    return _by_points(node, x, w, bias, g) if is_large and round(saving) >= _SURE_SAVING else None
 
 
 @rule(_CONV)
 def winograd_conv_of_any_size(
     node: ir.Node, x: ir.Value, w: ir.Value, bias: ir.Value | None, g: Builder
 ) -> ir.Value | None:
-    """The same where the input may be small, and the plain Conv then faster."""
+    """The same for a narrower Conv or a smaller input, where the plain one may be faster."""
     return _by_points(node, x, w, bias, g)
