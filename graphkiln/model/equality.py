@@ -139,7 +139,6 @@ class _Comparison:
             self._drain()
             if not self._differences:
                 self._pair_unread(ours, theirs)
-        self._drain()
         return min(self._differences, key=lambda each: each[0])[1] if self._differences else None
 
     def _drain(self) -> None:

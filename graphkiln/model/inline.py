@@ -71,7 +71,7 @@ class _Inliner:
             call = pending.pop()
             if (function := self._functions.get(call.op_identifier())) is not None:
                 for node in self._expand(call, function):
-                    pending += [node, *(n for g in walk.subgraphs(node) for n in walk.nodes(g))]
+                    pending += [node, *walk.inside(node)]
                 count += 1
         return count
 
@@ -118,7 +118,7 @@ class _Inliner:
         nodes = [self._copy(node, values, settings, labels.get(node)) for node in body]
         nodes += (ir.Node("", "Identity", [values[a]], outputs=[b], name="") for a, b in copies)
         graph.insert_before(call, nodes)
-        for node in (each for subgraph in walk.subgraphs(call) for each in walk.nodes(subgraph)):
+        for node in walk.inside(call):
             walk.dissolve(node)
         walk.unlink(call)
         return nodes

@@ -47,7 +47,7 @@ REDUCTIONS = frozenset(
 )
 
 # Settings that were renamed when they changed from attribute to input: (operator, new) -> old.
-_FORMER_NAMES = {("Pad", "constant_value"): "value", ("TopK", "K"): "k"}
+FORMER_NAMES = {("Pad", "constant_value"): "value", ("TopK", "K"): "k"}
 # ONNX Runtime takes `[x]` for a scalar setting, and in places `x` or `[[x, y]]` for a list.
 _SCALARS = frozenset({"constant_value", "delta", "limit", "max", "min", "start"})
 _LISTS = frozenset({"axes", "ends", "pads", "scales", "starts", "steps"})
@@ -77,7 +77,7 @@ class Signature:
         """What this version of the operator calls the setting `name`."""
         if name in self.inputs:
             return name
-        return _FORMER_NAMES.get((self.schema.name, name), name)
+        return FORMER_NAMES.get((self.schema.name, name), name)
 
 
 @functools.cache
@@ -146,8 +146,7 @@ class Opset:
 
     def is_pure(self, node: ir.Node) -> bool:
         """Whether equal inputs are certain to give equal outputs."""
-        inner = (inner for graph in walk.subgraphs(node) for inner in walk.nodes(graph))
-        return all(self.is_plain(each) and not draws(each) for each in (node, *inner))
+        return all(self.is_plain(each) and not draws(each) for each in (node, *walk.inside(node)))
 
     def setting(self, node: ir.Node, name: str) -> Any:
         """Read an attribute, or an input that plays its part, as plain Python.

@@ -61,7 +61,7 @@ def _detach(value: ir.Value, names: Names) -> None:
 
 
 def _remove(node: ir.Node) -> None:
-    for each in (node, *(n for graph in walk.subgraphs(node) for n in walk.nodes(graph))):
+    for each in (node, *walk.inside(node)):
         walk.dissolve(each)
     walk.unlink(node)
 

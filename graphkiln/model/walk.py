@@ -29,6 +29,12 @@ def nodes(graph: ir.Graph) -> Iterator[ir.Node]:
             yield from nodes(subgraph)
 
 
+def inside(node: ir.Node) -> Iterator[ir.Node]:
+    """Every node in the subgraphs of `node`, at any depth."""
+    for subgraph in subgraphs(node):
+        yield from nodes(subgraph)
+
+
 def graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
     """`graph`, then every graph inside it, outer ones first."""
     yield graph

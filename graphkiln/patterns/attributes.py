@@ -6,9 +6,10 @@ from typing import Any
 import onnx_ir as ir
 
 from graphkiln.model.attributes import FILLINGS, WINDOWED
+from graphkiln.model.operators import FORMER_NAMES
 from graphkiln.model.shapes import Facts
 
-_AS_INPUTS = {("Pad", "value"): "constant_value", ("TopK", "k"): "K"}
+_AS_INPUTS = {(op_type, old): new for (op_type, new), old in FORMER_NAMES.items()}
 
 
 def actual_value(node: ir.Node, name: str, facts: Facts) -> Any:

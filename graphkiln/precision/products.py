@@ -8,13 +8,13 @@ schemes differ in how they keep those apart.
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.model import walk
 from graphkiln.model.operators import operand
 from graphkiln.model.shapes import Fact
 from graphkiln.model.tensors import Array
 from graphkiln.precision.layers import Calibration, Scheme, matrix
 from graphkiln.rewrite import Builder, Const, Var, op, rule
 from graphkiln.rewrite.builder import Operand
+from graphkiln.rewrite.links import sole_reader
 from graphkiln.targets.lowering.fused import MICROSOFT
 
 _TINY = np.float32(1e-30)
@@ -100,7 +100,7 @@ def bias_into_int8_product(product: ir.Value, bias: ir.Value, g: Builder) -> ir.
     if node is None or node.domain != MICROSOFT or node.op_type not in _BIAS_POSITION:
         return None
     position = _BIAS_POSITION[node.op_type]
-    if walk.reader_count(product) > 1 or product.is_graph_output() or operand(node, position):
+    if sole_reader(product) is None or operand(node, position):
         return None
     if g.shape(bias) != g.shape(product)[-1:]:
         return None

@@ -131,12 +131,11 @@ class Editor:
         # The outputs of a wide Split lose their readers in order, so the last is asked first.
         if any(map(walk.is_read, reversed(node.outputs))):
             return False
-        inner = (each for graph in walk.subgraphs(node) for each in walk.nodes(graph))
         return all(
             self.opset.signature(each) is not None
             or each in self.facts.promised
             or each.op_identifier() in self.model.functions
-            for each in (node, *inner)
+            for each in (node, *walk.inside(node))
         )
 
     def remove(self, node: ir.Node) -> None:
@@ -160,8 +159,7 @@ class Editor:
     def _detach(self, node: ir.Node) -> list[ir.Value]:
         """Unlink a node and those inside it; return the outer values that they read."""
         read = walk.reads(node)
-        inner = [each for graph in walk.subgraphs(node) for each in walk.nodes(graph)]
-        for each in (node, *inner):
+        for each in (node, *walk.inside(node)):
             links.clear_inputs(each)
             walk.unlink(each)
         return read
