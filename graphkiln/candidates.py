@@ -7,12 +7,13 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-from graphkiln.errors import one_line
+from graphkiln.assembly import SESSIONS, Assembler, Assembly
+from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.progress import Progress
 from graphkiln.report import DIFFERENT, Verification
-from graphkiln.rewrite.trace import Trace
-from graphkiln.runtime.manifest import SESSION, SessionSpec
-from graphkiln.runtime.session import open_spec
+from graphkiln.runtime.chain import Chain, open_segments
+from graphkiln.runtime.manifest import Interface, SessionSpec
+from graphkiln.runtime.opening import open_spec
 from graphkiln.targets.build import SessionBuilder, quiet_options
 from graphkiln.targets.recipe import Recipe
 from graphkiln.tuning.timing import Runner
@@ -21,17 +22,31 @@ from graphkiln.verification.reference import NOT_ASKED_FOR, Reference
 from graphkiln.verification.running import Interruptible
 from graphkiln.verification.samples import Feed
 
+_REFUSALS = (Code.OVER_BUDGET, Code.PLACEMENT_FAILED)
+
 
 @dataclass
 class Candidate:
-    """A session in `folder`. It has no `spec` if it could not be built."""
+    """A session in `folder`, or several that run as one. It has no `specs` if it was not built."""
 
-    source: Path
+    sources: Sequence[Path]
     folder: Path
     recipe: Recipe
-    spec: SessionSpec | None = None
-    trace: Trace = field(default_factory=Trace)
+    interface: Interface
+    built: Assembly = field(default_factory=Assembly)
     result: Verification = field(default_factory=lambda: NOT_ASKED_FOR)
+    refusal: GraphkilnError | None = None
+    """What the options ask for and it cannot do."""
+
+    @property
+    def specs(self) -> list[SessionSpec]:
+        """How to open each of its graphs."""
+        return self.built.specs
+
+    @property
+    def graphs(self) -> list[Path]:
+        """Their files."""
+        return [self.folder / spec.model for spec in self.specs]
 
     @property
     def is_wrong(self) -> bool:
@@ -53,45 +68,55 @@ class Candidate:
 
     def move_to(self, folder: Path) -> None:
         """Replace the session in `folder`."""
-        session = Path(SESSION).parent
-        shutil.rmtree(folder / session)
-        (self.folder / session).rename(folder / session)
+        shutil.rmtree(folder / SESSIONS)
+        (self.folder / SESSIONS).rename(folder / SESSIONS)
         self.folder = folder
 
-    def _session(self) -> ort.InferenceSession:
-        assert self.spec is not None
-        return open_spec(self.folder, self.spec, quiet_options(self.spec))
+    def _session(self) -> ort.InferenceSession | Chain:
+        if len(self.specs) > 1:
+            return open_segments(self.folder, self.specs, self.interface, quiet=True)
+        return open_spec(self.folder, self.specs[0], quiet_options(self.specs[0]))
 
 
 @dataclass(frozen=True)
 class Workshop:
     """Makes and checks candidates."""
 
-    builder: SessionBuilder
+    assembler: Assembler
+    interface: Interface
     reference: Reference | None
 
-    def attempt(self, source: Path, folder: Path, recipe: Recipe, progress: Progress) -> Candidate:
+    @property
+    def builder(self) -> SessionBuilder:
+        """What knows the target, the threads and the folder to work in."""
+        return self.assembler.builder
+
+    def attempt(
+        self, sources: Sequence[Path], folder: Path, recipe: Recipe, progress: Progress
+    ) -> Candidate:
         """Build a candidate and check it."""
         with progress.stage("build session"):
-            candidate = self.build(source, folder, recipe)
+            candidate = self.build(sources, folder, recipe)
         with progress.stage("verify session"):
             self.check(candidate)
         return candidate
 
-    def build(self, source: Path, folder: Path, recipe: Recipe) -> Candidate:
-        """Write `session/` into `folder`."""
-        candidate = Candidate(source, folder, recipe)
+    def build(self, sources: Sequence[Path], folder: Path, recipe: Recipe) -> Candidate:
+        """Write `session/` into `folder`, from a model or from its stages."""
+        candidate = Candidate(sources, folder, recipe, self.interface)
         try:
-            candidate.spec, candidate.trace = self.builder.build(source, folder, recipe)
+            candidate.built = self.assembler.build(sources, folder, recipe)
         except (OSError, MemoryError):
             raise
         except Exception as error:  # ONNX Runtime's errors share no base class.
             candidate.result = _wrong(f"it cannot be built: {one_line(error)}")
+            if isinstance(error, GraphkilnError) and error.code in _REFUSALS:
+                candidate.refusal = error
         return candidate
 
     def check(self, candidate: Candidate) -> None:
         """Set the candidate's result. Even without a reference, it must open."""
-        if candidate.spec is None:
+        if not candidate.specs:
             return
         try:
             session = candidate.open()
@@ -107,12 +132,12 @@ class Workshop:
         self, reference: Reference, candidate: Candidate, real: Interruptible
     ) -> Verification:
         """A model that draws random numbers is checked through a twin that is built with seeds."""
-        folder = self.builder.work / "twin"
-        twin = self.build(reference.seeded(candidate.source), folder, candidate.recipe)
-        if twin.spec is None:
+        sources = [reference.seeded(source) for source in candidate.sources]
+        twin = self.build(sources, self.builder.work / "twin", candidate.recipe)
+        if not twin.specs:
             return twin.result
         # Seeds keep an optimiser from merging two draws, so the twin would hide that fault.
-        if draws.count(candidate.folder / SESSION) < draws.count(folder / SESSION):
+        if sum(map(draws.count, candidate.graphs)) < sum(map(draws.count, twin.graphs)):
             return _wrong("independent random draws were merged")
         result = reference.check(twin.open)
         failure = reference.failure_to_run(real) if result else None

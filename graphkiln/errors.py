@@ -17,6 +17,8 @@ class Code(enum.StrEnum):
     INVALID_BUNDLE = "invalid_bundle"
     HOST_MISMATCH = "host_mismatch"
     VERIFICATION_FAILED = "verification_failed"
+    PLACEMENT_FAILED = "placement_failed"
+    OVER_BUDGET = "over_budget"
     COMPILE_FAILED = "compile_failed"
     INTERNAL = "internal"
 

@@ -1,28 +1,26 @@
 """End a compile: with a report and a manifest, or with one clear error."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-
-import onnx_ir as ir
 
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.model import kernels, walk
+from graphkiln.model.load import Loaded
 from graphkiln.model.save import data_path
 from graphkiln.options import Options
-from graphkiln.partition.segments import Segment
+from graphkiln.partitioning import Sessions
 from graphkiln.progress import Progress
 from graphkiln.report import (
     APPROXIMATE,
     UNVERIFIED,
     VERIFIED,
     Report,
-    SegmentRecord,
     Summary,
     Verification,
 )
 from graphkiln.runtime import manifest
-from graphkiln.runtime.manifest import PORTABLE, REPORT, Manifest, SessionSpec
+from graphkiln.runtime.manifest import PORTABLE, REPORT, Interface, Manifest, SessionSpec
 from graphkiln.targets import Target
 from graphkiln.version import compiler_version
 
@@ -50,38 +48,28 @@ def explaining_faults(model: Path) -> Iterator[None]:
 class Outcome:
     """What the stages of a compile have produced so far."""
 
-    def __init__(self, options: Options, size: int, operators: dict[str, int]) -> None:
+    def __init__(self, options: Options, original: Loaded) -> None:
+        graph = original.model.graph
+        self.interface = Interface(
+            [value.name or "" for value in graph.inputs if not value.is_initializer()],
+            [value.name or "" for value in graph.outputs],
+        )
         self._options = options
-        self._size = size
-        self._operators = {"before": operators}
+        self._size = original.size
+        self._operators = {"before": walk.operator_counts(original.model)}
         self._checks: dict[str, Verification] = {}
-        self._segments: list[SegmentRecord] = []
-        self._session: tuple[Target, SessionSpec, SessionSpec] | None = None
+        self._session: tuple[Target, Sessions, SessionSpec] | None = None
 
-    def add_graph(self, model: ir.Model, checked: Verification) -> None:
+    def add_graph(self, operators: dict[str, int], checked: Verification) -> None:
         """Record the portable graph."""
-        self._operators["after"] = walk.operator_counts(model)
+        self._operators["after"] = operators
         self._add_check("graph", checked)
 
-    def add_segments(self, segments: Sequence[Segment]) -> None:
-        """Record the partition."""
-        self._segments = [
-            SegmentRecord(
-                index=index,
-                device=segment.device,
-                nodes=sum(node.op_type != "Constant" for node in segment.nodes),
-                depends_on=segment.depends_on,
-                inputs=[value.name or "" for value in segment.inputs],
-                outputs=[value.name or "" for value in segment.outputs],
-            )
-            for index, segment in enumerate(segments)
-        ]
-
     def add_session(
-        self, target: Target, session: SessionSpec, fallback: SessionSpec, checked: Verification
+        self, target: Target, sessions: Sessions, fallback: SessionSpec, checked: Verification
     ) -> None:
         """Record the session."""
-        self._session = target, session, fallback
+        self._session = target, sessions, fallback
         self._add_check("session", checked)
 
     def _add_check(self, what: str, checked: Verification) -> None:
@@ -100,10 +88,12 @@ class Outcome:
         report = self._report(folder, progress)
         (folder / REPORT).write_text(report.model_dump_json(indent=2) + "\n", encoding="utf-8")
         if self._session is not None:
-            target, session, fallback = self._session
+            target, sessions, fallback = self._session
             digests[REPORT] = manifest.digest_of(folder / REPORT)
             head = manifest.FORMAT_VERSION, compiler_version(), target.name, target.fingerprint
-            Manifest(*head, session, fallback, dict(sorted(digests.items()))).write(folder)
+            stages = [each.file for each in progress.stage_files]
+            contents = dict(sorted(digests.items())), self.interface, sessions.segments, stages
+            Manifest(*head, sessions.whole, fallback, *contents).write(folder)
         return report
 
     def _report(self, folder: Path, progress: Progress) -> Report:
@@ -128,7 +118,12 @@ class Outcome:
             warnings=progress.warnings,
             stages=list(progress.stages.values()),
             operators=self._operators,
-            segments=self._segments,
+            graph_reused=progress.graph_reused,
+            placement=progress.placement,
+            segments=progress.segments,
+            stage_files=progress.stage_files,
+            memory=progress.memory,
+            budgets=progress.budgets,
             patterns=progress.patterns,
             fusion=progress.fusion,
             tuning=progress.tuning,

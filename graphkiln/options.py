@@ -4,12 +4,26 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from graphkiln.errors import Code, GraphkilnError, suggest
 from graphkiln.patterns import Pattern, check
 
 MAX_GROUP_SIZE = 256
+
+_FOR_SESSIONS = (
+    *("threads", "tune", "precision", "provider_options", "place", "fallback", "segments"),
+    "memory_budget",
+)
+_FOR_OTHER_STAGES = ("target", "emit", "verify", "require_verified", "tune_seconds", "max_error")
 
 
 class Options(BaseModel):
@@ -20,6 +34,30 @@ class Options(BaseModel):
     target: str = Field(
         default="cpu",
         description="The device to build the session for, as `name[:variant]`.",
+    )
+    provider_options: dict[str, str] = Field(
+        default={},
+        description="Options for the target's execution provider, of those that it allows.",
+    )
+    place: dict[Annotated[str, Field(min_length=1)], str] = Field(
+        default={},
+        description="The device for nodes, by name, operator or composite; `*` is any text.",
+    )
+    fallback: bool = Field(
+        default=True,
+        description="Let nodes back off to the CPU. If false, that is an error.",
+    )
+    segments: int | None = Field(
+        default=None,
+        ge=1,
+        le=1024,
+        description="Also cut the model into this many standalone stages of like cost.",
+    )
+    memory_budget: ByteSize | None = Field(
+        default=None,
+        gt=0,
+        lt=2**53,
+        description="The most memory for activations: bytes, or text such as `512MiB`.",
     )
     emit: Literal["bundle", "graph"] = Field(
         default="bundle",
@@ -104,6 +142,17 @@ class Options(BaseModel):
     def _checked(cls, patterns: object) -> tuple[Pattern, ...]:
         return check.parse(patterns)
 
+    @field_validator("provider_options", mode="before")
+    @classmethod
+    def _as_text(cls, values: object) -> object:
+        """Providers take text alone. gRPC sends every number as a float."""
+        if not isinstance(values, Mapping):
+            return values
+        return {
+            name: str(int(value)) if isinstance(value, int | float) and value % 1 == 0 else value
+            for name, value in values.items()
+        }
+
     @field_validator("skip")
     @classmethod
     def _as_set(cls, names: tuple[str, ...]) -> tuple[str, ...]:
@@ -114,8 +163,9 @@ class Options(BaseModel):
         for name in ("require_verified", "test_shapes", "tune", "precision"):
             if getattr(self, name) and not self.verify:
                 raise ValueError(f"{name} needs verification, which is switched off")
-        for name in ("threads", "tune", "precision"):
-            if getattr(self, name) and self.emit == "graph":
+        for name in _FOR_SESSIONS:
+            is_given = getattr(self, name) != type(self).model_fields[name].default
+            if is_given and self.emit == "graph":
                 raise ValueError(f"{name} is for a session, but only the graph is asked for")
         has_budget = self.tune_seconds != type(self).model_fields["tune_seconds"].default
         if has_budget and not self.tune and not self.precision:
@@ -149,6 +199,16 @@ class Options(BaseModel):
         if place == "patterns":  # The reason begins with the exact place.
             return reason
         return f"option {place!r}: {reason}" if place else f"options: {reason}"
+
+    def for_graph(self) -> Self:
+        """These options without those that the portable graph and its report do not depend on."""
+        # Fusion groups count their bytes at the test shapes.
+        unused = (
+            *_FOR_SESSIONS,
+            *_FOR_OTHER_STAGES,
+            *(() if self.fuse_groups else ["test_shapes"]),
+        )
+        return self.model_copy(update={n: type(self).model_fields[n].default for n in unused})
 
     def canonical(self) -> str:
         """Spell the options so that equal requests give equal text. Defaults are left out."""

@@ -1,13 +1,13 @@
 """The two stages that make local functions: users' patterns, and fusion groups."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
+from graphkiln.memory.sizes import bytes_of
 from graphkiln.model import composites, walk
 from graphkiln.model.inline import is_ours
-from graphkiln.model.shapes import Fact, Facts
+from graphkiln.model.shapes import Facts
 from graphkiln.model.shapes.fact import is_static, of_input
 from graphkiln.model.validate import callers_first
 from graphkiln.partition.groups import find_groups
@@ -71,7 +71,9 @@ def outline_groups(model: ir.Model, max_size: int, shapes: Shapes) -> Fusion:
         for graph in list(walk.graphs(facts.root)):
             for kind, members in find_groups(graph, facts, max_size):
                 nodes = in_order(members[-1], set(members))
-                sizes = [_bytes(sized.of(v)) for node in nodes[:-1] for v in node.outputs if v.name]
+                sizes = [
+                    bytes_of(sized.of(v)) for node in nodes[:-1] for v in node.outputs if v.name
+                ]
                 operators = [node.op_type for node in nodes]
                 call = outliner.outline(facts.root, nodes, "_".join(["fused", *operators]))
                 group = GroupRecord(
@@ -98,10 +100,3 @@ def _assumed_shapes(graph: ir.Graph, given: Shapes) -> dict[str, list[int]]:
         elif not is_static(declared) and declared is not None:
             assumed[name] = [size if isinstance(size, int) else 1 for size in declared]
     return assumed
-
-
-def _bytes(fact: Fact) -> int | None:
-    if fact.dtype in (None, ir.DataType.STRING) or not fact.is_tensor or not is_static(fact.shape):
-        return None
-    assert fact.dtype is not None
-    return math.ceil(math.prod(fact.shape) * fact.dtype.bitwidth / 8)

@@ -1,7 +1,8 @@
 """The stages of a compile, in order.
 
 load -> simplify -> patterns -> recognise -> fuse -> fusion groups -> verify => the portable graph
-     -> partition -> build session -> verify session -> tune -> precision    => the bundle
+     -> partition -> build session -> verify session -> tune -> precision
+     -> cut stages -> plan memory -> segments                                => the bundle
 """
 
 import tempfile
@@ -11,12 +12,15 @@ from pathlib import Path
 import numpy as np
 
 from graphkiln import finish, targets
+from graphkiln.assembly import Assembler
 from graphkiln.candidates import Workshop
 from graphkiln.device_session import DeviceSession
+from graphkiln.memory import workload
 from graphkiln.model import walk
 from graphkiln.optimise import check_rule_names, open_model
 from graphkiln.options import Options
-from graphkiln.partition.segments import partition
+from graphkiln.partition import pins
+from graphkiln.partitioning import Segmenter, Sessions, placer_for
 from graphkiln.portable import PortableGraph
 from graphkiln.progress import Progress
 from graphkiln.report import Report, Tuning
@@ -32,15 +36,19 @@ def run(
     samples: Sequence[Path] = (),
     on_stage: Callable[[str], None] | None = None,
     earlier: Tuning | None = None,
+    cached: Path | None = None,
 ) -> Report:
     """Compile `model` into the empty `folder`, which holds no usable result if this raises.
 
     Tuning repeats the choices of `earlier`, which the caller found under the same `tuning_key`.
+    `cached` is a folder with the portable graph and the report of a compile with the same
+    `Options.for_graph`. It is used up.
     """
     progress = Progress(on_stage)
-    target = targets.resolve(options.target)
+    target = targets.resolve(options.target).with_options(options.provider_options)
     check_rule_names(options.skip, rule_names())
-    target.check_precision(options.precision)
+    target.check(options.precision, options.memory_budget)
+    pins.check_devices(options.place, target)
     with finish.explaining_faults(model), tempfile.TemporaryDirectory(dir=folder) as scratch:
         work = Path(scratch)
         with progress.stage("load"):
@@ -48,19 +56,27 @@ def run(
             feeds = read_samples(samples, loaded.model.graph)
             if options.precision:
                 check_can_hold_out(feeds)
-            outcome = finish.Outcome(options, loaded.size, walk.operator_counts(loaded.model))
+            outcome = finish.Outcome(options, loaded)
+            known = {value.name or "" for value in walk.defined(loaded.model.graph)}
         reference = None
         if options.verify:
             with progress.stage("run original"):
                 reference = Reference(loaded, work, feeds, options.test_shapes, keep=options.keep)
+        generated = reference.feeds[len(feeds) :] if reference else []
+        typical = workload.choose(loaded.model, feeds, generated, options)
         shapes = {name: np.shape(value) for feed in feeds[:1] for name, value in feed.items()}
         portable = PortableGraph(folder, work, options, progress, {**shapes, **options.test_shapes})
-        loaded, checked = portable.make(loaded, reference)
-        outcome.add_graph(loaded.model, checked)
+        outcome.add_graph(*portable.make(loaded, reference, cached))
         if options.emit == "bundle":
+            builder = SessionBuilder(target, options.threads, work)
             with progress.stage("partition"):
-                outcome.add_segments(partition(loaded.model.graph, lambda _: target.device))
-            workshop = Workshop(SessionBuilder(target, options.threads, work), reference)
+                placer = placer_for(model, folder, options, builder, progress)
+            assembler = Assembler(builder, placer, typical, options.memory_budget)
+            workshop = Workshop(assembler, outcome.interface, reference)
             session = DeviceSession(model, folder, options, workshop, progress, earlier)
-            outcome.add_session(target, *session.make())
+            best, fallback = session.make()
+            sessions = Sessions(fallback)
+            if best.specs:
+                sessions = Segmenter(workshop, best, options, progress, known).finish()
+            outcome.add_session(target, sessions, fallback, best.result)
     return outcome.write(folder, progress)

@@ -1,5 +1,6 @@
 """Make the portable graph and, if it is wrong, find the rule at fault and go without it."""
 
+import shutil
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +14,9 @@ from graphkiln.model.text import to_text
 from graphkiln.optimise import Optimiser, open_model
 from graphkiln.options import Options
 from graphkiln.progress import Progress, rule_records
-from graphkiln.report import DIFFERENT, Blame, Verification
+from graphkiln.report import DIFFERENT, Blame, Report, Verification
 from graphkiln.rewrite.trace import Trace
-from graphkiln.runtime.manifest import DUMPS, PORTABLE
+from graphkiln.runtime.manifest import DUMPS, PORTABLE, REPORT
 from graphkiln.verification.reference import NOT_ASKED_FOR, Reference
 
 _MAX_BLAMED = 8
@@ -36,8 +37,44 @@ class PortableGraph:
     shapes: outlining.Shapes
     """Typical sizes of the inputs."""
 
-    def make(self, loaded: Loaded, reference: Reference | None) -> tuple[Loaded, Verification]:
-        """Optimise `loaded`; return the model that was written, and its verification."""
+    def make(
+        self, loaded: Loaded, reference: Reference | None, cached: Path | None = None
+    ) -> tuple[dict[str, int], Verification]:
+        """Optimise `loaded`, or take the graph in `cached`; count its operators, and verify it."""
+        if cached is not None and (reused := self._reuse(cached, reference)) is not None:
+            return reused
+        loaded, checked = self._make(loaded, reference)
+        return walk.operator_counts(loaded.model), checked
+
+    def _reuse(
+        self, cached: Path, reference: Reference | None
+    ) -> tuple[dict[str, int], Verification] | None:
+        """Other samples may show a fault in the graph, and then it is made again."""
+        earlier, progress = (
+            Report.model_validate_json((cached / REPORT).read_bytes()),
+            self.progress,
+        )
+        names = [stage.name for stage in earlier.stages]
+        for stage in earlier.stages[
+            names.index(next(iter(passes.STAGES))) : names.index("save") + 1
+        ]:
+            progress.stages[stage.name] = stage.model_copy(update={"seconds": 0})
+        with progress.stage("verify graph"):
+            result = (
+                NOT_ASKED_FOR if reference is None else reference.check_model(cached / PORTABLE)
+            )
+        if result.verdict == DIFFERENT:
+            return None
+        (cached / REPORT).unlink()
+        for path in cached.iterdir():
+            shutil.move(path, self.folder / path.name)
+        own = {rule.name for rule in passes.all_rules()}
+        progress.blamed += (blame for blame in earlier.blamed if blame.rule in own)
+        progress.patterns, progress.fusion = earlier.patterns, earlier.fusion
+        progress.graph_reused = True
+        return earlier.operators["after"], result
+
+    def _make(self, loaded: Loaded, reference: Reference | None) -> tuple[Loaded, Verification]:
         skip, path = set(self.options.skip), self.folder / PORTABLE
         while True:
             trace = Trace(skip)

@@ -6,10 +6,15 @@ from collections.abc import Callable, Iterator
 
 from graphkiln.report import (
     Blame,
+    BudgetRecord,
     Fusion,
+    Memory,
     PatternRecord,
+    Placement,
     Precision,
     RuleRecord,
+    SegmentRecord,
+    StageFile,
     StageRecord,
     Tuning,
 )
@@ -27,6 +32,12 @@ class Progress:
         self.fusion: Fusion | None = None
         self.tuning: Tuning | None = None
         self.precision: Precision | None = None
+        self.graph_reused = False
+        self.placement: Placement | None = None
+        self.segments: list[SegmentRecord] = []
+        self.stage_files: list[StageFile] = []
+        self.memory: Memory | None = None
+        self.budgets: list[BudgetRecord] = []
         self._on_stage = on_stage
         self._started = time.perf_counter()
 

@@ -61,7 +61,7 @@ class Blame(BaseModel):
     """A rule that gave a wrong result, and that the compile then went without."""
 
     rule: str
-    owner: str = Field(description="`graphkiln` or `onnxruntime`.")
+    owner: str = Field(description="`graphkiln`, `onnxruntime`, or the device.")
     tensor: str | None = Field(description="The first tensor that diverged.")
     reason: str
 
@@ -84,14 +84,110 @@ class StageRecord(BaseModel):
 
 
 class SegmentRecord(BaseModel):
-    """Nodes of the portable graph that run together on one device."""
+    """Nodes of the session that run together on one device. Bytes are at the plan's shapes."""
 
     index: int
     device: str
+    file: str | None = Field(default=None, description="Its graph in the bundle.")
+    stage: int | None = Field(default=None, description="The stage file that it is made from.")
     nodes: int
     depends_on: list[int]
     inputs: list[str]
     outputs: list[str]
+    input_bytes: int | None = None
+    output_bytes: int | None = None
+    moved_bytes: int | None = Field(default=None, description="Of inputs on another device.")
+    weight_bytes: int = 0
+
+
+class StageFile(BaseModel):
+    """A standalone part of the portable graph."""
+
+    file: str
+    nodes: int
+    share: float = Field(description="Its part of the model's estimated time.")
+    depends_on: list[int]
+    inputs: list[str]
+    outputs: list[str]
+    input_bytes: int
+    weight_bytes: int
+
+
+class BackOff(BaseModel):
+    """A node that runs on the CPU, though the target is another device."""
+
+    node: str = Field(description="Its name in the portable graph; without one, its output's.")
+    session_node: str = Field(description="Its name in the session, as ONNX Runtime records it.")
+    operator: str
+    output: str
+    reason: str = Field(
+        description="`no_kernel`, `element_type`, `provider_choice`, `pinned`, `island`, "
+        "`composite`, `control_flow` or `wrong_result`."
+    )
+    detail: str
+
+
+class Placement(BaseModel):
+    """Where the session runs its nodes, as ONNX Runtime records it."""
+
+    nodes: dict[str, int] = Field(description="How many each device has, with those in subgraphs.")
+    back_offs: list[BackOff]
+    is_segmented: bool = Field(description="Whether it takes several sessions to honour that.")
+
+
+class TensorRecord(BaseModel):
+    """A tensor of the session graph on one device. It lives from step `first` to step `last`."""
+
+    name: str
+    origin: str = Field(description="The original's tensor that it is, or first leads to.")
+    device: str
+    dtype: str | None
+    shape: list[int] | None
+    bytes: int | None = Field(description="Null if it depends on data, or cannot be found out.")
+    first: int
+    last: int = Field(description="For an output, one beyond the last step.")
+    offset: int | None = Field(description="Null if unknown, or a view of an input or a weight.")
+    view_of: str | None = None
+    overwrites: str | None = Field(default=None, description="If it is computed in place.")
+    copied_from: str | None = Field(default=None, description="The device where it is made.")
+
+
+class ArenaRecord(BaseModel):
+    """One buffer that holds all of a device's tensors whose sizes are known."""
+
+    device: str
+    bytes: int
+    lower_bound_bytes: int = Field(description="The most that live at one step.")
+    peak_step: int
+    peak_tensors: list[str] = Field(description="By their origins, the largest first.")
+    live_bytes: list[int] = Field(description="At each step.")
+
+
+class Memory(BaseModel):
+    """A plan for the session's activations: all tensors but its inputs and weights."""
+
+    input_shapes: dict[str, list[int]]
+    peak_bytes: int = Field(description="The size of the arenas.")
+    lower_bound_bytes: int
+    unshared_bytes: int = Field(description="If every tensor had memory of its own.")
+    unknown: list[str] = Field(description="The tensors that are left out, by their origins.")
+    unplanned: list[str] = Field(description="Nodes whose subgraphs' own tensors are left out.")
+    arenas: list[ArenaRecord]
+    steps: list[str] = Field(description="The nodes in order; without a name, their outputs.")
+    tensors: list[TensorRecord]
+
+
+class BudgetRecord(BaseModel):
+    """How one session meets the memory budget. Peaks are as ONNX Runtime allocates."""
+
+    session: str
+    budget_bytes: int
+    peak_bytes_before: int
+    peak_bytes: int
+    repeated_nodes: int
+    extra_work: float = Field(description="Estimated, as a part of the work without repeats.")
+    checkpoints: list[str] = Field(description="The tensors that repeats start from.")
+    estimated_tensors: int = Field(description="Those whose sizes other data may change.")
 
 
 class CallRecord(BaseModel):
@@ -206,7 +302,12 @@ class Report(BaseModel):
     warnings: list[str] = []
     stages: list[StageRecord] = []
     operators: dict[str, dict[str, int]] = Field(default={}, description="`before` and `after`.")
+    graph_reused: bool = Field(default=False, description="The portable graph was in the cache.")
+    placement: Placement | None = None
     segments: list[SegmentRecord] = []
+    stage_files: list[StageFile] = []
+    memory: Memory | None = None
+    budgets: list[BudgetRecord] = []
     patterns: list[PatternRecord] = []
     fusion: Fusion | None = None
     tuning: Tuning | None = None

@@ -29,6 +29,14 @@ Patterns = Annotated[
 MaxGroupSize = Annotated[
     int | None, typer.Option(help="The most operators in a fusion group.", show_default="256")
 ]
+Server = Annotated[
+    str | None,
+    typer.Option(
+        metavar="URL",
+        envvar="GRAPHKILN_SERVER",
+        help="Use a service, at http://HOST:PORT or grpc://HOST:PORT.",
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 _SIZES = re.compile(r"\[?\s*(-?[0-9]+(\s*[,x]\s*-?[0-9]+)*)?\s*\]?")
@@ -37,6 +45,18 @@ _SIZES = re.compile(r"\[?\s*(-?[0-9]+(\s*[,x]\s*-?[0-9]+)*)?\s*\]?")
 def repeatable(flag: str, metavar: str, text: str) -> Any:
     """An option that may be given several times."""
     return typer.Option(flag, metavar=metavar, help=f"{text} Repeatable.")
+
+
+def parse_pairs(flag: str, form: str, entries: Sequence[str] | None) -> dict[str, str]:
+    """Read entries such as `Conv=cpu`. The first part may hold `=` itself."""
+    pairs: dict[str, str] = {}
+    for entry in entries or ():
+        name, _, value = entry.rpartition("=")
+        if not name or not value:
+            raise GraphkilnError(Code.INVALID_OPTIONS, f"{flag}: expected {form}, not {entry!r}")
+        if pairs.setdefault(name, value) != value:
+            raise GraphkilnError(Code.INVALID_OPTIONS, f"{flag}: {name!r} is given twice")
+    return pairs
 
 
 def parse_shapes(flag: str, entries: Sequence[str] | None) -> dict[str, list[int]]:

@@ -12,6 +12,8 @@ from graphkiln_cli.arguments import (
     Model,
     Patterns,
     Samples,
+    Server,
+    parse_pairs,
     parse_shapes,
     repeatable,
 )
@@ -29,17 +31,29 @@ def compile(
             help="A folder for the bundle, or a path ending in .onnx for the portable graph alone.",
         ),
     ],
-    server: Annotated[
-        str | None,
-        typer.Option(
-            metavar="URL",
-            envvar="GRAPHKILN_SERVER",
-            help="Compile on a service, at http://HOST:PORT or grpc://HOST:PORT.",
-        ),
-    ] = None,
+    server: Server = None,
     target: Annotated[
-        str, typer.Option(help="cpu for the compiling host's CPU, or cpu:generic for any.")
+        str,
+        typer.Option(help="cpu, cpu:generic, webgpu, cuda or openvino: see `graphkiln targets`."),
     ] = "cpu",
+    provider_option: Annotated[
+        list[str] | None,
+        repeatable("--provider-option", "NAME=VALUE", "Set an option of the target's provider."),
+    ] = None,
+    place: Annotated[
+        list[str] | None,
+        repeatable("--place", "SELECTOR=DEVICE", "Pin nodes by name, operator or composite."),
+    ] = None,
+    fallback: Annotated[
+        bool, typer.Option(help="Let nodes back off to the CPU, or make that an error.")
+    ] = True,
+    segments: Annotated[
+        int | None, typer.Option(help="Also cut the model into this many standalone stages.")
+    ] = None,
+    memory_budget: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Keep activations within this much, as in 512MiB."),
+    ] = None,
     sample: Samples = None,
     verify: Annotated[bool, typer.Option(help="Run the result against the original.")] = True,
     require_verified: Annotated[
@@ -92,6 +106,11 @@ def compile(
     options: dict[str, Any] = {
         "samples": sample or (),
         "target": target,
+        "provider_options": parse_pairs("--provider-option", "NAME=VALUE", provider_option),
+        "place": parse_pairs("--place", "SELECTOR=DEVICE", place),
+        "fallback": fallback,
+        "segments": segments,
+        "memory_budget": memory_budget,
         "verify": verify,
         "require_verified": require_verified,
         "input_shapes": parse_shapes("--input-shape", input_shape),

@@ -12,6 +12,7 @@ from graphkiln_cli.editing import defuse, extract, fuse
 from graphkiln_cli.rules import rules
 from graphkiln_cli.serve import serve
 from graphkiln_cli.startup import prepare_process
+from graphkiln_cli.targets import targets
 from graphkiln_cli.terminal import say
 from graphkiln_cli.verify import verify
 from graphkiln_cli.worker import worker
@@ -25,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (compile, verify, fuse, defuse, extract, rules, serve, worker):
+for _command in (compile, verify, fuse, defuse, extract, rules, targets, serve, worker):
     app.command()(_command)
 
 

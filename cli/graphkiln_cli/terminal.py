@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -39,7 +39,8 @@ def summary_rows(report: Report) -> list[tuple[str, str]]:
         ("size", f"{_size(summary.bytes_before)} -> {_size(summary.bytes_after)}"),
         ("time", f"{summary.seconds:.2f} s"),
     ]
-    rows += outline_rows(report)
+    rows += [("graph", "from the cache, and verified again")] if report.graph_reused else []
+    rows += outline_rows(report) + _placement_rows(report) + _memory_rows(report)
     if report.tuning is not None:
         tried = report.tuning.candidates
         baseline = next((c.speed_up for c in tried[-1:] if c.speed_up), None)
@@ -55,6 +56,43 @@ def summary_rows(report: Report) -> list[tuple[str, str]]:
         place = f" at {blame.tensor!r}" if blame.tensor else ""
         rows.append(("left out", f"{blame.owner}'s {blame.rule} went wrong{place}: {blame.reason}"))
     return rows + [("warning", warning) for warning in report.warnings]
+
+
+def _placement_rows(report: Report) -> list[tuple[str, str]]:
+    rows = []
+    if (placement := report.placement) and (placement.back_offs or "cpu" not in placement.nodes):
+        shares = ", ".join(f"{count:,} on {device}" for device, count in placement.nodes.items())
+        moved = sum(segment.moved_bytes or 0 for segment in report.segments)
+        text = f"{shares}; {counted(len(report.segments), 'segment')}"
+        text += f", {_size(moved)} moved" if moved else ""
+        rows.append(("placed", text + "; runs by segments" * placement.is_segmented))
+        for detail in dict.fromkeys(each.detail for each in placement.back_offs):
+            first, *more = (each for each in placement.back_offs if each.detail == detail)
+            others = f" and {len(more):,} more" if more else ""
+            rows.append(("back-off", f"{first.operator} {first.node!r}{others}: {detail}"))
+    for stage in report.stage_files:
+        sizes = f"{_size(stage.weight_bytes)} of weights, {_size(stage.input_bytes)} in"
+        rows.append(("stage", f"{stage.file}: {stage.share:.0%} of the work, {sizes}"))
+    return rows
+
+
+def _memory_rows(report: Report) -> list[tuple[str, str]]:
+    rows = []
+    if (memory := report.memory) is not None:
+        text = f"{_size(memory.peak_bytes)} planned (lower bound {_size(memory.lower_bound_bytes)})"
+        text += _at(memory.input_shapes)
+        text += f"; {len(memory.unknown):,} of unknown size" if memory.unknown else ""
+        rows.append(("memory", text))
+    for fit in report.budgets:
+        text = f"{_size(fit.peak_bytes_before)} -> {_size(fit.peak_bytes)} in {fit.session}"
+        repeats = f"; {counted(fit.repeated_nodes, 'repeat')}, {fit.extra_work:.0%} more work"
+        rows.append(("budget", text + repeats * bool(fit.repeated_nodes)))
+    return rows
+
+
+def _at(shapes: Mapping[str, Sequence[int]]) -> str:
+    spelled = (f"{name}:{','.join(map(str, sizes))}" for name, sizes in shapes.items())
+    return f" at {' '.join(spelled)}" if shapes else ""
 
 
 def outline_rows(made: Report | Outlines) -> list[tuple[str, str]]:
@@ -73,8 +111,7 @@ def outline_rows(made: Report | Outlines) -> list[tuple[str, str]]:
         functions = len({group.function for group in fusion.groups})
         rows.append(("groups", f"{len(fusion.groups):,}, of which {functions:,} distinct"))
         text = f"{_size(fusion.hidden_bytes)} in {counted(fusion.hidden_tensors, 'tensor')}"
-        shapes = (f"{name}:{','.join(map(str, s))}" for name, s in fusion.input_shapes.items())
-        text += f" at {' '.join(shapes)}" if fusion.input_shapes else ""
+        text += _at(fusion.input_shapes)
         text += (
             f"; {fusion.uncounted_tensors:,} of unknown size" if fusion.uncounted_tensors else ""
         )

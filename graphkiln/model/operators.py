@@ -41,6 +41,9 @@ COMMUTATIVE = frozenset(
 VIEWS = frozenset({"Flatten", "Reshape", "Squeeze", "Unsqueeze"})
 """Operators that change the shape alone: the elements and their order stay."""
 
+MEASURING = frozenset({"Shape", "Size"})
+"""Operators that read the shape alone."""
+
 REDUCTIONS = frozenset(
     {"ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean"}
     | {"ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare"}

@@ -1,6 +1,6 @@
 """Apply the options that change a model's interface or opset, before any rule runs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import onnx
@@ -103,12 +103,12 @@ def expose(model: ir.Model, names: Sequence[str]) -> None:
             graph.outputs.append(value)
 
 
-def flatten(loaded: Loaded) -> Loaded:
+def flatten(loaded: Loaded, wanted: Callable[[ir.Function], bool] = lambda _: True) -> Loaded:
     """Replace the calls of local functions with their bodies. This uses `loaded` up."""
-    if not loaded.model.functions:
+    if not any(map(wanted, loaded.model.functions.values())):
         return loaded
     try:
-        inline(loaded.model)
+        inline(loaded.model, wanted)
     except GraphError as error:
         message = f"{loaded.path.name}: cannot inline its functions: {error}"
         raise GraphkilnError(Code.UNSUPPORTED_MODEL, message) from None

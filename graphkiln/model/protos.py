@@ -1,6 +1,7 @@
 """Walks over a `ModelProto`, for the steps before and after it is an onnx-ir model."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import onnx
@@ -20,6 +21,58 @@ def bodies(model: onnx.ModelProto) -> Iterator[Body]:
             if attribute.HasField("g"):
                 pending.append(attribute.g)
             pending.extend(attribute.graphs)
+
+
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    """Yield the graphs that are attributes of `node`."""
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def reads(node: onnx.NodeProto) -> Iterator[str]:
+    """Yield the node's inputs, and the outer tensors that its subgraphs capture."""
+    yield from node.input
+    for graph in subgraphs(node):
+        own = {name for inner in graph.node for name in inner.output}
+        own.update(value.name for value in graph.input)
+        own.update(tensor.name for tensor in graph.initializer)
+        own.update(tensor.values.name for tensor in graph.sparse_initializer)
+        used = [name for inner in graph.node for name in reads(inner)]
+        used += (value.name for value in graph.output)
+        yield from (name for name in used if name not in own)
+
+
+def rename(node: onnx.NodeProto, names: Mapping[str, str]) -> None:
+    """Give the tensors that `node` and its subgraphs read and make their new `names`."""
+    node.input[:] = [names.get(name, name) for name in node.input]
+    node.output[:] = [names.get(name, name) for name in node.output]
+    for graph in subgraphs(node):
+        for inner in graph.node:
+            rename(inner, names)
+        for value in graph.output:
+            value.name = names.get(value.name, value.name)
+
+
+def keep_nodes(body: Body, nodes: Iterable[onnx.NodeProto]) -> None:
+    """Make `nodes`, which may be the body's own, all that it has."""
+    kept = onnx.GraphProto(node=nodes)
+    del body.node[:]
+    body.node.extend(kept.node)
+
+
+def read_graph(path: Path) -> onnx.ModelProto:
+    """Read a model that we have written, without its external data."""
+    return onnx.load(path, format="protobuf", load_external_data=False)
+
+
+@contextlib.contextmanager
+def editing(path: Path) -> Iterator[onnx.ModelProto]:
+    """Change such a model in place. Its data file stays as it is."""
+    model = read_graph(path)
+    yield model
+    path.write_bytes(model.SerializeToString())
 
 
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:

@@ -59,11 +59,10 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
 
 def point_at_data_file(path: Path, location: str) -> None:
     """Make the saved model at `path` look for its one data file under the name `location`."""
-    proto = onnx.load(path, format="protobuf", load_external_data=False)
-    for tensor in filter(protos.is_external, protos.tensors(proto)):
-        span = protos.span_of(tensor)
-        protos.point_at(tensor, wire.Span(Path(location), span.offset, span.length))
-    path.write_bytes(proto.SerializeToString())
+    with protos.editing(path) as proto:
+        for tensor in filter(protos.is_external, protos.tensors(proto)):
+            span = protos.span_of(tensor)
+            protos.point_at(tensor, wire.Span(Path(location), span.offset, span.length))
 
 
 def _list_initializers_as_inputs(proto: onnx.ModelProto) -> None:

@@ -4,17 +4,20 @@
         \\_______________/             would both feed b and wait for it.
 
 A segment takes every node of its device that is ready, and all that become ready meanwhile. Only
-then does the next device get its turn, so the segments are few and their order is topological.
+then does the next device get its turn. Each device is tried as the first, which for two devices
+gives the fewest segments that there can be.
 """
 
-from collections import defaultdict, deque
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from graphkiln.model import walk
 from graphkiln.model.operators import constant
+
+Group = tuple[str, list[ir.Node]]
 
 
 @dataclass(frozen=True)
@@ -27,11 +30,45 @@ class Segment:
     inputs: list[ir.Value]
     outputs: list[ir.Value]
 
+    @property
+    def weight_bytes(self) -> int:
+        """The size of the weights that its nodes read, in subgraphs too."""
+        nodes = (each for node in self.nodes for each in (node, *walk.inside(node)))
+        read = {value for node in nodes for value in node.inputs if value is not None}
+        return sum(value.const_value.nbytes for value in read if value.const_value is not None)
 
-def partition(graph: ir.Graph, device_of: Callable[[ir.Node], str]) -> list[Segment]:
+
+def partition(
+    graph: ir.Graph,
+    device_of: Callable[[ir.Node], str],
+    unit_of: Callable[[ir.Node], Hashable] = lambda _: None,
+) -> list[Segment]:
     """Cut `graph`. A node with subgraphs stays whole, and depends on what they capture."""
-    reads = {node: list(dict.fromkeys(walk.reads(node))) for node in graph}
-    groups = _group(reads, device_of)
+    return describe(graph, group(list(graph), device_of, unit_of))
+
+
+def group(
+    nodes: Sequence[ir.Node],
+    device_of: Callable[[ir.Node], str],
+    unit_of: Callable[[ir.Node], Hashable],
+) -> list[Group]:
+    """Group sorted nodes. Those of one device that share a unit other than None stay together."""
+    units: defaultdict[Hashable, list[ir.Node]] = defaultdict(list)
+    for node in nodes:
+        unit = unit_of(node)
+        units[node if unit is None else (unit, device_of(node))].append(node)
+    members = list(units.values())
+    devices = [device_of(each[0]) for each in members]
+    tries = (_take_turns(members, devices, first) for first in dict.fromkeys(devices))
+    turns = min(tries, key=len, default=[])
+    if sum(len(each) for _, each in turns) < len(nodes):  # A path leaves a unit and comes back.
+        return group(nodes, device_of, lambda _: None)
+    place = {node: index for index, node in enumerate(nodes)}
+    return [(device, sorted(each, key=place.__getitem__)) for device, each in turns]
+
+
+def describe(graph: ir.Graph, groups: Sequence[Group]) -> list[Segment]:
+    """The segments of these groups of nodes, which are in dependency order."""
     home = {node: index for index, (_, nodes) in enumerate(groups) for node in nodes}
 
     def source(value: ir.Value) -> int | None:
@@ -43,7 +80,7 @@ def partition(graph: ir.Graph, device_of: Callable[[ir.Node], str]) -> list[Segm
             dict.fromkeys(
                 value
                 for node in nodes
-                for value in reads[node]
+                for value in walk.reads(node)
                 if source(value) != index and (value.producer() or constant(value) is None)
             )
         )
@@ -62,29 +99,30 @@ def partition(graph: ir.Graph, device_of: Callable[[ir.Node], str]) -> list[Segm
     ]
 
 
-def _group(
-    reads: dict[ir.Node, list[ir.Value]], device_of: Callable[[ir.Node], str]
-) -> list[tuple[str, list[ir.Node]]]:
-    waiting: dict[ir.Node, int] = {}
-    readers: defaultdict[ir.Node, list[ir.Node]] = defaultdict(list)
-    ready: defaultdict[str, deque[ir.Node]] = defaultdict(deque)
-    for node, values in reads.items():
-        producers = [producer for value in values if (producer := value.producer()) is not None]
-        waiting[node] = len(producers)
-        for producer in producers:
-            readers[producer].append(node)
-        if not producers:
-            ready[device_of(node)].append(node)
+def _take_turns(units: list[list[ir.Node]], devices: list[str], first: str) -> list[Group]:
+    home = {node: index for index, nodes in enumerate(units) for node in nodes}
+    waiting: list[int] = []
+    readers: defaultdict[int, list[int]] = defaultdict(list)
+    ready: defaultdict[str, list[int]] = defaultdict(list, {first: []})
+    for index, nodes in enumerate(units):
+        producers = (value.producer() for node in nodes for value in walk.reads(node))
+        sources = {home[producer] for producer in producers if producer in home} - {index}
+        waiting.append(len(sources))
+        for source in sources:
+            readers[source].append(index)
+        if not sources:
+            ready[devices[index]].append(index)
     groups = []
     while ready:
         device = next(iter(ready))
         queue, nodes = ready[device], []
         while queue:
-            nodes.append(queue.popleft())
-            for reader in readers[nodes[-1]]:
+            nodes += units[index := queue.pop()]
+            for reader in readers[index]:
                 waiting[reader] -= 1
                 if not waiting[reader]:
-                    ready[device_of(reader)].append(reader)
+                    ready[devices[reader]].append(reader)
         del ready[device]
-        groups.append((device, nodes))
+        if nodes:
+            groups.append((device, nodes))
     return groups

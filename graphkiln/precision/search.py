@@ -144,7 +144,7 @@ class Search:
                 break
             rules = schemes.rules(self._precision, mix, self._known)
             recipe = replace(best.recipe, precision=rules)
-            candidate = self._workshop.build(self._portable, self._work, recipe)
+            candidate = self._workshop.build([self._portable], self._work, recipe)
             record = MixRecord(layers=Counter(mix.values()))
             self.record.mixes.append(record)
             error = self._measure(candidate, record)
@@ -158,7 +158,7 @@ class Search:
         """The candidate's error on the worst of all samples."""
         reference = self._reference
         try:
-            if candidate.spec is None:
+            if not candidate.specs:
                 raise _NoGain(candidate.result.reason)
             session = candidate.open()
             # Generated inputs are no measure of the error, but the session must run on them.
@@ -184,8 +184,8 @@ class Search:
             record.rejected = f"it runs {race.speed_up:.2f}x as fast, which is no gain"
             return best
         other.move_to(best.folder)
-        assert other.spec is not None
-        other.spec = replace(other.spec, needs=list(self._workshop.builder.target.int8_needs))
+        needs = list(self._workshop.builder.target.int8_needs)
+        other.built.specs = [replace(spec, needs=needs) for spec in other.specs]
         self.record.error = record.held_out_error
         self.record.speed_up = round(race.speed_up * (self.record.speed_up or 1), 3)
         self.record.layers = {name: mix[layer] for layer in mix for name in layer.outputs}

@@ -23,7 +23,7 @@ from graphkiln.precision.schemes import LAYER, Mix
 from graphkiln.rewrite import Builder, rule
 from graphkiln.rewrite.trace import Trace
 from graphkiln.runtime.manifest import SessionSpec
-from graphkiln.runtime.session import open_spec
+from graphkiln.runtime.opening import open_spec
 from graphkiln.targets import lowering
 from graphkiln.targets.build import quiet_options
 from graphkiln.tuning import timing

@@ -16,7 +16,7 @@ from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.model.external import data_files
 from graphkiln.remote import digests, paths
 from graphkiln.remote.transport import Transport
-from graphkiln.remote.wire import Compilation, CompileRequest, State
+from graphkiln.remote.wire import Compilation, CompileRequest, State, Target
 from graphkiln.report import Report
 from graphkiln.runtime.manifest import digest_of
 from graphkiln.verification.samples import Sample, pack
@@ -73,6 +73,10 @@ class Client:
             compilation = self._finish(self._submit(request, {d: f for f, d in digest.items()}))
             self._download(compilation.files, folder)
             return _read_report(folder, compilation)
+
+    def targets(self) -> list[Target]:
+        """The targets that the service's running workers offer."""
+        return self._transport.targets()
 
     def close(self) -> None:
         self._transport.close()

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.remote.digests import CHUNK_SIZE
 from graphkiln.remote.transport import PATIENCE_SECONDS, is_loopback
-from graphkiln.remote.wire import Compilation, CompileRequest, Problem
+from graphkiln.remote.wire import Compilation, CompileRequest, Problem, Target, TargetList
 
 
 class RestTransport:
@@ -53,6 +53,13 @@ class RestTransport:
 
     def cancel(self, id: str) -> Compilation:
         return self._compilation("POST", f"/v1/compilations/{quote(id, safe='')}/cancel")
+
+    def targets(self) -> list[Target]:
+        with self._request("GET", "/v1/targets") as response:
+            try:
+                return TargetList.model_validate_json(response.read()).targets
+            except ValidationError:
+                raise self._foreign(response) from None
 
     def close(self) -> None:
         self._http.close()

@@ -11,7 +11,7 @@ from graphkiln.remote import messages
 from graphkiln.remote.stubs import compiler_pb2 as pb
 from graphkiln.remote.stubs.compiler_pb2_grpc import CompilerStub
 from graphkiln.remote.transport import PATIENCE_SECONDS, is_loopback
-from graphkiln.remote.wire import Compilation, CompileRequest
+from graphkiln.remote.wire import Compilation, CompileRequest, Target
 
 _NO_ANSWER = (
     grpc.StatusCode.UNAVAILABLE,
@@ -64,6 +64,19 @@ class GrpcTransport:
         request = pb.CancelCompilationRequest(id=id)
         with self._errors():
             return self._decode(self._stub.CancelCompilation(request, timeout=PATIENCE_SECONDS))
+
+    def targets(self) -> list[Target]:
+        with self._errors():
+            listed = self._stub.ListTargets(pb.ListTargetsRequest(), timeout=PATIENCE_SECONDS)
+        return [
+            Target(
+                name=each.name,
+                compiler_version=each.compiler_version,
+                fingerprint=dict(each.fingerprint),
+                workers=each.workers,
+            )
+            for each in listed.targets
+        ]
 
     def close(self) -> None:
         self._channel.close()

@@ -4,7 +4,7 @@ import ipaddress
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
-from graphkiln.remote.wire import Compilation, CompileRequest
+from graphkiln.remote.wire import Compilation, CompileRequest, Target
 
 # How long the service may stay silent, beyond any wait that it was asked for.
 PATIENCE_SECONDS = 60.0
@@ -26,6 +26,8 @@ class Transport(Protocol):
     def get(self, id: str, wait: float = 0) -> Compilation: ...
 
     def cancel(self, id: str) -> Compilation: ...
+
+    def targets(self) -> list[Target]: ...
 
     def close(self) -> None: ...
 

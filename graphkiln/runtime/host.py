@@ -6,7 +6,8 @@ import platform
 from dataclasses import dataclass
 from pathlib import Path
 
-CPU_PROVIDER = "CPUExecutionProvider"
+from graphkiln.runtime import providers
+
 ANY_ISA = "generic"
 VNNI = "vnni"
 
@@ -16,20 +17,29 @@ _X86_LEVELS = {"avx512f": "avx512", "avx2": "avx2", "avx": "avx"}
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """What a session graph depends on: the provider, the instruction set and ONNX Runtime."""
+    """What a session graph depends on: the provider, the hardware and ONNX Runtime."""
 
     provider: str
     isa: str
+    """The CPU's instruction set, or the GPU's architecture."""
     onnxruntime: str
+    plugin: str = ""
+    """The provider's own version, if it is installed apart from ONNX Runtime."""
 
     def differences(self) -> list[str]:
         """How this host differs from the fingerprint; nothing if it can run the session graph."""
         import onnxruntime
 
         found = []
-        if self.provider not in onnxruntime.get_available_providers():
-            found.append(f"it needs {self.provider}, which is not available here")
-        if self.isa not in (ANY_ISA, host_isa()):
+        if (obstacle := providers.obstacle(self.provider)) is not None:
+            found.append(obstacle)
+        elif self.plugin != (plugin := providers.plugin_version(self.provider) or ""):
+            found.append(f"it was built with {self.provider} {self.plugin} and this is {plugin}")
+        if self.provider == providers.CUDA_PROVIDER:
+            if self.isa not in (present := providers.cuda_architectures()):
+                here = ", ".join(present) or "no NVIDIA GPU"
+                found.append(f"it was built for {self.isa} and this host has {here}")
+        elif self.isa not in (ANY_ISA, host_isa()):
             found.append(f"it was built for {self.isa} and this CPU is {host_isa()}")
         if self.onnxruntime != onnxruntime.__version__:
             versions = f"{self.onnxruntime} and this is {onnxruntime.__version__}"

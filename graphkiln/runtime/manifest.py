@@ -16,6 +16,7 @@ MANIFEST = "manifest.json"
 PORTABLE = "model.onnx"
 REPORT = "report.json"
 SESSION = "session/model.onnx"
+STAGES = "segments"
 DUMPS = "ir"
 
 T = TypeVar("T")
@@ -34,6 +35,29 @@ class SessionSpec:
     threads: int | None = None
     needs: list[str] = field(default_factory=list)
     """Features of the processor, beyond the fingerprint, without which its results are off."""
+    execution_order: str = "DEFAULT"
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    enable_cpu_mem_arena: bool = True
+
+
+@dataclass(frozen=True)
+class SegmentSpec:
+    """A graph that runs after those that it depends on, and hands tensors on by name."""
+
+    session: SessionSpec
+    device: str
+    depends_on: list[int]
+    inputs: list[str]
+    outputs: list[str]
+
+
+@dataclass(frozen=True)
+class Interface:
+    """The names of a model's inputs that have no default, and of its outputs, in order."""
+
+    inputs: list[str]
+    outputs: list[str]
 
 
 @dataclass(frozen=True)
@@ -44,12 +68,17 @@ class Manifest:
     compiler: str
     target: str
     fingerprint: Fingerprint
-    session: SessionSpec
-    """For a host that matches the fingerprint."""
+    session: SessionSpec | None
+    """For a host that matches the fingerprint. None if only `segments` honour the placement."""
     fallback: SessionSpec
     """For any other host: the portable graph."""
     files: dict[str, str]
     """The digest of every other file, by its path."""
+    interface: Interface | None = None
+    segments: list[SegmentSpec] = field(default_factory=list)
+    """The same computation in several sessions, in dependency order; or else nothing."""
+    stages: list[str] = field(default_factory=list)
+    """The portable graph as standalone files, in order, if they were asked for."""
 
     def write(self, bundle: Path) -> None:
         """Write `manifest.json` into `bundle`."""
@@ -72,10 +101,20 @@ class Manifest:
                 reason = f"{found}, and this release reads {FORMAT_VERSION}; upgrade graphkiln"
                 raise invalid_bundle(bundle, reason)
             data["fingerprint"] = _from_json(Fingerprint, data["fingerprint"])
-            for key in ("session", "fallback"):
-                data[key] = _from_json(SessionSpec, data[key])
+            data["fallback"] = _from_json(SessionSpec, data["fallback"])
+            data["segments"] = [
+                _from_json(
+                    SegmentSpec, {**each, "session": _from_json(SessionSpec, each["session"])}
+                )
+                for each in data.get("segments", [])
+            ]
+            if data["session"] is not None or not data["segments"]:
+                data["session"] = _from_json(SessionSpec, data["session"])
+            if data.get("interface") is not None:
+                data["interface"] = _from_json(Interface, data["interface"])
             manifest = _from_json(cls, data)
-            paths = [manifest.session.model, manifest.fallback.model, *manifest.files]
+            specs = [manifest.session, manifest.fallback, *(s.session for s in manifest.segments)]
+            paths = [*(spec.model for spec in specs if spec), *manifest.stages, *manifest.files]
             if any(path.anchor or ".." in path.parts for path in map(PureWindowsPath, paths)):
                 raise invalid_bundle(bundle, f"{MANIFEST} names a file outside it")
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

@@ -1,24 +1,46 @@
 """The devices that sessions are built for. A target's name is `device[:variant]`."""
 
-from graphkiln.errors import Code, GraphkilnError
-from graphkiln.targets import cpu
-from graphkiln.targets.target import Target
+from collections.abc import Callable
 
-__all__ = ["Target", "available", "resolve"]
+from graphkiln.errors import Code, GraphkilnError
+from graphkiln.targets import cpu, cuda, openvino, webgpu
+from graphkiln.targets.target import CPU, Target, UnavailableError
+
+__all__ = ["CPU", "Target", "available", "resolve", "survey"]
+
+_DEVICES: dict[str, Callable[[], list[Target]]] = {
+    CPU: cpu.variants,
+    "cuda": cuda.variants,
+    "openvino": openvino.variants,
+    "webgpu": webgpu.variants,
+}
+"""Each lists its variants that start on this host, or raises `UnavailableError`."""
+
+
+def survey() -> tuple[list[Target], dict[str, str]]:
+    """The targets that start on this host, and for each other device the reason why not."""
+    found, obstacles = [], {}
+    for device, variants in _DEVICES.items():
+        try:
+            found += variants()
+        except UnavailableError as error:
+            obstacles[device] = str(error)
+    return found, obstacles
 
 
 def available() -> list[Target]:
     """The targets that this host can build for; of each device, the host's own variant first."""
-    return cpu.variants()
+    return survey()[0]
 
 
 def resolve(name: str) -> Target:
     """Find a target on this host. A bare device name means the host's own variant."""
-    targets = available()
-    for target in targets:
-        if name in (target.name, target.device):
-            return target
-    offered = ", ".join(target.name for target in targets)
-    raise GraphkilnError(
-        Code.UNKNOWN_TARGET, f"unknown target {name!r}: this host offers {offered}"
-    )
+    fault = f"unknown target {name!r}"
+    try:
+        for target in _DEVICES.get(name.partition(":")[0], list)():
+            if name in (target.name, target.device):
+                return target
+    except UnavailableError as error:
+        fault = f"target {name!r} does not start ({error})"
+    offered = ", ".join(target.name for target in available())
+    raise GraphkilnError(Code.UNKNOWN_TARGET, f"{fault}: this host offers {offered}")

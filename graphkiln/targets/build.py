@@ -1,8 +1,7 @@
 """Lower a graph for a target, have ONNX Runtime optimise it, and save the result."""
 
-import shutil
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnxruntime as ort
@@ -11,17 +10,23 @@ from graphkiln import passes
 from graphkiln.model.read import LARGE_BYTES
 from graphkiln.model.save import data_path, save
 from graphkiln.rewrite.trace import Trace
-from graphkiln.runtime.host import CPU_PROVIDER
 from graphkiln.runtime.manifest import PORTABLE, SESSION, SessionSpec
-from graphkiln.runtime.session import open_spec, session_options
-from graphkiln.targets import lowering
-from graphkiln.targets.recipe import EVERYTHING, Recipe
+from graphkiln.runtime.opening import open_spec, session_options
+from graphkiln.runtime.providers import CPU_PROVIDER
+from graphkiln.targets import lowering, support
+from graphkiln.targets.recipe import EVERYTHING, KERNEL, Recipe
 from graphkiln.targets.target import Target
 
 
 def rule_names() -> list[str]:
     """The rules that can run while a graph is lowered."""
     return [rule.name for rule in (*lowering.all_rules(), *passes.all_rules())]
+
+
+def on_cpu(spec: SessionSpec) -> SessionSpec:
+    """The same options, without a device."""
+    config = {key: value for key, value in spec.config.items() if key not in support.LAYER_CONFIG}
+    return replace(spec, providers=[CPU_PROVIDER], provider_options=[{}], config=config)
 
 
 @dataclass(frozen=True)
@@ -32,57 +37,62 @@ class SessionBuilder:
     threads: int | None
     work: Path
 
-    def _spec(self, model: str, level: str, recipe: Recipe, provider: str = "") -> SessionSpec:
+    def spec(self, model: str, level: str, recipe: Recipe) -> SessionSpec:
         """How to open `model` at an optimisation level, within what `recipe` allows."""
-        return SessionSpec(
-            model,
-            "ORT_DISABLE_ALL" if EVERYTHING in recipe.off else level,
-            [provider or self.target.fingerprint.provider],
-            [{}],
-            sorted(recipe.off - {EVERYTHING, *rule_names()}),
-            dict.fromkeys(sorted(recipe.flags), "1"),
-            self.threads,
+        optimisers = recipe.off - {EVERYTHING, *rule_names()}
+        return replace(
+            support.plain_spec(self.target, model),
+            graph_optimization_level="ORT_DISABLE_ALL" if EVERYTHING in recipe.off else level,
+            disabled_optimizers=sorted(name for name in optimisers if not name.startswith(KERNEL)),
+            config=dict.fromkeys(sorted(recipe.flags), "1"),
+            threads=self.threads,
         )
 
     def fallback(self, recipe: Recipe) -> SessionSpec:
         """How to open the portable graph on any host."""
-        return self._spec(PORTABLE, "ORT_ENABLE_ALL", Recipe(off=recipe.off), CPU_PROVIDER)
+        return on_cpu(self.spec(PORTABLE, "ORT_ENABLE_ALL", Recipe(off=recipe.off)))
 
     def unoptimised(self, model: str) -> SessionSpec:
         """How to open `model` on the target just as it is."""
-        return self._spec(model, "ORT_DISABLE_ALL", Recipe())
+        return self.spec(model, "ORT_DISABLE_ALL", Recipe())
 
-    def _lower(self, source: Path, recipe: Recipe, folder: Path) -> tuple[Path, Trace]:
+    def lower(self, source: Path, recipe: Recipe, folder: Path, trace: Trace) -> Path:
         """The lowered graph, which is written into `folder` unless it is the same as `source`."""
-        trace = Trace(recipe.off)
         groups = frozenset() if EVERYTHING in recipe.off else recipe.groups
         if groups or recipe.precision:
             loaded = lowering.lower(source, folder, groups, trace, recipe.precision)
             if trace.firings:
                 source = folder / "lowered.onnx"
                 save(loaded.model, source, external=True)
-        return source, trace
+        return source
 
-    def build(self, source: Path, bundle: Path, recipe: Recipe) -> tuple[SessionSpec, Trace]:
-        """Write `session/` in `bundle` from the model at `source`, and say how to open it."""
-        saved = bundle / SESSION
-        shutil.rmtree(saved.parent, ignore_errors=True)
-        saved.parent.mkdir(parents=True)
+    def build(
+        self, source: Path, bundle: Path, recipe: Recipe, name: str = SESSION
+    ) -> tuple[SessionSpec, Trace]:
+        """Write the file `name` in `bundle` from the model at `source`, and say how to open it."""
+        trace = Trace(recipe.off)
         with tempfile.TemporaryDirectory(dir=self.work) as scratch:
-            lowered, trace = self._lower(source, recipe, Path(scratch))
-            spec = self._spec(lowered.name, self.target.build_level, Recipe(off=recipe.off))
-            options = quiet_options(spec, threads=1)
-            options.optimized_model_filepath = str(saved)
-            for key, value in {
-                "optimized_model_external_initializers_file_name": data_path(saved).name,
-                "optimized_model_external_initializers_min_size_in_bytes": str(8 * LARGE_BYTES),
-                "disable_prepacking": "1",  # Packed weights are not saved, so that is wasted.
-            }.items():
-                options.add_session_config_entry(f"session.{key}", value)
-            open_spec(lowered.parent, spec, options)
-        if data_path(saved).exists() and not data_path(saved).stat().st_size:
-            data_path(saved).unlink()
-        return self._spec(SESSION, self.target.load_level, recipe), trace
+            lowered = self.lower(source, recipe, Path(scratch), trace)
+            spec = self.spec(lowered.name, self.target.build_level, Recipe(off=recipe.off))
+            save_optimised(lowered.parent, spec, bundle / name)
+        return self.spec(name, self.target.load_level, recipe), trace
+
+
+def save_optimised(folder: Path, spec: SessionSpec, saved: Path) -> None:
+    """Write the graph that ONNX Runtime makes of the one that `spec` names."""
+    saved.parent.mkdir(parents=True, exist_ok=True)
+    data_path(saved).unlink(missing_ok=True)
+    options = quiet_options(spec, threads=1)
+    options.optimized_model_filepath = str(saved)
+    for key, value in {
+        "optimized_model_external_initializers_file_name": data_path(saved).name,
+        "optimized_model_external_initializers_min_size_in_bytes": str(8 * LARGE_BYTES),
+        "disable_prepacking": "1",  # Packed weights are not saved, so that is wasted.
+    }.items():
+        options.add_session_config_entry(f"session.{key}", value)
+    open_spec(folder, spec, options)
+    if data_path(saved).exists() and not data_path(saved).stat().st_size:
+        data_path(saved).unlink()
 
 
 def quiet_options(spec: SessionSpec, threads: int | None = None) -> ort.SessionOptions:

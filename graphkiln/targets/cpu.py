@@ -4,7 +4,8 @@ import functools
 import os
 from dataclasses import replace
 
-from graphkiln.runtime.host import ANY_ISA, CPU_PROVIDER, VNNI, Fingerprint, has_feature, host_isa
+from graphkiln.runtime.host import ANY_ISA, VNNI, Fingerprint, has_feature, host_isa
+from graphkiln.runtime.providers import CPU_PROVIDER
 from graphkiln.targets.recipe import Recipe, choices
 from graphkiln.targets.target import Target
 

@@ -11,13 +11,17 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from graphkiln.runtime.providers import plugin_library
+
 _SCRIPT = """
 import sys, onnxruntime
 options = onnxruntime.SessionOptions()
 options.log_severity_level = 1
 options.intra_op_num_threads = 1
 onnxruntime.set_default_logger_severity(1)
-_, model, provider, *disabled = sys.argv
+_, model, provider, plugin, *disabled = sys.argv
+if plugin:
+    onnxruntime.register_execution_provider_library("plugin", plugin)
 onnxruntime.InferenceSession(model, options, providers=[provider], disabled_optimizers=disabled)
 """
 _LOGGED = re.compile(r"GraphTransformer (\S+) modified: (\d)")
@@ -41,8 +45,9 @@ UNSOUND = frozenset({"DoubleQDQPairsRemover", "GatherToSliceFusion"})
 
 def suspects(model: Path, provider: str, disabled: Sequence[str]) -> list[str]:
     """Optimisers that could be behind a wrong session: those that changed `model` come first."""
+    plugin = plugin_library(provider) or ""
     child = subprocess.run(
-        [sys.executable, "-P", "-c", _SCRIPT, str(model), provider, *disabled],
+        [sys.executable, "-P", "-c", _SCRIPT, str(model), provider, plugin, *disabled],
         env={**os.environ, "ORT_DISABLE_TELEMETRY": "1"},
         stdin=subprocess.DEVNULL,
         capture_output=True,

@@ -9,6 +9,9 @@ from graphkiln.rewrite import Rule
 EVERYTHING = "*"
 """Among the things that are off: all lowering, and the whole of ONNX Runtime's optimisation."""
 
+KERNEL = "kernel for "
+"""Among the things that are off, before an operator: the device must leave that to the CPU."""
+
 _NO_PACKING = "session.disable_prepacking"
 
 
@@ -19,7 +22,7 @@ class Recipe:
     groups: frozenset[str] = frozenset()
     """Groups of lowering rules."""
     off: frozenset[str] = frozenset()
-    """Single rules of ours, and optimisers of ONNX Runtime, that must not run."""
+    """Rules of ours, optimisers of ONNX Runtime and kernels of a device that must not run."""
     flags: frozenset[str] = frozenset()
     """Session configuration entries that are set to 1."""
     precision: tuple[Rule, ...] = ()

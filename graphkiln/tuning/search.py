@@ -14,7 +14,6 @@ from graphkiln.candidates import Candidate, Workshop
 from graphkiln.model import protos
 from graphkiln.model.read import read_proto
 from graphkiln.report import CandidateRecord, Tuning
-from graphkiln.runtime.manifest import SESSION
 from graphkiln.targets.recipe import Recipe
 from graphkiln.tuning import timing
 from graphkiln.verification.samples import Feed
@@ -38,7 +37,7 @@ class Tuner:
     ) -> None:
         self._workshop = workshop
         self._work = workshop.builder.work
-        self._portable, self._original = first.source, original
+        self._portable, self._original = first.sources, [original]
         self._feeds = feeds
         self._barred = barred
         self.best = first
@@ -60,9 +59,11 @@ class Tuner:
                 untried.append(name)
             elif self._challenge(name, self._portable, recipe):
                 switched.append(choice)
-        # Whatever the budget, the result must not lose to what the user has today.
+        # Whatever the budget, the result must not lose to what the user has today. Pins are for
+        # the nodes of the portable graph, so the original cannot honour them.
         self._seen.clear()
-        self._challenge(BASELINE, self._original, Recipe(off=self._barred))
+        if not (placer := self._workshop.assembler.placer) or not placer.pins:
+            self._challenge(BASELINE, self._original, Recipe(off=self._barred))
         return Tuning(
             winner=self._winner.name,
             switched=switched,
@@ -78,7 +79,7 @@ class Tuner:
             recipe = recipe.toggled(choice)[1].without(self._barred)
         if earlier.winner == BASELINE:
             source, recipe = self._original, Recipe(off=self._barred)
-        if (source, recipe) != (self.best.source, self.best.recipe):
+        if (source, recipe) != (self.best.sources, self.best.recipe):
             with tempfile.TemporaryDirectory(dir=self._work) as folder:
                 candidate = self._workshop.build(source, Path(folder), recipe)
                 self._workshop.check(candidate)
@@ -88,12 +89,12 @@ class Tuner:
         return earlier.model_copy(update={"reused": True})
 
     def _has_fired(self, group: str) -> bool:
-        return any(stage == group for stage, _ in self.best.trace.counts)
+        return any(stage == group for stage, _ in self.best.built.trace.counts)
 
-    def _challenge(self, name: str, source: Path, recipe: Recipe) -> bool:
+    def _challenge(self, name: str, source: Sequence[Path], recipe: Recipe) -> bool:
         with tempfile.TemporaryDirectory(dir=self._work) as folder:
             candidate = self._workshop.build(source, Path(folder), recipe)
-            if candidate.spec is not None:
+            if candidate.specs:
                 if (outline := _outline(candidate)) in self._seen:
                     return False
                 self._seen.add(outline)
@@ -116,16 +117,18 @@ class Tuner:
         self.best = candidate
 
     def _shares(self) -> dict[str, float]:
-        assert self.best.spec is not None
-        return timing.time_by_operator(self.best.folder, self.best.spec, self._feeds, self._work)
+        spec, *more = self.best.specs
+        return (
+            {} if more else timing.time_by_operator(self.best.folder, spec, self._feeds, self._work)
+        )
 
 
 def _outline(candidate: Candidate) -> Hashable:
     """A key that candidates share if a choice made no difference to them."""
-    bodies = protos.bodies(read_proto(candidate.folder / SESSION))
+    bodies = (body for path in candidate.graphs for body in protos.bodies(read_proto(path)))
     kinds = sorted(
         f"{node.domain} {node.op_type} {len(node.input)}" for b in bodies for node in b.node
     )
-    spec = candidate.spec
-    on_load = spec and spec.graph_optimization_level != "ORT_DISABLE_ALL" and candidate.recipe.off
+    level = candidate.specs[0].graph_optimization_level
+    on_load = level != "ORT_DISABLE_ALL" and candidate.recipe.off
     return hashlib.sha256(repr(kinds).encode()).digest(), candidate.recipe.flags, on_load

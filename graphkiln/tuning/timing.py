@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from graphkiln.runtime.manifest import SessionSpec
-from graphkiln.runtime.session import open_spec
+from graphkiln.runtime.opening import open_spec
 from graphkiln.targets.build import quiet_options
 
 _MIN_ROUNDS = 9

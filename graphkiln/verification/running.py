@@ -6,11 +6,13 @@ from typing import Any
 
 import onnxruntime as ort
 
+from graphkiln.runtime.chain import Chain
+
 
 class Interruptible:
     """Python handles signals between its own steps only, so the model runs on another thread."""
 
-    def __init__(self, session: ort.InferenceSession) -> None:
+    def __init__(self, session: ort.InferenceSession | Chain) -> None:
         self._session = session
 
     def run(self, names: Sequence[str] | None, feed: Mapping[str, Any]) -> list[Any]:

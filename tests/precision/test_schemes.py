@@ -9,7 +9,7 @@ from graphkiln.precision.layers import PRODUCTS, Layer, calibrate, find_layers
 from graphkiln.precision.mixes import Trade, ladder
 from graphkiln.precision.switchboard import Switchboard
 from graphkiln.rewrite.trace import Trace
-from graphkiln.runtime.session import open_spec, session_options
+from graphkiln.runtime.opening import open_spec, session_options
 from graphkiln.targets import lowering, resolve
 from graphkiln.targets.build import SessionBuilder
 from graphkiln.targets.recipe import Recipe

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from graphkiln.runtime.host import host_isa
-from graphkiln.runtime.session import open_spec, session_options
+from graphkiln.runtime.opening import open_spec, session_options
 from graphkiln.targets import lowering, resolve
 from graphkiln.targets.build import SessionBuilder
 from graphkiln.targets.recipe import Recipe

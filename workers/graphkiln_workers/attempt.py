@@ -9,7 +9,7 @@ from graphkiln.errors import GraphkilnError
 from graphkiln.options import Options
 from graphkiln.report import Report
 from graphkiln.runtime.manifest import REPORT
-from graphkiln_workers import tunings
+from graphkiln_workers import graphs, tunings
 from graphkiln_workers.backend import Backend
 from graphkiln_workers.cache import Result
 from graphkiln_workers.isolation import Compiler, Limits, OnStage
@@ -26,6 +26,7 @@ async def attempt(
     scratch: Path,
     tenant: str,
     spec: Spec,
+    compiler_version: str,
     on_stage: OnStage,
 ) -> Result:
     # A job is delivered again if its worker died between publishing and saying so.
@@ -48,8 +49,10 @@ async def attempt(
             key = await compiler.tuning_key(model, request.options, list(samples), limits)
         if key is not None:
             earlier = await tunings.recall(backend.blobs, tenant, key, options.tune_seconds)
+        graph_key = graphs.key(tenant, request, options, compiler_version)
+        cached = await graphs.fetch(backend.blobs, tenant, graph_key, root / "cached")
         summary = await compiler.compile(
-            model, folder, request.options, list(samples), limits, on_stage, earlier
+            model, folder, request.options, list(samples), limits, on_stage, earlier, cached
         )
 
         await on_stage("store")
@@ -62,13 +65,15 @@ async def attempt(
             for path in sorted(folder.rglob("*"))
             if path.is_file()
         }
+        digests = {place: blob.digest for place, blob in stored.items()}
+        await graphs.remember(backend.blobs, tenant, graph_key, digests)
     except GraphkilnError as error:
         raise GraphkilnError(error.code, _without(error.message, model.parent, root)) from None
     finally:
         await asyncio.to_thread(shutil.rmtree, root, ignore_errors=True)
 
     result = Result(
-        files={place: blob.digest for place, blob in stored.items()},
+        files=digests,
         sizes={blob.digest: blob.size for blob in stored.values()},
         summary=summary,
     )

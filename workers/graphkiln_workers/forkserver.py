@@ -62,6 +62,7 @@ def _compile(request: Message, send: Callable[[Message], None]) -> object:
         [Path(sample) for sample in request["samples"]],
         on_stage=lambda stage: send({"stage": stage}),
         earlier=request["earlier"] and Tuning.model_validate(request["earlier"]),
+        cached=request["cached"] and Path(request["cached"]),
     )
     return report.summary.model_dump(mode="json")
 

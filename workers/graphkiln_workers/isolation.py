@@ -66,6 +66,7 @@ class Compiler:
         limits: Limits,
         on_stage: OnStage,
         earlier: Tuning | None = None,
+        cached: Path | None = None,
     ) -> Summary:
         request = {
             "op": "compile",
@@ -74,6 +75,7 @@ class Compiler:
             "options": options,
             "samples": [str(sample) for sample in samples],
             "earlier": earlier and earlier.model_dump(mode="json"),
+            "cached": cached and str(cached),
         }
         return Summary.model_validate(await self._call(request, limits, on_stage))
 

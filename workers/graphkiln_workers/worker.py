@@ -47,16 +47,20 @@ async def work(
                     message = "the worker cannot load the compiler: the cause is printed above"
                     raise GraphkilnError(Code.INTERNAL, message) from None
                 announcement = Announcement(worker=name, started=time.time(), offers=offers)
-                await _Shift(backend, compiler, limits, scratch).run(announcement)
+                version = offers[0].compiler_version
+                await _Shift(backend, compiler, version, limits, scratch).run(announcement)
             log.warning("the forkserver of worker %s exited; starting another", name)
 
 
 class _Shift:
     """The work done with one forkserver. The next may load other code, so it announces anew."""
 
-    def __init__(self, backend: Backend, compiler: Compiler, limits: Limits, scratch: Path) -> None:
+    def __init__(
+        self, backend: Backend, compiler: Compiler, version: str, limits: Limits, scratch: Path
+    ) -> None:
         self._backend = backend
         self._compiler = compiler
+        self._version = version
         self._limits = limits
         self._scratch = scratch
         self._turn = asyncio.Lock()
@@ -163,6 +167,7 @@ class _Shift:
                     self._scratch,
                     tenant,
                     spec,
+                    self._version,
                     on_stage,
                 )
             )

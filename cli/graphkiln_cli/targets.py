@@ -1,0 +1,36 @@
+"""`graphkiln targets`."""
+
+import dataclasses
+import json
+from typing import Any
+
+import graphkiln
+from graphkiln_cli.arguments import AsJson, Server
+from graphkiln_cli.terminal import counted, say_rows
+
+
+def targets(server: Server = None, as_json: AsJson = False) -> None:
+    """List the targets that start on this host, or those that a service offers."""
+    listed: list[dict[str, Any]]
+    obstacles: dict[str, str] = {}
+    if server:
+        with graphkiln.Client(server) as client:
+            listed = [target.model_dump() for target in client.targets()]
+    else:
+        from graphkiln.targets import survey
+
+        found, obstacles = survey()
+        listed = [{"name": t.name, "fingerprint": dataclasses.asdict(t.fingerprint)} for t in found]
+    if as_json:
+        print(json.dumps({"targets": listed, "unavailable": obstacles}, indent=2))
+        return
+    rows = [(target["name"], _describe(target)) for target in listed]
+    rows += [("not here", f"{device}: {reason}") for device, reason in obstacles.items()]
+    say_rows(rows or [("none", "no worker is running")])
+
+
+def _describe(target: dict[str, Any]) -> str:
+    fingerprint = target["fingerprint"]
+    provider = f"{fingerprint.get('provider')} {fingerprint.get('plugin', '')}".strip()
+    text = f"{provider}, ONNX Runtime {fingerprint.get('onnxruntime')}"
+    return f"{text}, {counted(target['workers'], 'worker')}" if "workers" in target else text

@@ -1,0 +1,1 @@
+"""Sizes and lifetimes of tensors, their offsets in an arena, and recomputation."""

@@ -1,0 +1,100 @@
+"""The schedule that meets a budget with the least work, as far as a bounded search finds it."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from graphkiln.memory.eviction import POLICIES, Policy, play
+from graphkiln.memory.schedules import Flow, Schedule
+
+# These bound the improvement of a schedule that fits, in steps looked at.
+_MAX_PRUNING = 3_000_000
+_MAX_SPARING = 20_000
+
+
+class OverBudgetError(Exception):
+    """No schedule was found. `lowest` is a budget for which one is."""
+
+    def __init__(self, lowest: int) -> None:
+        super().__init__(lowest)
+        self.lowest = lowest
+
+
+def within(flow: Flow, budget: int) -> Schedule:
+    """The given order if it fits, else another, else one that repeats steps."""
+    orders = list(map(list, dict.fromkeys(map(tuple, flow.orders()))))
+    for order in orders:
+        if flow.peak(order) <= budget:
+            return order
+    orders.sort(key=flow.peak)
+    tried = [
+        (_pruned(flow, schedule, budget), order, policy)
+        for schedule, order, policy in _fitting(flow, orders, budget)
+    ]
+    if tried:
+        return _spare_the_costly(flow, budget, *min(tried, key=lambda each: flow.work(each[0])))
+    leanest = _leanest(flow, orders)
+    if flow.peak(leanest) > budget:
+        raise OverBudgetError(flow.peak(leanest))
+    return _pruned(flow, leanest, budget)
+
+
+def _fitting(
+    flow: Flow, orders: list[Schedule], budget: int
+) -> Iterator[tuple[Schedule, Schedule, Policy]]:
+    for order in orders if budget >= flow.floor() else ():
+        for policy in POLICIES:
+            if (schedule := play(flow, order, budget, policy)) is not None:
+                yield schedule, order, policy
+
+
+def _leanest(flow: Flow, orders: list[Schedule]) -> Schedule:
+    """Bisect over budgets. The result does not depend on the budget that was asked for."""
+    best, refused = orders[0], flow.floor() - 1
+    while (peak := flow.peak(best)) > flow.floor():
+        is_close = peak - refused <= peak // 50 + 1
+        budget = peak - 1 if is_close else (refused + peak) // 2
+        if found := next(_fitting(flow, orders, budget), None):
+            best = found[0]
+        elif is_close:
+            break
+        else:
+            refused = budget
+    return best
+
+
+def _repeats(flow: Flow, schedule: Schedule) -> list[int]:
+    """The steps that come again, those that cost most for their size first."""
+
+    def density(index: int) -> float:
+        step = flow.steps[index]
+        return step.cost / (1 + sum(flow.sizes[name] for name in step.writes))
+
+    counts = Counter(schedule)
+    return sorted((i for i in counts if counts[i] > 1), key=lambda i: -density(i) * (counts[i] - 1))
+
+
+def _pruned(flow: Flow, schedule: Schedule, budget: int) -> Schedule:
+    """Keep a tensor instead of making it again, wherever there is room for that."""
+    tries = _MAX_PRUNING // len(POLICIES) // len(schedule)
+    for index in _repeats(flow, schedule):
+        for turn in reversed(range(1, schedule.count(index))):
+            places = [now for now, each in enumerate(schedule) if each == index]
+            if turn < len(places) and (tries := tries - 1) >= 0:
+                fewer = flow.without_waste(schedule[: places[turn]] + schedule[places[turn] + 1 :])
+                if flow.peak(fewer) <= budget:
+                    schedule = fewer
+    return schedule
+
+
+def _spare_the_costly(
+    flow: Flow, budget: int, best: Schedule, order: Schedule, policy: Policy
+) -> Schedule:
+    """Make a checkpoint of one repeated tensor after another, and keep those that save work."""
+    spared: set[str] = set()
+    for index in _repeats(flow, best)[: min(16, _MAX_SPARING // len(best))]:
+        more = spared.union(flow.steps[index].writes)
+        if (schedule := play(flow, order, budget, policy, more)) is not None:
+            schedule = _pruned(flow, schedule, budget)
+            if flow.work(schedule) < flow.work(best):
+                best, spared = schedule, more
+    return best

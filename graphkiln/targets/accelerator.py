@@ -1,0 +1,42 @@
+"""What the targets other than the CPU have in common."""
+
+from typing import Any
+
+import onnxruntime as ort
+
+from graphkiln.errors import one_line
+from graphkiln.runtime import providers
+from graphkiln.runtime.host import ANY_ISA, Fingerprint
+from graphkiln.targets import support
+from graphkiln.targets.recipe import Recipe, choices
+from graphkiln.targets.target import Target, UnavailableError
+
+SWITCH, NUMBER = "0|1", "[0-9]{1,15}"
+_OPTIMISERS = ("SkipLayerNormFusion", "BiasGeluFusion", "MatMulAddFusion", "ConvActivationFusion")
+
+
+def require(provider: str) -> None:
+    """Load a provider, or raise `UnavailableError`."""
+    if (obstacle := providers.obstacle(provider)) is not None:
+        raise UnavailableError(obstacle)
+
+
+def started(name: str, provider: str, isa: str = ANY_ISA, **details: Any) -> Target:
+    """Describe a target once it has really run a model, or raise `UnavailableError`."""
+    require(provider)
+    compiles = details.get("compiles", False)
+    target = Target(
+        name,
+        Fingerprint(provider, isa, ort.__version__, providers.plugin_version(provider) or ""),
+        # Above the extended level, nodes that back off would be laid out for this host's CPU.
+        build_level="ORT_DISABLE_ALL" if compiles else "ORT_ENABLE_EXTENDED",
+        load_level="ORT_DISABLE_ALL",
+        recipe=lambda _: Recipe(),
+        choices=() if compiles else tuple(choices((), _OPTIMISERS)),
+        **details,
+    )
+    try:
+        support.try_out(target)
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        raise UnavailableError(one_line(error, 200)) from None
+    return target

@@ -1,0 +1,35 @@
+"""Intel's OpenVINO, through onnxruntime-openvino. It compiles the graph as a session opens."""
+
+import functools
+
+import onnxruntime as ort
+
+from graphkiln.runtime.providers import OPENVINO_PROVIDER
+from graphkiln.targets.accelerator import require, started
+from graphkiln.targets.target import Target
+
+_SETTABLE = {"num_of_threads": "[1-9][0-9]{0,2}", "num_streams": "[1-9][0-9]?"}
+# An NPU computes in float16 alone, so it could not be verified.
+_DEVICES = ("CPU", "GPU")
+
+
+@functools.cache
+def variants() -> list[Target]:
+    """A variant for each kind of device that OpenVINO finds, the CPU first."""
+    require(OPENVINO_PROVIDER)
+    found = {
+        name.partition(".")[0]
+        for name in ort.capi._pybind_state.get_available_openvino_device_ids()
+    }
+    return [
+        started(
+            f"openvino:{device.lower()}",
+            OPENVINO_PROVIDER,
+            precisions=(),
+            provider_options={"device_type": device, "precision": "FP32"},
+            settable=_SETTABLE,
+            compiles=True,
+        )
+        for device in _DEVICES
+        if device in found
+    ]
