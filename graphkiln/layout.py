@@ -25,7 +25,6 @@ from graphkiln.partition.reasons import Inquiry
 from graphkiln.report import BackOff, Memory, Placement, SegmentRecord
 from graphkiln.runtime.manifest import SegmentSpec, SessionSpec
 from graphkiln.targets import CPU, support
-from graphkiln.targets.build import on_cpu
 
 
 class Layout:
@@ -43,7 +42,7 @@ class Layout:
                 path = Path(file.name)
             self._model = load(path, workshop.builder.work, as_written=True).model
             widest = max(specs, key=lambda spec: len(spec.providers))
-            spec = on_cpu(widest) if self._target.compiles else widest
+            spec = widest.on_cpu() if self._target.compiles else widest
             seen = functools.partial(observe, path, spec, self._workload.feed)
             self._sizes = Sizes(self._model, self._workload.shapes, seen)
         graph = self._model.graph
@@ -54,8 +53,9 @@ class Layout:
         self._pieces = [list(itertools.islice(nodes, count)) for count in (*counts, None)]
         self._on_cpu: set[ir.Node] = set()
         for spec, piece in zip(specs, self._pieces, strict=True):
-            names = _cpu_names(folder, spec)
-            self._on_cpu.update(n for n in _with_inner(piece) if names is None or n.name in names)
+            has_device = len(spec.providers) > 1
+            names = support.nodes_on_cpu(folder / spec.model, spec) if has_device else set()
+            self._on_cpu.update(n for n in _with_inner(piece) if not has_device or n.name in names)
 
     def _device_of(self, node: ir.Node) -> str:
         return CPU if node in self._on_cpu else self._target.device
@@ -90,13 +90,17 @@ class Layout:
             is_segmented=len(self._pieces) > 1,
         )
 
-    def write_segments(self, *, staged: bool) -> tuple[list[SegmentSpec], list[SegmentRecord]]:
-        """Cut each graph by device. The new files share the data file of the graph."""
+    def write_segments(
+        self, *, staged: bool, by_device: bool = True
+    ) -> tuple[list[SegmentSpec], list[SegmentRecord]]:
+        """List the graphs, each cut `by_device`. New files share the data file of their graph."""
         built, parts = self._candidate.built, []
         for spec, nodes, source in zip(built.specs, self._pieces, built.sources, strict=True):
             groups = segments.group(nodes, self._device_of, self._call_of) or [(CPU, [])]
-            specs = self._write_slices(spec, nodes, groups) if len(groups) > 1 else [spec]
-            if not specs:
+            specs = [spec]
+            if len(groups) > 1 and not (
+                by_device and (specs := self._write_slices(spec, nodes, groups))
+            ):
                 specs, groups = [spec], [(self._target.device, nodes)]
             parts += [(*pair, source) for pair in zip(specs, groups, strict=True)]
         described = segments.describe(self._model.graph, [group for _, group, _ in parts])
@@ -143,29 +147,27 @@ class Layout:
         folder, place = self._candidate.folder, {node: i for i, node in enumerate(nodes)}
         model = protos.read_graph(folder / spec.model)
         indices = [[place[node] for node in members] for _, members in groups]
-        pieces = slicing.cut(model, indices, slicing.Boundary(model.graph).declare)
-        specs, is_faithful = [], True
+        boundary = slicing.Boundary(model.graph)
+        pieces, specs = slicing.cut(model, indices, boundary.declare), []
         for number, (piece, (_, members)) in enumerate(zip(pieces, groups, strict=True)):
             every = _with_inner(members)
             own = replace(spec, model=f"{spec.model.removesuffix('.onnx')}-{number}.onnx")
-            specs.append(own := on_cpu(own) if self._on_cpu.issuperset(every) else own)
+            specs.append(own := own.on_cpu() if self._on_cpu.issuperset(every) else own)
             (folder / own.model).write_bytes(piece.SerializeToString())
             try:
-                names = _cpu_names(folder, own)
+                session = support.recording(folder / own.model, own)
             except Exception:  # ONNX Runtime's errors share no base class.
-                is_faithful = False
-            else:
-                is_faithful &= names in (None, {n.name for n in every if n in self._on_cpu})
-        if not is_faithful:
-            for each in specs:
-                (folder / each.model).unlink()
-        return specs if is_faithful else []
+                break
+            boundary.learn({arg.name: arg.type for arg in session.get_outputs()})
+            expected = {node.name for node in every if node in self._on_cpu}
+            if len(own.providers) > 1 and support.recorded_on_cpu(session) != expected:
+                break
+        else:
+            return specs
+        for each in specs:
+            (folder / each.model).unlink()
+        return []
 
 
 def _with_inner(nodes: Sequence[ir.Node]) -> list[ir.Node]:
     return [each for node in nodes for each in (node, *walk.inside(node))]
-
-
-def _cpu_names(folder: Path, spec: SessionSpec) -> set[str] | None:
-    """None stands for all."""
-    return support.nodes_on_cpu(folder / spec.model, spec) if len(spec.providers) > 1 else None

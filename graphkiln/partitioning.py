@@ -13,7 +13,7 @@ from graphkiln.layout import Layout
 from graphkiln.model.load import load
 from graphkiln.optimise import open_model
 from graphkiln.options import Options
-from graphkiln.partition import pins
+from graphkiln.partition import pins, saved
 from graphkiln.partition.origins import Origins
 from graphkiln.partition.placer import Placer
 from graphkiln.partition.stages import write_stages
@@ -80,9 +80,12 @@ class Segmenter:
             parts = staged or best
             if parts is not default:
                 layout = Layout(self.workshop, parts, self.known)
-            segments, progress.segments = layout.write_segments(staged=bool(self.options.segments))
-            if len(segments) > len(parts.specs):
-                self._check_slices(parts, [segment.session for segment in segments])
+            segments = self._segments(layout, parts)
+            for files in (
+                [s.session.model for s in segments],
+                [s.file for s in progress.stage_files],
+            ):
+                saved.space_draws([best.folder / file for file in files])
         if estimated := sum(each.estimated_tensors for each in default.built.budgets):
             progress.warnings.append(
                 f"memory_budget: the sizes of {estimated} tensors depend on data or are not known, "
@@ -154,11 +157,20 @@ class Segmenter:
                 return f"the error on sample {test + 1} is {error:.2g}, over {limit:g}"
         return None
 
-    def _check_slices(self, parts: Candidate, specs: list[SessionSpec]) -> None:
-        sliced, reference = replace(parts, built=Assembly(specs)), self.workshop.reference
+    def _segments(self, layout: Layout, parts: Candidate) -> list[SegmentSpec]:
+        """Cut the sessions by device, unless the provider goes wrong on the smaller graphs."""
+        staged, reference = bool(self.options.segments), self.workshop.reference
+        segments, self.progress.segments = layout.write_segments(staged=staged)
+        if len(segments) == len(parts.specs):
+            return segments
+        sliced = replace(parts, built=Assembly([segment.session for segment in segments]))
         if reference is not None and reference.seeds:  # A finished session cannot be seeded.
             fault = reference.failure_to_run(sliced.open()) if reference.feeds else None
         else:
             fault = self._fault_of(sliced)
         if fault is not None:
-            raise GraphkilnError(Code.VERIFICATION_FAILED, f"the segments are wrong: {fault}")
+            for path in set(sliced.graphs) - set(parts.graphs):
+                path.unlink()
+            self.progress.warnings.append(f"segments are not cut by device: {fault}")
+            segments, self.progress.segments = layout.write_segments(staged=staged, by_device=False)
+        return segments

@@ -2,17 +2,14 @@
 
 import functools
 import re
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
 from graphkiln.errors import Code, GraphkilnError, one_line
-from graphkiln.model.operators import Signature
 from graphkiln.model.tensors import Array
 
 OLDEST_OPSET = 7
@@ -98,40 +95,3 @@ def is_numpy_type(dtype: ir.DataType) -> bool:
 def type_name(dtype: ir.DataType) -> str:
     """An element type as schemas spell it."""
     return f"tensor({dtype.name.lower()})"
-
-
-def can_run(signature: Signature, dtypes: Sequence[ir.DataType | None]) -> bool:
-    """Whether the standard allows, and the CPU runs, an operator on inputs of these types."""
-    schema = signature.schema
-    formals = schema.inputs
-    bound: dict[str, str] = {}
-    for index, dtype in enumerate(dtypes):
-        if dtype is not None:
-            formal = formals[min(index, len(formals) - 1)]
-            if type_name(dtype) not in formal.types:
-                return False
-            # The CPU provider computes float16 in float where it has no kernel.
-            runs_as = ir.DataType.FLOAT if dtype == ir.DataType.FLOAT16 else dtype
-            bound[formal.type_str] = type_name(runs_as)
-    kernels = [
-        types
-        for (first, last), types in _cpu_kernels()[schema.domain, schema.name]
-        if first <= schema.since_version <= last
-    ]
-    if not kernels:  # It is expanded into other operators, all of which have float kernels.
-        expands = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
-        return bool(expands) and set(bound.values()) <= {"tensor(float)"}
-    return any(
-        all(name in types.get(variable, (name,)) for variable, name in bound.items())
-        for types in kernels
-    )
-
-
-@functools.cache
-def _cpu_kernels() -> Mapping[tuple[str, str], list[tuple[tuple[int, int], dict[str, Any]]]]:
-    kernels = defaultdict(list)
-    for kernel in ort.capi._pybind_state.get_all_opkernel_def():
-        if kernel.provider == _CPU:
-            entry = kernel.version_range, kernel.type_constraints
-            kernels[kernel.domain, kernel.op_name].append(entry)
-    return kernels

@@ -10,11 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from graphkiln.model import walk
-
-DRAWING = frozenset(
-    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"}
-    | {"RandomUniformLike"}
-)
+from graphkiln.model.protos import DRAWING
 
 UNARY = frozenset(
     {"Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "BitwiseNot", "Ceil", "Celu"}

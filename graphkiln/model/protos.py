@@ -10,6 +10,12 @@ from graphkiln.model.wire import Span
 
 Body = onnx.GraphProto | onnx.FunctionProto
 
+DRAWING = frozenset(
+    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"}
+    | {"RandomUniformLike"}
+)
+"""Operators that always draw random numbers."""
+
 
 def bodies(model: onnx.ModelProto) -> Iterator[Body]:
     """Yield the main graph, the functions and every subgraph. A body may be edited when yielded."""

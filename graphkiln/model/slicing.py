@@ -8,6 +8,9 @@ from graphkiln.model import protos
 
 Declare = Callable[[str], onnx.ValueInfoProto]
 
+_SPACER = "graphkiln/spacer"
+_ZERO = onnx.helper.make_tensor("", onnx.TensorProto.FLOAT, [], [0])
+
 
 def cut(
     model: onnx.ModelProto,
@@ -73,6 +76,33 @@ def _called(
             found[key] = functions[key]
             pending += functions[key].node
     return found.values()
+
+
+def space_draws(model: onnx.ModelProto, taken: set[int]) -> None:
+    """Keep the model's random draws apart from those of other models.
+
+    ONNX Runtime seeds a node by its index, so two draws at the same index of two sessions would be
+    equal. Idle nodes move each draw to an index that is not yet `taken`.
+    """
+    graph, nodes, count = model.graph, [], 0
+    for node in graph.node:
+        is_draw = node.op_type in protos.DRAWING and all(
+            each.name != "seed" for each in node.attribute
+        )
+        while is_draw and count in taken:
+            nodes.append(onnx.helper.make_node("Identity", [_SPACER], [f"{_SPACER}/{count}"]))
+            count += 1
+        taken.update([count] if is_draw else [])
+        nodes.append(node)
+        count += node.op_type != "Constant"  # It becomes a weight before nodes are numbered.
+    if len(nodes) > len(graph.node):
+        spacer = onnx.helper.make_node("Constant", [], [_SPACER], value=_ZERO)
+        protos.keep_nodes(graph, [spacer, *nodes])
+
+
+def is_spacer(node: onnx.NodeProto) -> bool:
+    """Whether `space_draws` has added it."""
+    return node.output[0].startswith(_SPACER)
 
 
 class Boundary:

@@ -31,7 +31,7 @@ from graphkiln.partition.stages import cut_model
 from graphkiln.rewrite.trace import Trace
 from graphkiln.runtime.manifest import SessionSpec
 from graphkiln.targets import support
-from graphkiln.targets.build import SessionBuilder, on_cpu, save_optimised
+from graphkiln.targets.build import SessionBuilder, save_optimised
 from graphkiln.targets.recipe import KERNEL, Recipe
 from graphkiln.targets.target import CPU
 
@@ -164,11 +164,11 @@ class _Job:
         def spec_for(file: str, level: str, recipe: Recipe) -> SessionSpec:
             spec = self._builder.spec(file, level, recipe)
             spec = replace(spec, config=spec.config | support.LAYER_CONFIG) if wished else spec
-            return spec if on_device else on_cpu(spec)
+            return spec if on_device else spec.on_cpu()
 
         level = target.build_level if on_device else "ORT_ENABLE_EXTENDED"
         spec = spec_for(source.name, level, Recipe(off=self._recipe.off))
-        save_optimised(source.parent, on_cpu(spec) if target.compiles else spec, path)
+        save_optimised(source.parent, spec.on_cpu() if target.compiles else spec, path)
         saved.tidy(path, {value.name or "" for value in barriers})
         final = load(path, self._scratch, as_written=True).model
         traced = self._origins.trace(final.graph)

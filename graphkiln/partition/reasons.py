@@ -92,7 +92,8 @@ class Inquiry:
                 continue
             tensor = constant(value)
             # Settings stay constant. The first operand is always fed, so that work is left.
-            if index and tensor is not None and tensor.size <= MAX_CONTENT:
+            is_setting = tensor is not None and tensor.size <= MAX_CONTENT
+            if index and tensor is not None and is_setting and kernels.is_numpy_type(tensor.dtype):
                 array = tensor.numpy().astype(dtype.numpy())
                 graph.initializer.append(onnx.numpy_helper.from_array(array, name))
             else:

@@ -7,7 +7,8 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from graphkiln.model import protos
+from graphkiln.model import protos, slicing
+from graphkiln.model.read import read_proto
 from graphkiln.partition.reasons import Reason
 from graphkiln.runtime.manifest import Interface
 from graphkiln.targets.support import HOST_LAYER, LAYER
@@ -107,6 +108,16 @@ def keep_apart(paths: Sequence[Path]) -> None:
                 node.name = node.name and _distinct(node.name, nodes)
             for each in (*graph.initializer, *graph.value_info, *graph.input):
                 each.name = names.get(each.name, each.name)  # type: ignore[attr-defined]
+
+
+def space_draws(paths: Sequence[Path]) -> None:
+    """Keep the random draws of graphs that run in one process independent."""
+    taken: set[int] = set()
+    for path in paths if len(paths) > 1 else ():
+        # Editing would read the weights that are within a file.
+        if not protos.DRAWING.isdisjoint(node.op_type for node in read_proto(path).graph.node):
+            with protos.editing(path) as model:
+                slicing.space_draws(model, taken)
 
 
 def stitch(paths: Sequence[Path], interface: Interface) -> onnx.ModelProto:

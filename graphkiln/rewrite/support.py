@@ -1,4 +1,8 @@
-"""Whether a node that a rule asks for will run."""
+"""Whether a node that a rule asks for will run.
+
+ONNX Runtime is offered the node alone. Its own list of kernels leaves out the operators that it
+expands, and asking for that list crashes some builds that have further providers.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -7,27 +11,42 @@ import onnx
 import onnx_ir as ir
 
 from graphkiln.model import kernels
-from graphkiln.model.operators import UNARY, Signature
+from graphkiln.model.operators import Signature, find_signature
+
+_USUAL_TYPES = (ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL, ir.DataType.UINT8)
+_ANY_VALUE = {ir.AttributeType.INT: 1, ir.AttributeType.INTS: [1], ir.AttributeType.FLOAT: 1.0}
 
 
 def runs(signature: Signature, version: int, dtypes: Sequence[ir.DataType | None]) -> bool:
     """Whether the CPU runs an operator on inputs of these types in a graph of that opset."""
-    if not any(dtypes) or not kernels.can_run(signature, dtypes):
-        return False
-    schema = signature.schema
-    is_expanded = schema.name in UNARY and schema.has_function  # type: ignore[attr-defined]
-    return not is_expanded or _opens(schema.name, version, dtypes[0])
+    return any(dtypes) and _opens(signature.schema.name, version, tuple(dtypes))
 
 
 @functools.cache
-def _opens(op_type: str, version: int, dtype: ir.DataType) -> bool:
-    """ONNX Runtime expands an activation that has no kernel, but not in every opset."""
-    x, y = (onnx.helper.make_tensor_value_info(name, dtype, [1]) for name in "xy")
-    graph = onnx.helper.make_graph([onnx.helper.make_node(op_type, ["x"], ["y"])], "p", [x], [y])
+def _opens(op_type: str, version: int, dtypes: tuple[ir.DataType | None, ...]) -> bool:
+    signature = find_signature("", op_type, version)
+    assert signature is not None
+    formals = signature.schema.inputs
+    given = [(formals[min(index, len(formals) - 1)], dtype) for index, dtype in enumerate(dtypes)]
+    bound = {formal.type_str: dtype for formal, dtype in given if dtype is not None}
+    outputs = [f"y{index}" for index in range(max(signature.schema.min_output, 1))]
+    graph = onnx.GraphProto(name="probe", output=[onnx.ValueInfoProto(name=y) for y in outputs])
+    node = graph.node.add(op_type=op_type, output=outputs)
+    for index, (formal, dtype) in enumerate(given):
+        if dtype is None and formal.option != onnx.defs.OpSchema.FormalParameterOption.Optional:
+            usual = (each for each in _USUAL_TYPES if kernels.type_name(each) in formal.types)
+            dtype = bound.get(formal.type_str) or next(usual, None)
+        node.input.append("" if dtype is None else f"x{index}")
+        if dtype is not None:
+            graph.input.append(onnx.helper.make_tensor_value_info(node.input[-1], dtype, None))
+    for name in signature.required_attributes:
+        value = _ANY_VALUE.get(signature.attribute_types[name], "")
+        node.attribute.append(onnx.helper.make_attribute(name, value))
     imports = [onnx.helper.make_opsetid("", version)]
     model = onnx.helper.make_model(graph, ir_version=8, opset_imports=imports)
     try:
         kernels.open_plain(model.SerializeToString(), threads=1)
-    except Exception:  # ONNX Runtime's errors share no base class.
-        return False
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        # A kernel that objects to the made-up attributes is there.
+        return "Exception during initialization" in str(error)
     return True

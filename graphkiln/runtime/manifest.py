@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.runtime.host import Fingerprint
+from graphkiln.runtime.providers import CPU_PROVIDER
 
 FORMAT_VERSION = 1
 
@@ -39,6 +40,10 @@ class SessionSpec:
     enable_mem_pattern: bool = True
     enable_mem_reuse: bool = True
     enable_cpu_mem_arena: bool = True
+
+    def on_cpu(self) -> Self:
+        """The same options, without a device."""
+        return dataclasses.replace(self, providers=[CPU_PROVIDER], provider_options=[{}])
 
 
 @dataclass(frozen=True)

@@ -9,17 +9,20 @@ from graphkiln.model import protos, slicing
 from graphkiln.runtime.chain import Chain, Part, part_options
 from graphkiln.runtime.manifest import Interface, SessionSpec
 from graphkiln.runtime.opening import open_model
+from graphkiln.runtime.providers import OPENVINO_PROVIDER
 
 
 def open_operators(folder: Path, specs: Sequence[SessionSpec], interface: Interface) -> Chain:
     """Open each node of the graphs of `specs`. One with subgraphs stays whole."""
-    return Chain([part for spec in specs for part in _parts(folder / spec.model, spec)], interface)
+    draws: set[int] = set()
+    parts = [part for spec in specs for part in _parts(folder / spec.model, spec, draws)]
+    return Chain(parts, interface)
 
 
-def _parts(path: Path, spec: SessionSpec) -> Iterator[Part]:
+def _parts(path: Path, spec: SessionSpec, draws: set[int]) -> Iterator[Part]:
     model = protos.read_graph(path)
     nodes, boundary = model.graph.node, slicing.Boundary(model.graph)
-    groups = [[index] for index in range(len(nodes))] or [[]]
+    groups = [[i] for i, node in enumerate(nodes) if not slicing.is_spacer(node)] or [[]]
     pieces = slicing.cut(model, groups, boundary.declare, every_output=True)
     for group, piece in zip(groups, pieces, strict=True):
         options = part_options(spec, 1)  # A pool for each operator would be thousands of threads.
@@ -27,7 +30,11 @@ def _parts(path: Path, spec: SessionSpec) -> Iterator[Part]:
         options.add_session_config_entry(
             "session.model_external_initializers_file_folder_path", str(path.parent.absolute())
         )
-        session = open_model(piece.SerializeToString(), spec, options)
+        slicing.space_draws(piece, draws)
+        # OpenVINO mixes up the tensors that an If captures when that is all of its graph.
+        is_nested = any(any(protos.subgraphs(node)) for node in piece.graph.node)
+        own = spec.on_cpu() if is_nested and OPENVINO_PROVIDER in spec.providers else spec
+        session = open_model(piece.SerializeToString(), own, options)
         boundary.learn({arg.name: arg.type for arg in session.get_outputs()})
         names = (nodes[index].name or nodes[index].output[0] for index in group)
         yield Part(next(names, spec.model), session)

@@ -12,7 +12,6 @@ from graphkiln.model.save import data_path, save
 from graphkiln.rewrite.trace import Trace
 from graphkiln.runtime.manifest import PORTABLE, SESSION, SessionSpec
 from graphkiln.runtime.opening import open_spec, session_options
-from graphkiln.runtime.providers import CPU_PROVIDER
 from graphkiln.targets import lowering, support
 from graphkiln.targets.recipe import EVERYTHING, KERNEL, Recipe
 from graphkiln.targets.target import Target
@@ -21,12 +20,6 @@ from graphkiln.targets.target import Target
 def rule_names() -> list[str]:
     """The rules that can run while a graph is lowered."""
     return [rule.name for rule in (*lowering.all_rules(), *passes.all_rules())]
-
-
-def on_cpu(spec: SessionSpec) -> SessionSpec:
-    """The same options, without a device."""
-    config = {key: value for key, value in spec.config.items() if key not in support.LAYER_CONFIG}
-    return replace(spec, providers=[CPU_PROVIDER], provider_options=[{}], config=config)
 
 
 @dataclass(frozen=True)
@@ -50,7 +43,7 @@ class SessionBuilder:
 
     def fallback(self, recipe: Recipe) -> SessionSpec:
         """How to open the portable graph on any host."""
-        return on_cpu(self.spec(PORTABLE, "ORT_ENABLE_ALL", Recipe(off=recipe.off)))
+        return self.spec(PORTABLE, "ORT_ENABLE_ALL", Recipe(off=recipe.off)).on_cpu()
 
     def unoptimised(self, model: str) -> SessionSpec:
         """How to open `model` on the target just as it is."""

@@ -29,7 +29,8 @@ def plain_spec(target: Target, model: str = "") -> SessionSpec:
     return SessionSpec(model, "ORT_DISABLE_ALL", [provider, CPU_PROVIDER], options)
 
 
-def _recording(model: Path | onnx.ModelProto, spec: SessionSpec) -> ort.InferenceSession:
+def recording(model: Path | onnx.ModelProto, spec: SessionSpec) -> ort.InferenceSession:
+    """Open a session that records where it puts its nodes."""
     options = session_options(spec, threads=1)
     options.log_severity_level = 4
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
@@ -38,7 +39,8 @@ def _recording(model: Path | onnx.ModelProto, spec: SessionSpec) -> ort.Inferenc
     return open_model(source, spec, options)
 
 
-def _on_cpu(session: ort.InferenceSession) -> set[str]:
+def recorded_on_cpu(session: ort.InferenceSession) -> set[str]:
+    """The names of the nodes, in subgraphs too, that such a session has on the CPU."""
     return {
         node.name
         for group in session.get_provider_graph_assignment_info()
@@ -48,15 +50,15 @@ def _on_cpu(session: ort.InferenceSession) -> set[str]:
 
 
 def nodes_on_cpu(model: Path | onnx.ModelProto, spec: SessionSpec) -> set[str]:
-    """The names of the nodes, in subgraphs too, that ONNX Runtime records as on the CPU."""
-    return _on_cpu(_recording(model, spec))
+    """Open `model`, and read that from ONNX Runtime's record."""
+    return recorded_on_cpu(recording(model, spec))
 
 
 def try_out(target: Target) -> None:
     """Raise an error unless the device itself computes a small model, and rightly."""
-    session = _recording(onnx.parser.parse_model(_TRIAL), plain_spec(target))
+    session = recording(onnx.parser.parse_model(_TRIAL), plain_spec(target))
     x = np.array([[1, 2], [3, 4]], np.float32)
-    if _on_cpu(session) or not np.array_equal(session.run(None, {"x": x})[0], x @ x + x):
+    if recorded_on_cpu(session) or not np.array_equal(session.run(None, {"x": x})[0], x @ x + x):
         raise ProviderError(f"{target.fingerprint.provider} does not compute a trial model")
 
 

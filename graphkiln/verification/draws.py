@@ -6,7 +6,8 @@ from pathlib import Path
 import onnx_ir as ir
 
 from graphkiln.model import protos, walk
-from graphkiln.model.operators import DRAWING, draws
+from graphkiln.model.operators import draws
+from graphkiln.model.protos import DRAWING
 from graphkiln.model.read import read_proto
 
 Seeds = dict[tuple[str, str], int]

@@ -8,7 +8,7 @@ import pytest
 from onnx.backend.test.loader import load_model_tests
 
 from graphkiln.model import kernels
-from graphkiln.model.operators import DRAWING
+from graphkiln.model.protos import DRAWING
 from tests.conformance.judge import assert_faithful, compiled, passes_checker, try_run
 from tests.conformance.length import is_long_run
 from tests.conformance.observed import assert_facts_hold
