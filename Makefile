@@ -7,13 +7,16 @@ COMPILE := $(BIN)/python -m compileall -q graphkiln workers service cli
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run demo test lint format stubs bench clean
+.PHONY: run demo devices test lint format stubs bench clean
 
 run: .venv/installed digits.onnx
 	@$(BIN)/graphkiln serve --data-dir .data $(ARGS)
 
 demo: .venv/installed
 	@$(BIN)/python examples/demo.py
+
+# What the tests of the webgpu and openvino targets need. It takes micromamba, and Linux.
+devices: .devices/lavapipe/installed .devices/openvino/installed
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
@@ -35,10 +38,23 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv .mypy_cache .pytest_cache .ruff_cache .hypothesis digits.onnx
+	rm -rf .venv .devices .mypy_cache .pytest_cache .ruff_cache .hypothesis digits.onnx
 
 digits.onnx: examples/digits.py | .venv/installed
 	@$(BIN)/python examples/digits.py $@
+
+.devices/lavapipe/installed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge mesa-lavapipe
+	@touch $@
+
+# onnxruntime-openvino has the same files as onnxruntime, so it needs an environment of its own.
+.devices/openvino/installed: PIP = $(BIN)/python -m pip --python $(@D)/bin/python --quiet
+.devices/openvino/installed: .venv/created pyproject.toml constraints.txt
+	@$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(PIP) install -c constraints.txt -e .
+	$(PIP) uninstall --yes onnxruntime
+	$(PIP) install -c constraints.txt onnxruntime-openvino
+	@touch $@
 
 # Debian's Python has no ensurepip unless python3-venv is installed; its own pip can stand in.
 .venv/created:

@@ -29,7 +29,7 @@ def observe(path: Path, spec: SessionSpec, feed: Feed | None) -> dict[str, Fact]
             node.name = str(index) if body is model.graph else ""
     outputs = {f"{n.name}_kernel_time": list(filter(None, n.output)) for n in model.graph.node}
     options = quiet_options(replace(spec, graph_optimization_level="ORT_DISABLE_ALL"))
-    options.enable_profiling, options.enable_cpu_mem_arena = True, False
+    options.enable_profiling, options.enable_mem_pattern = True, False
     options.add_session_config_entry("session.disable_prepacking", "1")
     folder = str(path.parent.absolute())
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)

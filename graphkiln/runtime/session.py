@@ -73,7 +73,9 @@ def load_session(
 
 
 def _compiled(manifest: Manifest, mode: Mode) -> list[SessionSpec]:
-    if mode != "whole" and manifest.segments:
+    # The operators are those of the default session, of which stages are no exact parts.
+    is_apart = mode == "operators" and manifest.stages and manifest.session is not None
+    if mode != "whole" and manifest.segments and not is_apart:
         return [segment.session for segment in manifest.segments]
     if manifest.session is None:
         message = "no one session can honour this bundle's placement: open it with mode='segments'"

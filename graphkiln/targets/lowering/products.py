@@ -10,6 +10,7 @@ ONNX Runtime folds those Transposes into its own reorders. Elementwise operators
 the way back, so that a feed-forward block stays in one layout.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,8 @@ OPSET = 14
 """From here on, Reshape can restore an empty tensor."""
 
 _MIN_WIDTH = 64
+# Where even the narrower side is beyond the caches, the reorders cost more than the kernel gains.
+_MAX_ELEMENTS = 1 << 20
 _MARK = "graphkiln.rows"
 
 
@@ -82,6 +85,9 @@ def product_to_conv(node: ir.Node, x: ir.Value, w: ir.Value, g: Builder) -> ir.V
         filters = filters.T if g.setting(node, "transB") else filters
     outputs, inputs = filters.shape
     if min(outputs, inputs) < _MIN_WIDTH or inputs % 4:
+        return None
+    fixed = math.prod(size for size in g.shape(x)[:-1] if isinstance(size, int))
+    if fixed * min(outputs, inputs) >= _MAX_ELEMENTS:
         return None
     bias = _bias(operand(node, 2), outputs, g)
     rows = _as_rows(x) or _flattened(x, inputs, g)
