@@ -5,6 +5,13 @@ import pytest
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("GRAPHKILN_SERVER", None)
 
+
+def pytest_configure():
+    from tests.devices import use_software_vulkan
+
+    use_software_vulkan()
+
+
 pytest.register_assert_rewrite(
     "tests.conformance.judge", "tests.conformance.observed", "tests.passes.cases"
 )

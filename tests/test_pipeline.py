@@ -57,10 +57,8 @@ def test_the_example_gives_every_pass_something_to_do(digits, tmp_path):
     assert (summary.nodes_before, summary.nodes_after) == (19, 8)
     assert summary.bytes_after == (tmp_path / "out" / "model.onnx").stat().st_size
     assert [check.verdict for check in report.verification.values()] == ["verified"] * 2
-    assert [segment.model_dump() for segment in report.segments] == [
-        {"index": 0, "device": "cpu", "nodes": 8, "depends_on": []}
-        | {"inputs": ["image"], "outputs": ["log_probs"]}
-    ]
+    (segment,) = report.segments
+    assert (segment.device, segment.inputs, segment.outputs) == ("cpu", ["image"], ["log_probs"])
     assert all(stage.seconds > 0 for stage in report.stages)
     assert graphkiln.Report(**json.loads((tmp_path / "out" / "report.json").read_text())) == report
 

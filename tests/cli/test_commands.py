@@ -35,6 +35,22 @@ def test_compile_then_verify(digits, tmp_path):
     assert checked.stdout.endswith("verified: 0 sample and 2 generated inputs\n")
 
 
+def test_stages_pins_and_a_budget_are_flags(digits, tmp_path):
+    flags = ["--segments", 2, "--memory-budget", "1MiB", "--test-shape", "image:2,1,28,28"]
+    done = graphkiln("compile", digits, "-o", tmp_path / "out", *flags, "--place", "Conv=cpu")
+    labels = [line.split()[0] for line in done.stdout.splitlines()]
+    assert [labels.count(label) for label in ("stage", "memory", "budget")] == [2, 1, 3]
+    for flags, cause in (
+        (["--place", "Conv"], "expected SELECTOR=DEVICE"),
+        (["--place", "Conv=cpu", "--place", "Conv=webgpu"], "'Conv' is given twice"),
+        (["--provider-option", "x=1"], "cpu has no option 'x'"),
+    ):
+        done = graphkiln("compile", digits, "-o", tmp_path / "out", *flags)
+        assert (done.returncode, cause in done.stderr) == (2, True)
+    done = graphkiln("compile", digits, "-o", tmp_path / "o.onnx", "--no-fallback")
+    assert "fallback is for a session" in done.stderr
+
+
 def test_flags_reach_the_options(digits, tmp_path):
     done = graphkiln(
         *("compile", digits, "-o", tmp_path / "o.onnx", "--json", "--no-verify", "--dump-ir"),

@@ -8,8 +8,10 @@ import onnx
 import pytest
 
 import graphkiln
+from tests.bundles import assert_runs_like, bundled
 from tests.conformance.judge import assert_faithful, assert_same_values, assert_settled, compiled
 from tests.conformance.observed import assert_facts_hold
+from tests.devices import assert_placed_as_reported, need_webgpu
 from tests.graphs import run
 from tests.outlines import ARITHMETIC, fused
 
@@ -65,6 +67,19 @@ def test_the_session_is_verified_and_right(path, tmp_path):
     session = graphkiln.load_session(tmp_path / "bundle", threads=1)
     for feed in feeds:
         assert_same_values(run(model, feed), session.run(None, feed))
+
+
+@each_trap
+@pytest.mark.parametrize("target", ["cpu", "webgpu"])
+def test_stages_segments_and_operators_are_right(path, target, tmp_path):
+    if target == "webgpu":
+        need_webgpu()
+    model, feeds = read(path)
+    report = bundled(tmp_path, model, target=target, segments=3)
+    assert not [warning for warning in report.warnings if "stages" in warning or "cut" in warning]
+    assert_runs_like(model, tmp_path / "out", feeds)
+    if target == "webgpu":
+        assert_placed_as_reported(tmp_path / "out", report)
 
 
 @each_trap

@@ -1,3 +1,4 @@
+import itertools
 import random
 
 from graphkiln.model.load import load
@@ -66,3 +67,37 @@ def test_segments_of_random_graphs_cover_them_and_only_look_back(tmp_path):
                 local.add(node.outputs[0].name)
             available |= {value.name for value in segment.outputs}
         assert sum(len(segment.nodes) for segment in segments) == 39
+
+
+def test_the_device_that_starts_is_the_one_that_gives_fewest_segments(tmp_path):
+    text = "g (float[2] x) => (float[2] c) { a = Neg (x) b = Abs (x) c = Add (a, b) }"
+    assert [outline(s)[:2] for s in segments_of(tmp_path, text, "b")] == [
+        ("gpu", "b"),
+        ("cpu", "ac"),
+    ]
+
+
+def test_no_assignment_to_segments_has_fewer(tmp_path):
+    rng = random.Random(1)
+    for _ in range(30):
+        reads = {i: (rng.randrange(i), rng.randrange(i)) for i in range(1, 7)}
+        body = " ".join(f"v{i} = Add (v{a}, v{b})" for i, (a, b) in reads.items())
+        on_gpu = {i for i in reads if rng.random() < 0.5}
+        text = f"g (float[1] v0) => (float[1] v6) {{ {body} }}"
+        count = len(segments_of(tmp_path, text, {f"v{i}" for i in on_gpu}))
+        for homes in itertools.product(range(count - 1), repeat=6):
+            home = dict(enumerate((0, *homes)))
+            is_sorted = all(home[each] <= home[i] for i in reads for each in reads[i])
+            is_mixed = {home[i] for i in on_gpu} & {home[i] for i in reads.keys() - on_gpu}
+            assert is_mixed or not is_sorted
+
+
+def test_a_unit_waits_until_all_of_it_is_ready(tmp_path):
+    text = "g (float[2] x) => (float[2] d) { a = Neg (x) b = Abs (a) c = Exp (x) d = Add (b, c) }"
+    graph = load(write(tmp_path / "m.onnx", text), tmp_path).model.graph
+    segments = partition(
+        graph,
+        lambda node: "cpu" if node.op_type == "Abs" else "gpu",
+        lambda node: "unit" if node.op_type in ("Exp", "Add") else None,
+    )
+    assert [outline(segment)[1] for segment in segments] == ["a", "b", "cd"]

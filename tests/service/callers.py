@@ -8,7 +8,7 @@ from graphkiln.remote import messages
 from graphkiln.remote.rest import RestTransport
 from graphkiln.remote.rpc import GrpcTransport
 from graphkiln.remote.stubs import compiler_pb2 as pb
-from graphkiln.remote.wire import Compilation, CompilationPage, CompileRequest, Target, TargetList
+from graphkiln.remote.wire import Compilation, CompilationPage, CompileRequest
 from tests.service import models
 from tests.service.harness import eventually
 
@@ -83,10 +83,6 @@ class RestCaller(Caller, RestTransport):
         with self._request("DELETE", f"/v1/compilations/{id}") as response:
             assert response.status_code == 204
 
-    def targets(self):
-        with self._request("GET", "/v1/targets") as response:
-            return TargetList.model_validate_json(response.read()).targets
-
 
 class GrpcCaller(Caller, GrpcTransport):
     def __init__(self, service):
@@ -110,16 +106,3 @@ class GrpcCaller(Caller, GrpcTransport):
     def delete(self, id):
         with self._errors():
             self._stub.DeleteCompilation(pb.DeleteCompilationRequest(id=id))
-
-    def targets(self):
-        with self._errors():
-            targets = self._stub.ListTargets(pb.ListTargetsRequest()).targets
-        return [
-            Target(
-                name=target.name,
-                compiler_version=target.compiler_version,
-                fingerprint=dict(target.fingerprint),
-                workers=target.workers,
-            )
-            for target in targets
-        ]

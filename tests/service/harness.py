@@ -16,6 +16,7 @@ import redis
 from prometheus_client.parser import text_string_to_metric_families
 
 from graphkiln_service.private_redis import find_program
+from tests.devices import SOFTWARE_ADAPTER
 from tests.needs import missing
 
 GRAPHKILN = [sys.executable, "-m", "graphkiln_cli"]
@@ -47,19 +48,20 @@ def redis_program():
 
 
 def environment(**variables):
-    """This environment without the developer's own settings."""
+    """This environment without the developer's own settings, and without a GPU in software."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("GRAPHKILN_")}
+    inherited.pop(SOFTWARE_ADAPTER, None)
     return {**inherited, **{name: str(value) for name, value in variables.items()}}
 
 
 class Program:
     """A `graphkiln` command that runs until it is stopped."""
 
-    def __init__(self, *arguments, cwd=None, **variables):
+    def __init__(self, *arguments, cwd=None, python=sys.executable, **variables):
         descriptor, name = tempfile.mkstemp(prefix="graphkiln-test-")
         self._log = Path(name)
         self.process = subprocess.Popen(
-            [*GRAPHKILN, *map(str, arguments)],
+            [python, *GRAPHKILN[1:], *map(str, arguments)],
             stdin=subprocess.DEVNULL,
             stdout=descriptor,
             stderr=subprocess.STDOUT,

@@ -223,7 +223,8 @@ def test_a_damaged_upload_is_noticed_and_can_be_sent_again(api, service):
 
 def test_targets_are_those_of_the_worker(api):
     listed = api.targets()
-    assert [target.name for target in listed] == [target.name for target in targets.available()]
+    assert {listed[0].name, listed[-1].name} == {targets.resolve("cpu").name, "cpu:generic"}
+    assert {target.name for target in listed} <= {target.name for target in targets.available()}
     assert {(t.workers, t.compiler_version) for t in listed} == {(1, compiler_version())}
     assert listed[0].fingerprint["isa"] == targets.resolve("cpu").fingerprint.isa
     assert api.compile(models.small(), target="cpu:generic").summary.target == "cpu:generic"

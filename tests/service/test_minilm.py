@@ -16,14 +16,20 @@ from tests.needs import missing
 from tests.service.callers import GrpcCaller
 from tests.service.harness import Service
 
+IDS = np.array([[101, 7592, 2088, 102], [101, 2742, 102, 0]])
+INPUTS = {"input_ids": IDS, "attention_mask": np.sign(IDS), "token_type_ids": 0 * IDS}
 
-def test_minilm_is_compiled_once(tmp_path):
-    curl = shutil.which("curl") or missing("curl is not on PATH")
+
+def minilm():
     try:
         found = huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     except Exception as error:
         missing(f"MiniLM cannot be downloaded: {error}")
-    model = Path(found)
+    return Path(found)
+
+
+def test_minilm_is_compiled_once(tmp_path):
+    curl, model = shutil.which("curl") or missing("curl is not on PATH"), minilm()
 
     with Service(tmp_path / "data") as service, GrpcCaller(service) as api:
         url = f"{service.rest_url}/v1/compilations?wait=280"
@@ -41,8 +47,6 @@ def test_minilm_is_compiled_once(tmp_path):
         assert (restarted.cache, restarted.files) == ("hit", first["files"])
         assert service.metric("graphkiln_uploaded_bytes_total") == 0
 
-    ids = np.array([[101, 7592, 2088, 102], [101, 2742, 102, 0]])
-    inputs = {"input_ids": ids, "attention_mask": np.sign(ids), "token_type_ids": 0 * ids}
-    (expected,) = onnxruntime.InferenceSession(model).run(None, inputs)
-    (actual,) = graphkiln.load_session(tmp_path / "bundle").run(None, inputs)
+    (expected,) = onnxruntime.InferenceSession(model).run(None, INPUTS)
+    (actual,) = graphkiln.load_session(tmp_path / "bundle").run(None, INPUTS)
     np.testing.assert_allclose(actual, expected, atol=1e-4)

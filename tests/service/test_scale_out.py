@@ -1,6 +1,5 @@
 """Two API processes and separate workers, on one Redis and one data folder."""
 
-import contextlib
 import signal
 
 import pytest
@@ -9,26 +8,7 @@ from graphkiln import GraphkilnError
 from graphkiln.remote.wire import CompileRequest
 from tests.service import models
 from tests.service.callers import WAIT, GrpcCaller, RestCaller
-from tests.service.harness import Program, Service, all_exit, eventually, outside_redis
-
-
-@pytest.fixture
-def cluster(tmp_path):
-    """Yield Redis, and functions that start an API process and a worker."""
-    with outside_redis() as (url, redis), contextlib.ExitStack() as running:
-
-        def serve(**variables):
-            service = Service(tmp_path, "--workers", 0, "--redis-url", url, **variables)
-            return running.enter_context(service)
-
-        def work(*arguments, **variables):
-            shared = ["--redis-url", url, "--data-dir", tmp_path]
-            worker = running.enter_context(Program("worker", *shared, *arguments, **variables))
-            worker.wait_for("offers")
-            eventually(lambda: redis.keys("*:alive:*"), "the worker has announced itself")
-            return worker
-
-        yield redis, serve, work
+from tests.service.harness import all_exit, eventually
 
 
 def test_api_processes_share_jobs_and_results(cluster):

@@ -347,6 +347,7 @@ CASES = [
     Lowers("product_to_conv", "float[n,64] x", "y = Gemm<transB=1>(x, w2, bias)", **DENSE),
     Lowers("product_to_conv", "float[n,64] x", "y = Gemm<alpha=2.0>(x, w)", "scaled", **DENSE),
     Lowers("product_to_conv", "float[n,8] x", "y = MatMul(x, w)", "narrow", w=weights(8, 80)),
+    Lowers("product_to_conv", "float[16384,64] x", "y = MatMul(x, w)", "beyond caches", **DENSE),
     Lowers("bias_into_product_conv", ROWS, FEED_FORWARD, **DENSE),
     Lowers(
         "bias_into_product_conv",
