@@ -16,16 +16,21 @@ import graphkiln
 from benchmarks.measure import print_table
 from benchmarks.workspace import ROOT, Workspace
 
-_LAYERS, _ROWS, _WIDTH, _ROUNDS = 48, 4096, 256, 9
-_SHARES = (1.0, 0.5, 0.33, 0.25)
+_ROWS, _WIDTH, _ROUNDS = 4096, 256, 9
+_GRAPHS = {
+    "48 like layers": [_WIDTH] * 49,
+    "24 widening layers": [_WIDTH + 16 * i for i in range(25)],
+}
+_SHARES = (1.0, 0.5, 0.33)
 _HEADER = ("Session", "Planned MB", "Measured MB", "Of the default", "Repeated nodes", "Time")
 
 
-def _sweep() -> onnx.ModelProto:
+def _sweep(widths: list[int]) -> onnx.ModelProto:
     """A stack of tanh layers, and the gradient of its output's square with respect to its input."""
-    lines = [f"z{i} = MatMul(h{i - 1}, w{i})  h{i} = Tanh(z{i})" for i in range(1, _LAYERS + 1)]
-    lines.append(f"g{_LAYERS} = Add(h{_LAYERS}, h{_LAYERS})")
-    for i in range(_LAYERS, 0, -1):
+    count = len(widths) - 1
+    lines = [f"z{i} = MatMul(h{i - 1}, w{i})  h{i} = Tanh(z{i})" for i in range(1, count + 1)]
+    lines.append(f"g{count} = Add(h{count}, h{count})")
+    for i in range(count, 0, -1):
         lines.append(f"s{i} = Mul(h{i}, h{i})  d{i} = Sub(one, s{i})  e{i} = Mul(g{i}, d{i})")
         lines.append(f"t{i} = Transpose(w{i})  g{i - 1} = MatMul(e{i}, t{i})")
     tensor = f"float[{_ROWS},{_WIDTH}]"
@@ -34,8 +39,10 @@ def _sweep() -> onnx.ModelProto:
         f"<float one = {{1}}> {{ {' '.join(lines)} }}"
     )
     rng = np.random.default_rng(0)
-    for i in range(1, _LAYERS + 1):
-        weights = rng.standard_normal((_WIDTH, _WIDTH), np.float32) / np.float32(_WIDTH**0.5)
+    for i in range(1, count + 1):
+        weights = rng.standard_normal(widths[i - 1 : i + 1], np.float32) / np.float32(
+            widths[i] ** 0.5
+        )
         model.graph.initializer.append(onnx.numpy_helper.from_array(weights, f"w{i}"))
     return model
 
@@ -67,8 +74,8 @@ def _growth(path: Path) -> int:
     return status("VmHWM") - status("RssFile") - before
 
 
-def _rows(folder: Path) -> Iterator[list[object]]:
-    onnx.save(_sweep(), model := folder / "sweep.onnx")
+def _rows(folder: Path, widths: list[int]) -> Iterator[list[object]]:
+    onnx.save(_sweep(widths), model := folder / "sweep.onnx")
     graphkiln.compile(model, folder / "plain", threads=1, require_verified=True)
     paths, fits = {"ONNX Runtime's default": model, "no budget": folder / "plain"}, {}
     held = graphkiln.compile(model, folder / "held", threads=1, memory_budget=2**40).budgets[0]
@@ -102,9 +109,10 @@ def _rows(folder: Path) -> Iterator[list[object]]:
 
 
 def run(workspace: Workspace) -> None:
-    """Print the table."""
-    with tempfile.TemporaryDirectory(dir=workspace.folder) as scratch:
-        print_table("Memory budgets", _HEADER, _rows(Path(scratch)))
+    """Print a table for each graph."""
+    for name, widths in _GRAPHS.items():
+        with tempfile.TemporaryDirectory(dir=workspace.folder) as scratch:
+            print_table(f"Memory budgets: {name}", _HEADER, _rows(Path(scratch), widths))
 
 
 if __name__ == "__main__":

@@ -5,20 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from graphkiln.errors import Code, GraphkilnError
 from graphkiln.memory import budget
 from graphkiln.memory.checkpoints import OverBudgetError
 from graphkiln.memory.workload import Workload
-from graphkiln.model import protos
 from graphkiln.partition import saved
 from graphkiln.partition.placer import Placer
 from graphkiln.report import BudgetRecord
 from graphkiln.rewrite.trace import Trace
 from graphkiln.runtime.manifest import SESSION, SessionSpec
-from graphkiln.runtime.opening import open_spec
-from graphkiln.targets.build import SessionBuilder, quiet_options
+from graphkiln.targets.build import SessionBuilder
 from graphkiln.targets.recipe import Recipe
-from graphkiln.verification.running import Interruptible
 
 SESSIONS = Path(SESSION).parent
 
@@ -32,6 +28,8 @@ class Assembly:
     """For each, the index of the graph that it is made from."""
     trace: Trace = field(default_factory=Trace)
     budgets: list[BudgetRecord] = field(default_factory=list)
+    lowest_budget: int | None = None
+    """If the budget is not met: the lowest that would be."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ class Assembler:
             else:
                 specs, made.trace = self.placer.build(source, folder, recipe, name, workload)
                 for spec in specs if index < len(sources) - 1 else ():
-                    workload = _after(folder, spec, workload)
+                    workload = workload.after(folder, spec)
             made.specs += specs
             made.sources += [index] * len(specs)
         if len(made.specs) > 1:
@@ -68,7 +66,7 @@ class Assembler:
         workload, lowest = self.workload, []
         for index, spec in enumerate(made.specs):
             if index:
-                workload = _after(folder, made.specs[index - 1], workload)
+                workload = workload.after(folder, made.specs[index - 1])
             try:
                 made.specs[index], record = budget.fit(
                     folder, spec, limit, workload, self.builder.work
@@ -76,23 +74,4 @@ class Assembler:
                 made.budgets.append(record)
             except OverBudgetError as error:
                 lowest.append(error.lowest)
-        if lowest:
-            shapes = (f"{n}:{','.join(map(str, s))}" for n, s in self.workload.shapes.items())
-            raise GraphkilnError(
-                Code.OVER_BUDGET,
-                f"memory_budget: {limit} bytes cannot be met at {' '.join(shapes) or 'any input'}; "
-                f"the lowest that can is {max(lowest)} bytes ({max(lowest) / 2**20:.1f} MiB)",
-            )
-
-
-def _after(folder: Path, spec: SessionSpec, workload: Workload) -> Workload:
-    """The workload with what a session hands on to later ones."""
-    if workload.feed is None:
-        return workload
-    graph = protos.read_graph(folder / spec.model).graph
-    feed = {
-        each.name: workload.feed[each.name] for each in graph.input if each.name in workload.feed
-    }
-    results = Interruptible(open_spec(folder, spec, quiet_options(spec))).run(None, feed)
-    names = (value.name for value in graph.output)
-    return Workload.of(workload.feed | dict(zip(names, results, strict=True)))
+        made.lowest_budget = max(lowest, default=None)

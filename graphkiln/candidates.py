@@ -22,8 +22,6 @@ from graphkiln.verification.reference import NOT_ASKED_FOR, Reference
 from graphkiln.verification.running import Interruptible
 from graphkiln.verification.samples import Feed
 
-_REFUSALS = (Code.OVER_BUDGET, Code.PLACEMENT_FAILED)
-
 
 @dataclass
 class Candidate:
@@ -36,7 +34,7 @@ class Candidate:
     built: Assembly = field(default_factory=Assembly)
     result: Verification = field(default_factory=lambda: NOT_ASKED_FOR)
     refusal: GraphkilnError | None = None
-    """What the options ask for and it cannot do."""
+    """Why it cannot honour a pin."""
 
     @property
     def specs(self) -> list[SessionSpec]:
@@ -52,6 +50,11 @@ class Candidate:
     def is_wrong(self) -> bool:
         """Whether it must not be handed out."""
         return self.result.verdict == DIFFERENT
+
+    @property
+    def objection(self) -> str | None:
+        """Why it may not replace one that is handed out."""
+        return "it is over the memory budget" if self.built.lowest_budget else None
 
     def open(self) -> Interruptible:
         """Open the session."""
@@ -110,7 +113,7 @@ class Workshop:
             raise
         except Exception as error:  # ONNX Runtime's errors share no base class.
             candidate.result = _wrong(f"it cannot be built: {one_line(error)}")
-            if isinstance(error, GraphkilnError) and error.code in _REFUSALS:
+            if isinstance(error, GraphkilnError) and error.code == Code.PLACEMENT_FAILED:
                 candidate.refusal = error
         return candidate
 

@@ -1,12 +1,12 @@
 """Make the session and, if it is wrong, find the rule or the optimiser at fault."""
 
 import shutil
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graphkiln.assembly import SESSIONS, Assembly
 from graphkiln.candidates import Candidate, Workshop
+from graphkiln.culprits import Culprits
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.model import kernels
 from graphkiln.model.save import save
@@ -14,13 +14,11 @@ from graphkiln.optimise import open_model
 from graphkiln.options import Options
 from graphkiln.precision.search import Search
 from graphkiln.progress import Progress, rule_records
-from graphkiln.report import UNVERIFIED, Blame, Tuning, Verification
+from graphkiln.report import UNVERIFIED, Tuning, Verification
 from graphkiln.runtime.manifest import PORTABLE, SessionSpec
-from graphkiln.targets import lowering, optimisers
-from graphkiln.targets.build import rule_names
-from graphkiln.targets.recipe import EVERYTHING, KERNEL, Recipe
+from graphkiln.targets import optimisers
+from graphkiln.targets.recipe import Recipe
 from graphkiln.tuning.search import Tuner
-from graphkiln.verification.divergence import first_divergence
 
 
 @dataclass
@@ -43,8 +41,7 @@ class DeviceSession:
         if best.is_wrong and best.refusal is None:
             if (missing := self._missing_operator()) is not None:
                 return self._without_session(best, missing), builder.fallback(usual)
-            with self.progress.stage("blame"):
-                barred |= self._blame(best)
+            barred |= Culprits(self.workshop, self.folder / PORTABLE, self.progress).blame(best)
             best = self._attempt(usual.without(barred), self.progress)
         if best.refusal is not None:
             raise best.refusal
@@ -53,9 +50,9 @@ class DeviceSession:
             raise GraphkilnError(
                 code, f"the session is wrong even unoptimised: {best.result.reason}"
             )
-        if self.options.tune:
+        if self.options.tune and best.built.lowest_budget is None:
             best = self._tune(best, barred)
-        if self.options.precision:
+        if self.options.precision and best.built.lowest_budget is None:
             best = self._lower_precision(best)
         trace = best.built.trace
         stages = dict.fromkeys(stage for stage, _ in trace.seconds)
@@ -110,59 +107,3 @@ class DeviceSession:
         except Exception as error:  # ONNX Runtime's errors share no base class.
             return kernels.explain_refusal(error, self.model.name)
         return None
-
-    def _blame(self, wrong: Candidate) -> set[str]:
-        reference, tensor = self.workshop.reference, None
-        if len(wrong.specs) == 1 and reference is not None and not reference.seeds:
-            graphs = self.folder / PORTABLE, wrong.graphs[0]
-            tensor = first_divergence(*graphs, reference, self.workshop.builder.work)
-        culprits = self._culprits(wrong)
-        for name in culprits:
-            owner = "graphkiln" if name in rule_names() else "onnxruntime"
-            owner = self.workshop.builder.target.device if name.startswith(KERNEL) else owner
-            reason = wrong.result.reason or ""
-            self.progress.blamed.append(Blame(rule=name, owner=owner, tensor=tensor, reason=reason))
-        return set(culprits)
-
-    def _culprits(self, wrong: Candidate) -> list[str]:
-        """A smallest set of lowering rules, optimisers and kernels without which the session is right."""
-
-        def cures(names: Collection[str]) -> bool:
-            return (
-                bool(names) and not self._attempt(wrong.recipe.without(names), Progress()).is_wrong
-            )
-
-        fired = {firing.rule for firing in wrong.built.trace.firings}
-        names = [r.name for r in lowering.all_rules() if r.name in fired or not wrong.specs]
-        # With one optimiser off, another may take its place, so the suspects are listed again.
-        while not cures(names):
-            recipe = wrong.recipe.without(names)
-            if not (new := self._suspects(recipe) or self._kernels(recipe)):
-                return [EVERYTHING]
-            names += new
-        # The shortest run of suspects that cures it ends in one that is needed.
-        needed: list[str] = []
-        while names and not cures(needed):
-            low, high = 0, len(names)
-            while high - low > 1:
-                middle = (low + high) // 2
-                low, high = (low, middle) if cures(needed + names[:middle]) else (middle, high)
-            needed.append(names[high - 1])
-            names = names[: high - 1]
-        return needed
-
-    def _kernels(self, recipe: Recipe) -> list[str]:
-        """The operators that a device may still run. Control flow takes the most with it."""
-        placer = self.workshop.assembler.placer
-        origins = placer.origins.nodes.values() if placer else ()
-        containers = {origin.parent.operator for origin in origins if origin.parent}
-        operators = sorted(
-            {origin.operator for origin in origins}, key=lambda o: (o in containers, o)
-        )
-        return [KERNEL + each for each in operators if KERNEL + each not in recipe.off]
-
-    def _suspects(self, recipe: Recipe) -> list[str]:
-        """ONNX Runtime's optimisers that still change the graph, with all lowering off."""
-        provider = self.workshop.builder.target.fingerprint.provider
-        found = optimisers.suspects(self.folder / PORTABLE, provider, sorted(recipe.off))
-        return [name for name in found if name not in recipe.off]

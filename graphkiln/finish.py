@@ -26,12 +26,14 @@ from graphkiln.version import compiler_version
 
 
 @contextlib.contextmanager
-def explaining_faults(model: Path) -> Iterator[None]:
-    """Turn whatever a compile raises into a `GraphkilnError`."""
+def explaining_faults(model: Path, folder: Path | None = None) -> Iterator[None]:
+    """Turn whatever a compile raises into a `GraphkilnError` that does not name its `folder`."""
     try:
         yield
-    except GraphkilnError:
-        raise
+    except GraphkilnError as error:
+        if folder is None or f"{folder}/" not in error.message:
+            raise
+        raise GraphkilnError(error.code, error.message.replace(f"{folder}/", "")) from None
     except (OSError, MemoryError) as error:
         cause = "out of memory" if isinstance(error, MemoryError) else one_line(error)
         raise GraphkilnError(Code.COMPILE_FAILED, f"{model.name}: {cause}") from error

@@ -3,7 +3,6 @@
 All of it is read from the saved graphs and from ONNX Runtime's record, not from what was intended.
 """
 
-import functools
 import itertools
 import tempfile
 from collections import Counter
@@ -19,6 +18,7 @@ from graphkiln.memory.plan import plan
 from graphkiln.memory.sizes import Sizes
 from graphkiln.model import protos, slicing, walk
 from graphkiln.model.load import load
+from graphkiln.model.shapes import Fact
 from graphkiln.partition import saved, segments
 from graphkiln.partition.origins import Origin, tensor_origins
 from graphkiln.partition.reasons import Inquiry
@@ -41,11 +41,8 @@ class Layout:
                 file.flush()
                 path = Path(file.name)
             self._model = load(path, workshop.builder.work, as_written=True).model
-            widest = max(specs, key=lambda spec: len(spec.providers))
-            spec = widest.on_cpu() if self._target.compiles else widest
-            seen = functools.partial(observe, path, spec, self._workload.feed)
-            self._sizes = Sizes(self._model, self._workload.shapes, seen)
-        graph = self._model.graph
+        self._sizes = Sizes(self._model, self._workload.shapes, self._observe)
+        graph, self._inquiry = self._model.graph, Inquiry(self._target, self._model)
         self._names = tensor_origins(graph, known)
         self._origins: dict[ir.Node, Origin] = placer.origins.trace(graph) if placer else {}
         counts = [len(protos.read_graph(each).graph.node) for each in candidate.graphs[:-1]]
@@ -57,6 +54,20 @@ class Layout:
             names = support.nodes_on_cpu(folder / spec.model, spec) if has_device else set()
             self._on_cpu.update(n for n in _with_inner(piece) if not has_device or n.name in names)
 
+    def _observe(self) -> dict[str, Fact]:
+        folder, specs, workload = self._candidate.folder, self._candidate.specs, self._workload
+        seen: dict[str, Fact] = {}
+        for spec in specs:
+            # A provider that compiles nodes shows nothing of the tensors between them.
+            plain = spec.on_cpu() if self._target.compiles else spec
+            seen |= observe(folder / spec.model, plain, workload.feed)
+            workload = workload if spec is specs[-1] else workload.after(folder, plain)
+        return seen
+
+    def origin_of(self, tensor: str) -> str:
+        """The original's name for a tensor of the session."""
+        return self._names.get(tensor, tensor)
+
     def _device_of(self, node: ir.Node) -> str:
         return CPU if node in self._on_cpu else self._target.device
 
@@ -66,13 +77,16 @@ class Layout:
             return None
         return plan(self._model.graph, self._sizes, self._workload, self._device_of, self._names)
 
-    def placement(self) -> Placement:
-        """How many nodes each device has, and why those on the CPU are there."""
-        nodes = list(walk.nodes(self._model.graph))
-        inquiry = Inquiry(self._target, self._model)
+    def placement(self, source: int | None = None) -> Placement:
+        """How many nodes each device has, and why those on the CPU are there; or for one stage."""
+        pairs = zip(self._pieces, self._candidate.built.sources, strict=True)
+        nodes = _with_inner([n for piece, each in pairs if source in (None, each) for n in piece])
 
         def back_off(node: ir.Node) -> BackOff:
-            reason, origin = saved.marked_reason(node) or inquiry.why(node), self._origins.get(node)
+            reason, origin = (
+                saved.marked_reason(node) or self._inquiry.why(node),
+                self._origins.get(node),
+            )
             output = origin.output if origin else node.outputs[0].name or ""
             return BackOff(
                 node=origin.name if origin else node.name or "",

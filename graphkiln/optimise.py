@@ -38,11 +38,11 @@ def open_model(path: Path, work: Path, options: Options) -> Loaded:
 class Optimiser:
     """Runs the stages of rules over one model, in place."""
 
-    def __init__(self, loaded: Loaded, trace: Trace) -> None:
+    def __init__(self, loaded: Loaded, trace: Trace, *, lowering: bool = False) -> None:
         self._model = loaded.model
         self._scratch = loaded.scratch
         self._trace = trace
-        self._main = Editor(Facts.of_model(self._model), self._scratch, trace)
+        self._main = Editor(Facts.of_model(self._model), self._scratch, trace, lowering=lowering)
 
     def run_stage(self, name: str, rules: passes.Rules) -> None:
         """Apply a stage's rules to the main graph and to every function."""

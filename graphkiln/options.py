@@ -153,6 +153,13 @@ class Options(BaseModel):
             for name, value in values.items()
         }
 
+    @field_validator("memory_budget", mode="before")
+    @classmethod
+    def _not_a_switch(cls, size: object) -> object:
+        if isinstance(size, bool):
+            raise ValueError("give a size, such as 512MiB")
+        return size
+
     @field_validator("skip")
     @classmethod
     def _as_set(cls, names: tuple[str, ...]) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from graphkiln.assembly import SESSIONS, Assembly
 from graphkiln.candidates import Candidate, Workshop
+from graphkiln.culprits import Culprits
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.layout import Layout
 from graphkiln.model.load import load
@@ -18,11 +19,10 @@ from graphkiln.partition.origins import Origins
 from graphkiln.partition.placer import Placer
 from graphkiln.partition.stages import write_stages
 from graphkiln.progress import Progress
-from graphkiln.report import APPROXIMATE, Placement
+from graphkiln.report import APPROXIMATE, Memory, Placement
 from graphkiln.runtime.manifest import PORTABLE, SegmentSpec, SessionSpec
 from graphkiln.targets import CPU
 from graphkiln.targets.build import SessionBuilder
-from graphkiln.targets.recipe import EVERYTHING
 
 _NAMED_BACK_OFFS = 3
 
@@ -62,36 +62,64 @@ class Segmenter:
     def finish(self) -> Sessions:
         """Cut stages and segments, verify them, and report placement and memory."""
         progress, best = self.progress, self.best
-        whole = best.specs[0] if len(best.specs) == 1 else None
-        staged = None
+        whole, staged = best.specs[0] if len(best.specs) == 1 else None, None
         if self.options.segments:
             with progress.stage("cut stages"):
                 staged = self._stages(keep_whole=whole is not None)
+        default, parts = best if whole is not None else staged or best, staged or best
+        self._check_budget([default, parts])
         with progress.stage("plan memory"):
-            default = best if whole is not None else staged or best
             layout = Layout(self.workshop, default, self.known)
             progress.memory = layout.memory()
-            progress.budgets = default.built.budgets
-            if staged is not None and staged is not default:
-                progress.budgets = [*progress.budgets, *staged.built.budgets]
+            self._report_budgets(default, layout)
         with progress.stage("segments"):
             progress.placement = layout.placement()
             self._judge(progress.placement)
-            parts = staged or best
             if parts is not default:
                 layout = Layout(self.workshop, parts, self.known)
+                self._report_budgets(parts, layout)
+            for index, stage in enumerate(progress.stage_files):
+                stage.back_offs = layout.placement(index).back_offs
+            if parts is not default and not self.options.fallback:
+                self._judge(layout.placement())
             segments = self._segments(layout, parts)
-            for files in (
-                [s.session.model for s in segments],
-                [s.file for s in progress.stage_files],
-            ):
+            sessions = [segment.session.model for segment in segments]
+            for files in (sessions, [stage.file for stage in progress.stage_files]):
                 saved.space_draws([best.folder / file for file in files])
-        if estimated := sum(each.estimated_tensors for each in default.built.budgets):
-            progress.warnings.append(
-                f"memory_budget: the sizes of {estimated} tensors depend on data or are not known, "
-                "and are counted as they came out on one input; a subgraph's own are not counted"
-            )
+        if self.options.memory_budget and progress.memory is not None:
+            self._warn_of_gaps(progress.memory)
         return Sessions(whole, segments if len(segments) > 1 else [])
+
+    def _check_budget(self, candidates: list[Candidate]) -> None:
+        if lowest := max(each.built.lowest_budget or 0 for each in candidates):
+            shapes = self.workshop.assembler.workload.shapes
+            sizes = " ".join(f"{name}:{','.join(map(str, s))}" for name, s in shapes.items())
+            is_stage = lowest != candidates[0].built.lowest_budget
+            raise GraphkilnError(
+                Code.OVER_BUDGET,
+                f"memory_budget: {self.options.memory_budget} bytes cannot be met at "
+                f"{sizes or 'any input'}; the lowest that can is {lowest} bytes"
+                + f" ({lowest / 2**20:.1f} MiB)" * (lowest >= 2**20)
+                + ", for a stage, which holds all that it hands on" * is_stage,
+            )
+
+    def _report_budgets(self, candidate: Candidate, layout: Layout) -> None:
+        for record in candidate.built.budgets:
+            record.checkpoints = list(dict.fromkeys(map(layout.origin_of, record.checkpoints)))
+            self.progress.budgets.append(record)
+
+    def _warn_of_gaps(self, memory: Memory) -> None:
+        if memory.unknown:
+            self.progress.warnings.append(
+                f"memory_budget: the sizes of {len(memory.unknown)} tensors, such as "
+                f"{memory.unknown[0]!r}, are not known. They count as they came out on one input, "
+                "and sequences and strings not at all"
+            )
+        if memory.unplanned:
+            self.progress.warnings.append(
+                f"memory_budget: the tensors inside {len(memory.unplanned)} nodes with subgraphs, "
+                f"such as {memory.unplanned[0]!r}, are not counted"
+            )
 
     def _judge(self, placement: Placement) -> None:
         device, back_offs = self.workshop.builder.target.device, placement.back_offs
@@ -110,27 +138,32 @@ class Segmenter:
     def _stages(self, *, keep_whole: bool) -> Candidate | None:
         """Write the stages and their sessions. One stage needs no session but the model's."""
         best, wanted, work = self.best, self.options.segments or 1, self.workshop.builder.work
-        files = write_stages(best.folder, wanted, self.workshop.assembler.workload, work)
-        self.progress.stage_files = files
-        if len(files) < wanted:
-            message = f"segments: {wanted} were asked for, but the graph allows only {len(files)}"
-            self.progress.warnings.append(message)
+        workload, warnings = self.workshop.assembler.workload, self.progress.warnings
+        files = self.progress.stage_files = write_stages(
+            best.folder, wanted, workload, work, warnings
+        )
         if len(files) == 1:
             return None
         sources, folder = (
             [best.folder / each.file for each in files],
             Path(tempfile.mkdtemp(dir=work)),
         )
-        # In a smaller graph an optimiser may do something else, and so go wrong.
-        for recipe in (best.recipe, best.recipe.without([EVERYTHING])):
-            staged = self.workshop.build(sources, folder, recipe)
-            if staged.refusal is not None:
-                raise staged.refusal
-            if (fault := self._fault_of(staged)) is None:
-                break
-            self.progress.warnings.append(f"the stages are not optimised further: {fault}")
-        else:
-            raise GraphkilnError(Code.VERIFICATION_FAILED, f"the stages are wrong: {fault}")
+        staged = self.workshop.build(sources, folder, best.recipe)
+        # In a smaller graph an optimiser or a provider may do something else, and so go wrong.
+        if staged.refusal is None and (fault := self._fault_of(staged)) is not None:
+            if best.result.verdict == APPROXIMATE:
+                warnings.append(f"the stages keep their precision: {fault}")
+                staged = self.workshop.build(sources, folder, replace(best.recipe, precision=()))
+                self.workshop.check(staged)
+            if staged.is_wrong:
+                off = Culprits(self.workshop, best.folder / PORTABLE, self.progress).blame(staged)
+                staged = self.workshop.build(sources, folder, staged.recipe.without(off))
+                self.workshop.check(staged)
+        if staged.refusal is not None:
+            raise staged.refusal
+        if staged.is_wrong:
+            message = f"the stages are wrong even unoptimised: {staged.result.reason}"
+            raise GraphkilnError(Code.VERIFICATION_FAILED, message)
         staged.built.specs = [replace(spec, needs=best.specs[0].needs) for spec in staged.specs]
         if keep_whole:
             for path in (folder / SESSIONS).iterdir():

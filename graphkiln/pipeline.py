@@ -49,7 +49,10 @@ def run(
     check_rule_names(options.skip, rule_names())
     target.check(options.precision, options.memory_budget)
     pins.check_devices(options.place, target)
-    with finish.explaining_faults(model), tempfile.TemporaryDirectory(dir=folder) as scratch:
+    with (
+        finish.explaining_faults(model, folder),
+        tempfile.TemporaryDirectory(dir=folder) as scratch,
+    ):
         work = Path(scratch)
         with progress.stage("load"):
             loaded = open_model(model, work, options)

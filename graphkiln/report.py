@@ -100,19 +100,6 @@ class SegmentRecord(BaseModel):
     weight_bytes: int = 0
 
 
-class StageFile(BaseModel):
-    """A standalone part of the portable graph."""
-
-    file: str
-    nodes: int
-    share: float = Field(description="Its part of the model's estimated time.")
-    depends_on: list[int]
-    inputs: list[str]
-    outputs: list[str]
-    input_bytes: int
-    weight_bytes: int
-
-
 class BackOff(BaseModel):
     """A node that runs on the CPU, though the target is another device."""
 
@@ -125,6 +112,20 @@ class BackOff(BaseModel):
         "`composite`, `control_flow` or `wrong_result`."
     )
     detail: str
+
+
+class StageFile(BaseModel):
+    """A standalone part of the portable graph."""
+
+    file: str
+    nodes: int
+    share: float = Field(description="Its part of the model's estimated time.")
+    depends_on: list[int]
+    inputs: list[str]
+    outputs: list[str]
+    input_bytes: int
+    weight_bytes: int
+    back_offs: list[BackOff] = Field(default=[], description="In its own session.")
 
 
 class Placement(BaseModel):
@@ -186,7 +187,7 @@ class BudgetRecord(BaseModel):
     peak_bytes: int
     repeated_nodes: int
     extra_work: float = Field(description="Estimated, as a part of the work without repeats.")
-    checkpoints: list[str] = Field(description="The tensors that repeats start from.")
+    checkpoints: list[str] = Field(description="The tensors that repeats start from, by origin.")
     estimated_tensors: int = Field(description="Those whose sizes other data may change.")
 
 

@@ -20,6 +20,9 @@ from graphkiln.runtime.manifest import SessionSpec
 AGAIN = "/again_"
 """Between a name and a number, in the names of repeated nodes and of their outputs."""
 
+# Beyond the peak, for the gaps that the allocator leaves.
+_ROOM = 1.25
+
 
 def fit(
     folder: Path, spec: SessionSpec, budget: int, workload: Workload, work: Path
@@ -54,6 +57,7 @@ def fit(
         execution_order="PRIORITY_BASED",
         enable_mem_pattern=False,
         enable_mem_reuse=False,
+        reserve_bytes=int(_ROOM * record.peak_bytes) if len(spec.providers) == 1 else 0,
     )
     return steered, record
 

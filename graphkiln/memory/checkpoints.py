@@ -4,11 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 
 from graphkiln.memory.eviction import POLICIES, Policy, play
+from graphkiln.memory.orders import orders as candidate_orders
 from graphkiln.memory.schedules import Flow, Schedule
 
 # These bound the improvement of a schedule that fits, in steps looked at.
 _MAX_PRUNING = 3_000_000
-_MAX_SPARING = 20_000
+_MAX_SPARING = 8_000
+_MAX_SCANNING = 3_000
+_FEW_STEPS = 120
 
 
 class OverBudgetError(Exception):
@@ -21,14 +24,17 @@ class OverBudgetError(Exception):
 
 def within(flow: Flow, budget: int) -> Schedule:
     """The given order if it fits, else another, else one that repeats steps."""
-    orders = list(map(list, dict.fromkeys(map(tuple, flow.orders()))))
+    orders = candidate_orders(flow)
     for order in orders:
         if flow.peak(order) <= budget:
             return order
     orders.sort(key=flow.peak)
+    # A tighter budget may lead to a schedule that is better for this one too.
+    shares = (1, 0.93, 0.85) if len(flow.steps) <= _FEW_STEPS else (1,)
     tried = [
         (_pruned(flow, schedule, budget), order, policy)
-        for schedule, order, policy in _fitting(flow, orders, budget)
+        for share in shares
+        for schedule, order, policy in _fitting(flow, orders, int(share * budget))
     ]
     if tried:
         return _spare_the_costly(flow, budget, *min(tried, key=lambda each: flow.work(each[0])))
@@ -49,8 +55,17 @@ def _fitting(
 
 def _leanest(flow: Flow, orders: list[Schedule]) -> Schedule:
     """Bisect over budgets. The result does not depend on the budget that was asked for."""
-    best, refused = orders[0], flow.floor() - 1
-    while (peak := flow.peak(best)) > flow.floor():
+    best, floor = orders[0], flow.floor()
+    # A budget may work where a larger one does not, so a grid is tried first, from below.
+    points = max(min(_MAX_SCANNING // len(best), 24), 1)
+    grid = sorted({floor + (flow.peak(best) - floor) * i // points for i in range(points)})
+    refused = floor - 1
+    for budget in grid:
+        if found := next(_fitting(flow, orders, budget), None):
+            best = found[0]
+            break
+        refused = budget
+    while (peak := flow.peak(best)) > floor:
         is_close = peak - refused <= peak // 50 + 1
         budget = peak - 1 if is_close else (refused + peak) // 2
         if found := next(_fitting(flow, orders, budget), None):

@@ -33,6 +33,8 @@ class Policy(NamedTuple):
     """The power of the time to the next read."""
     keeps_forks: bool = False
     """Whether a tensor with several readers stays for as long as a side branch may need it."""
+    is_frugal: bool = False
+    """Whether bytes beyond those that are lacking now count for nothing."""
 
 
 POLICIES = (
@@ -41,6 +43,7 @@ POLICIES = (
     Policy(0, 0.1),
     Policy(0.1, 0.5),
     Policy(1, 0.5, keeps_forks=True),
+    Policy(0.1, 0.1, is_frugal=True),
 )
 
 
@@ -115,8 +118,9 @@ class _Run:
 
     def _make(self, index: int) -> None:
         flow, step = self._flow, self._flow.steps[index]
-        while self._used + sum(flow.sizes[name] for name in step.writes) > self._budget:
-            self._free_something()
+        room = self._budget - sum(flow.sizes[name] for name in step.writes)
+        while self._used > room:
+            self._free_something(self._used - room)
         for name in step.writes:
             if name not in self._present:
                 self._held.setdefault(flow.roots[name], []).append(name)
@@ -132,7 +136,7 @@ class _Run:
             if self._reads_left[name]:
                 self._dropped.add(name)
 
-    def _free_something(self) -> None:
+    def _free_something(self, lacking: int) -> None:
         flow = self._flow
         self._visits += len(self._held)
         wanted_at, downstream = self._wanted_for_dropped()
@@ -156,7 +160,8 @@ class _Run:
                 return math.inf
             own = flow.steps[flow.maker[root]].cost
             near = again - own + max(downstream.get(name, 0) for name in self._held[root])
-            gain: float = flow.sizes[root] * (waits[root] + 0.01) ** self._policy.patience
+            freed = min(flow.sizes[root], lacking if self._policy.is_frugal else math.inf)
+            gain: float = freed * (waits[root] + 0.01) ** self._policy.patience
             return (own + self._policy.neighbours * near) / gain
 
         # What the steps on hand wait for goes last, or they might drop each other's operands.

@@ -12,7 +12,7 @@ from graphkiln.model.shapes import Fact
 from graphkiln.runtime.manifest import SessionSpec
 from graphkiln.runtime.opening import open_model
 from graphkiln.targets.build import quiet_options
-from graphkiln.verification.running import Interruptible
+from graphkiln.verification.running import run_part
 from graphkiln.verification.samples import Feed
 
 # A long loop leaves an event for each node of each iteration.
@@ -37,8 +37,7 @@ def observe(path: Path, spec: SessionSpec, feed: Feed | None) -> dict[str, Fact]
         options.profile_file_prefix = str(Path(scratch, "profile"))
         try:
             session = open_model(model.SerializeToString(), spec, options)
-            names = {each.name for each in model.graph.input}
-            Interruptible(session).run(None, {name: feed[name] for name in names & feed.keys()})
+            run_part(session, feed)
             profile = Path(session.end_profiling())
             if profile.stat().st_size > _MAX_PROFILE_BYTES:
                 return {}

@@ -4,15 +4,12 @@ A step reads the latest result for each name. Memory is counted as ONNX Runtime 
 its pattern and its reuse: a tensor is allocated when it is made, and freed after its last read.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from graphkiln.memory.arena import live_bytes
 from graphkiln.memory.program import Program, Step
 
 Schedule = list[int]
-
-# How many of the steps that became ready last are weighed against each other.
-_WINDOW = 32
 
 
 class Flow:
@@ -84,63 +81,3 @@ class Flow:
                 wanted.difference_update(step.writes)
                 wanted.update(step.reads)
         return kept[::-1]
-
-    def orders(self) -> Iterator[Schedule]:
-        """The given order, and others without repeats that often need less."""
-        for order in (range(len(self.steps)), self._freeing_first(), self._on_demand()):
-            yield self._measuring_early(order)
-
-    def _measuring_early(self, order: Sequence[int]) -> Schedule:
-        """ONNX Runtime takes a shape as soon as it can, whatever the order of the nodes."""
-        place = {index: (now, 0) for now, index in enumerate(order)}
-        for index in order:
-            if (step := self.steps[index]).is_measuring and step.reads:
-                now, depth = place[self.maker[step.reads[0]]]
-                place[index] = now, depth + 1
-        return sorted(order, key=place.__getitem__)
-
-    def _freeing_first(self) -> Schedule:
-        """Of the steps that are ready, take the one that adds least."""
-        waiting = [len(step.reads) for step in self.steps]
-        unread = {name: len(readers) for name, readers in self.readers.items()}
-        ready = [index for index in reversed(range(len(waiting))) if not waiting[index]]
-
-        def growth(place: int) -> int:
-            step = self.steps[ready[place]]
-            last = (name for name in step.reads if unread[name] == 1 and name not in self.outputs)
-            freed = 0 if step.view_of else sum(self.sizes[self.roots[name]] for name in last)
-            return sum(self.sizes[name] for name in step.writes) - freed
-
-        order = []
-        while ready:
-            order.append(ready.pop(min(range(len(ready))[: -_WINDOW - 1 : -1], key=growth)))
-            step = self.steps[order[-1]]
-            for name in step.reads:
-                unread[name] -= 1
-            for reader in reversed([each for name in step.writes for each in self.readers[name]]):
-                waiting[reader] -= 1
-                if not waiting[reader]:
-                    ready.append(reader)
-        return order
-
-    def _on_demand(self) -> Schedule:
-        """Depth first from the results, and first the operand that needs most beyond its size."""
-        needs: list[int] = []
-        operands = []
-        for step in self.steps:
-            made = {self.maker[name]: self.sizes[self.roots[name]] for name in step.reads}
-            operands.append(sorted(made, key=lambda index: (made[index] - needs[index], -index)))
-            held, need = 0, 0
-            for index in operands[-1]:
-                held, need = held + made[index], max(need, held + needs[index])
-            needs.append(max(need, held + sum(self.sizes[name] for name in step.writes)))
-        order: dict[int, None] = {}
-        ends = [i for i, s in enumerate(self.steps) if not any(self.readers[n] for n in s.writes)]
-        pending = ends[::-1]
-        while pending:
-            missing = next((i for i in operands[pending[-1]] if i not in order), None)
-            if missing is None:
-                order[pending.pop()] = None
-            else:
-                pending.append(missing)
-        return list(order)

@@ -3,14 +3,20 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
+import onnxruntime as ort
 
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.model import kernels, walk
 from graphkiln.model.shapes.fact import is_static, of_input
 from graphkiln.options import Options
+from graphkiln.runtime.manifest import SessionSpec
+from graphkiln.runtime.opening import open_spec
+from graphkiln.targets.build import quiet_options
+from graphkiln.verification.running import run_part
 from graphkiln.verification.samples import Feed
 
 
@@ -27,7 +33,19 @@ class Workload:
     def of(cls, feed: Feed, *, is_assumed: bool = False) -> "Workload":
         """The workload of one set of inputs."""
         arrays = {name: value for name, value in feed.items() if isinstance(value, np.ndarray)}
-        return cls({name: list(array.shape) for name, array in arrays.items()}, feed, is_assumed)
+        shapes = {name: list(array.shape) for name, array in arrays.items()}
+        shapes |= {n: value.shape() for n, value in feed.items() if isinstance(value, ort.OrtValue)}
+        return cls(shapes, feed, is_assumed)
+
+    def after(self, folder: Path, spec: SessionSpec) -> "Workload":
+        """This workload with what a session hands on to later ones; without a feed if it fails."""
+        if self.feed is None:
+            return self
+        try:
+            session = open_spec(folder, spec, quiet_options(spec))
+            return Workload.of(self.feed | run_part(session, self.feed))
+        except Exception:  # ONNX Runtime's errors share no base class; verification reports them.
+            return Workload(self.shapes, None)
 
 
 def choose(
@@ -39,7 +57,7 @@ def choose(
         raise GraphkilnError(
             Code.INVALID_OPTIONS,
             "memory_budget: the model's inputs have free axes, and memory depends on their sizes; "
-            "give a sample, test_shapes or input_shapes",
+            "give a sample, or test_shapes or input_shapes for each",
         )
     return chosen
 
@@ -59,7 +77,9 @@ def _choose(
     if samples and not test_shapes:
         return Workload.of(max(samples, key=_elements))
     if generated:
-        return Workload.of(max(generated, key=_elements), is_assumed=bool(free and not test_shapes))
+        return Workload.of(
+            max(generated, key=_elements), is_assumed=bool(free - test_shapes.keys())
+        )
     shapes = {
         name: [size if isinstance(size, int) else 1 for size in fact.shape]
         for name, fact in inputs.items()

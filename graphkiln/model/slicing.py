@@ -84,20 +84,20 @@ def space_draws(model: onnx.ModelProto, taken: set[int]) -> None:
     ONNX Runtime seeds a node by its index, so two draws at the same index of two sessions would be
     equal. Idle nodes move each draw to an index that is not yet `taken`.
     """
-    graph, nodes, count = model.graph, [], 0
-    for node in graph.node:
-        is_draw = node.op_type in protos.DRAWING and all(
-            each.name != "seed" for each in node.attribute
-        )
-        while is_draw and count in taken:
-            nodes.append(onnx.helper.make_node("Identity", [_SPACER], [f"{_SPACER}/{count}"]))
-            count += 1
-        taken.update([count] if is_draw else [])
-        nodes.append(node)
-        count += node.op_type != "Constant"  # It becomes a weight before nodes are numbered.
-    if len(nodes) > len(graph.node):
-        spacer = onnx.helper.make_node("Constant", [], [_SPACER], value=_ZERO)
-        protos.keep_nodes(graph, [spacer, *nodes])
+    for number, body in enumerate(protos.bodies(model)):
+        nodes, count, spacer = [], 0, f"{_SPACER}/{number}/{len(taken)}"
+        for node in body.node:
+            is_seeded = any(each.name == "seed" for each in node.attribute)
+            if node.op_type in protos.DRAWING and not is_seeded:
+                while count in taken:
+                    nodes.append(onnx.helper.make_node("Identity", [spacer], [f"{spacer}/{count}"]))
+                    count += 1
+                taken.add(count)
+            nodes.append(node)
+            count += node.op_type != "Constant"  # It becomes a weight before nodes are numbered.
+        if len(nodes) > len(body.node):
+            source = onnx.helper.make_node("Constant", [], [spacer], value=_ZERO)
+            protos.keep_nodes(body, [source, *nodes])
 
 
 def is_spacer(node: onnx.NodeProto) -> bool:

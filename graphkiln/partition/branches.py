@@ -43,7 +43,7 @@ def split(
                 for name, side in zip(_SIDES, sides, strict=True)
             }
             outputs = list(proto.output if is_last else handed)
-            name = proto.name if is_last else names.fresh(proto.name)
+            name = proto.name if is_last else names.fresh(f"{proto.name}_token")
             yield onnx.helper.make_node("If", proto.input, outputs, name, **branches)  # type: ignore[arg-type]
 
 

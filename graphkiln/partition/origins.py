@@ -16,7 +16,7 @@ from graphkiln.model import composites, inline, prepare, walk
 from graphkiln.model.load import Loaded
 from graphkiln.model.names import Names
 
-_SUFFIX = re.compile(r"(_token_\d+|_nchwc|/again_\d+)+$")
+_SUFFIX = re.compile(r"(_token_\d+|_nchwc|/again_\d+|/lowered_\d+)+$")
 
 
 class Origin(NamedTuple):
@@ -31,6 +31,8 @@ class Origin(NamedTuple):
     """The node that stands for that match."""
     parent: "Origin | None" = None
     """The node whose subgraph it is in."""
+    default: str | None = None
+    """An input that it reads, and that has a default value."""
 
 
 def _name_nodes(graph: ir.Graph) -> None:
@@ -90,6 +92,8 @@ class Origins:
         for node in graph:
             composite, call = members.get(node, (None, None))
             origin = Origin(node.name or "", node.op_type, _output(node), composite, call, parent)
+            defaults = (v for v in node.inputs if v and v.is_initializer() and v.is_graph_input())
+            origin = origin._replace(default=next((value.name for value in defaults), None))
             self.nodes[origin.name] = origin
             self._tensors |= {value.name: origin for value in node.outputs if value.name}
             for subgraph in walk.subgraphs(node):
@@ -109,6 +113,9 @@ class Origins:
             clues += (found.get(reader) for v in node.outputs for reader in walk.readers(v))
             if origin := next(filter(None, clues), None):
                 found[node] = origin
+        for node in walk.nodes(graph):
+            for inner in walk.inside(node) if node in found else ():
+                found.setdefault(inner, found[node])
         return found
 
 

@@ -76,17 +76,21 @@ class Placer:
             scratch, trace = Path(folder), Trace(recipe.off)
             flat = scratch / "flat.onnx"
             save(Origins(load(source, scratch)).model, flat, external=True)
-            job = _Job(self, bundle, recipe, scratch, self._wishes(recipe))
+            job = _Job(self, bundle, recipe, scratch, self.wishes(recipe))
             return job.run(self.builder.lower(flat, recipe, scratch, trace), name, workload), trace
 
-    def _wishes(self, recipe: Recipe) -> Wishes:
-        wishes = {}
+    def wishes(self, recipe: Recipe) -> Wishes:
+        """What must be on the CPU, whatever the provider takes."""
+        wishes, target = {}, self.builder.target
         for name, origin in self.origins.nodes.items():
             if (pin := self.pins.get(name)) is not None:
                 if pin.device == CPU:
                     wishes[name] = Reason("pinned", f"pinned by {pin.selector}={CPU}")
             elif KERNEL + origin.operator in recipe.off:
-                detail = f"{origin.operator} fails or is wrong on {self.builder.target.device}"
+                detail = f"{origin.operator} fails or is wrong on {target.device}"
+                wishes[name] = Reason("wrong_result", detail)
+            elif origin.default is not None and target.compiles:
+                detail = f"{target.device} would ignore a value that is fed for {origin.default!r}"
                 wishes[name] = Reason("wrong_result", detail)
         return wishes
 
@@ -105,7 +109,7 @@ class _Job:
 
     def run(self, source: Path, name: str, workload: Workload) -> list[SessionSpec]:
         while True:
-            self._join_composites()
+            self._spread_wishes()
             model = load(source, self._scratch).model
             names = {origin.name for origin in self._origins.trace(model.graph).values()}
             is_apart, is_wished = names & self._apart, names & self._wishes.keys()
@@ -115,7 +119,7 @@ class _Job:
                 built = [self._session(model, name, on_device=True)]
             before = self._can_pin, set(self._wishes), set(self._apart)
             for placed in built:
-                self._learn_from(placed, before[2])
+                self._learn_from(placed, before[2], is_part=len(built) > 1)
             if before == (self._can_pin, set(self._wishes), self._apart):
                 break
             for path in (self._bundle / placed.spec.model for placed in built):
@@ -125,15 +129,19 @@ class _Job:
             return [self._without_islands(built[0], workload)]
         return [placed.spec for placed in built]
 
-    def _join_composites(self) -> None:
+    def _spread_wishes(self) -> None:
+        """A node takes the rest of its composite to the CPU, and its subgraphs."""
         nodes = self._origins.nodes
         causes = {nodes[name].call: nodes[name] for name in self._wishes if nodes[name].call}
         for name, origin in nodes.items():
             if (cause := causes.get(origin.call)) is not None:
                 detail = f"{origin.composite} stays whole, and its {cause.operator} is on the CPU"
                 self._wishes.setdefault(name, Reason("composite", detail))
+            if origin.parent is not None and origin.parent.name in self._wishes:
+                detail = f"it is inside {origin.parent.name!r}, which is on the CPU"
+                self._wishes.setdefault(name, Reason("control_flow", detail))
 
-    def _learn_from(self, placed: _Placed, already_apart: set[str]) -> None:
+    def _learn_from(self, placed: _Placed, already_apart: set[str], *, is_part: bool) -> None:
         """Note what a session has not honoured."""
         inquiry = Inquiry(self._builder.target, placed.model)
         on_device = {placed.call_of(node) for node in placed.origins if node not in placed.on_cpu}
@@ -147,8 +155,11 @@ class _Job:
                     fault = f"{origin.name!r} cannot go to {pin.device}: {reason.detail}"
                     raise GraphkilnError(Code.PLACEMENT_FAILED, f"place {pin.selector!r}: {fault}")
                 self._apart.add(origin.name)
-            elif origin.call and origin.call in on_device and origin.name not in self._wishes:
-                self._wishes[origin.name] = inquiry.why(node)
+            elif origin.name not in self._wishes:
+                # What a part refuses is better cut together with its neighbours on the CPU.
+                is_refused = is_part and not self._can_pin and origin.parent is None
+                if is_refused or (origin.call and origin.call in on_device):
+                    self._wishes[origin.name] = inquiry.why(node)
 
     def _session(self, model: ir.Model, name: str, *, on_device: bool) -> _Placed:
         """Optimise and save `model`, which this uses up."""
@@ -217,12 +228,15 @@ class _Job:
             return CPU
 
         segments = partition(model.graph, side, lambda n: traced[n].call if n in traced else None)
+        if len(segments) == 1:
+            yield self._session(model, name, on_device=segments[0].device != CPU)
+            return
         place, facts = {node: i for i, node in enumerate(model.graph)}, Facts.of_model(model)
         facts.infer_graph(model.graph)
         groups = [[place[node] for node in segment.nodes] for segment in segments]
         for index, piece in enumerate(cut_model(model, groups, facts)):
             save_proto(piece, part := self._scratch / f"part-{index}.onnx", external=True)
-            file = f"{name.removesuffix('.onnx')}-part-{index}.onnx" if len(groups) > 1 else name
+            file = f"{name.removesuffix('.onnx')}-part-{index}.onnx"
             on_device = segments[index].device != CPU
             yield self._session(load(part, self._scratch).model, file, on_device=on_device)
 

@@ -1,5 +1,6 @@
 """Why a provider has left a node to the CPU: offer it the node alone, then with other types."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import onnx_ir as ir
 
 from graphkiln.model import kernels, walk
 from graphkiln.model.operators import Opset, constant
+from graphkiln.model.shapes import Facts
 from graphkiln.model.shapes.fact import MAX_CONTENT
 from graphkiln.targets import support
 from graphkiln.targets.target import Target
@@ -32,7 +34,7 @@ class Inquiry:
 
     def why(self, node: ir.Node) -> Reason:
         """The reason why `node` is on the CPU."""
-        device, types = self._target.device, [_dtype(value) for value in node.inputs]
+        device, types = self._target.device, [self._dtype(value) for value in node.inputs]
         if not walk.subgraphs(node):
             if self._takes(node, types):
                 detail = f"{device} has a kernel, but ONNX Runtime expects the CPU to be faster"
@@ -43,7 +45,7 @@ class Inquiry:
                     node, others, stand_in
                 ):
                     own = [was for was, now in zip(types, others, strict=True) if was != now]
-                    own += [_dtype(node.outputs[0])] if node.op_type == "Cast" else []
+                    own += [self._dtype(node.outputs[0])] if node.op_type == "Cast" else []
                     names = dict.fromkeys(t.name.lower() for t in own if t and t != stand_in)
                     detail = f"{device} has no kernel for {node.op_type} on {' and '.join(names)}"
                     return Reason("element_type", detail)
@@ -109,8 +111,12 @@ class Inquiry:
         imports = [onnx.helper.make_opsetid(*entry) for entry in self._model.opset_imports.items()]
         return onnx.ModelProto(ir_version=8, opset_import=imports, graph=graph)
 
+    @functools.cached_property
+    def _facts(self) -> Facts:
+        facts = Facts.of_model(self._model)
+        facts.infer_graph(self._model.graph)
+        return facts
 
-def _dtype(value: ir.Value | None) -> ir.DataType | None:
-    if value is not None and value.const_value is not None:
-        return value.const_value.dtype
-    return value.dtype if value is not None and isinstance(value.type, ir.TensorType) else None
+    def _dtype(self, value: ir.Value | None) -> ir.DataType | None:
+        fact = self._facts.of(value)
+        return fact.dtype if fact.is_tensor else None

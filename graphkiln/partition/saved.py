@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from graphkiln.model import protos, slicing
+from graphkiln.model.operators import find_signature
 from graphkiln.model.read import read_proto
 from graphkiln.partition.reasons import Reason
 from graphkiln.runtime.manifest import Interface
@@ -115,17 +116,30 @@ def space_draws(paths: Sequence[Path]) -> None:
     taken: set[int] = set()
     for path in paths if len(paths) > 1 else ():
         # Editing would read the weights that are within a file.
-        if not protos.DRAWING.isdisjoint(node.op_type for node in read_proto(path).graph.node):
+        bodies = protos.bodies(read_proto(path))
+        if not protos.DRAWING.isdisjoint(node.op_type for body in bodies for node in body.node):
             with protos.editing(path) as model:
                 slicing.space_draws(model, taken)
 
 
+def _hide_other_versions(model: onnx.ModelProto, version: int) -> None:
+    """Move the operators that are others in opset `version` to a domain that nothing knows."""
+    own = next((entry.version for entry in model.opset_import if not entry.domain), version)
+    for body in protos.bodies(model) if own != version else ():
+        for node in body.node:
+            signatures = [find_signature(node.domain, node.op_type, v) for v in (own, version)]
+            if not node.domain and len({s and s.schema.since_version for s in signatures}) > 1:
+                node.domain = f"opset{own}"
+
+
 def stitch(paths: Sequence[Path], interface: Interface) -> onnx.ModelProto:
-    """One model of graphs that are in one folder, in order, and kept apart."""
+    """One model, to analyse and not to run, of graphs in one folder that are kept apart."""
     models = [protos.read_graph(path) for path in paths]
     whole = onnx.ModelProto(ir_version=models[0].ir_version)
     imports = {entry.domain: entry for model in models for entry in model.opset_import}
     whole.opset_import.extend(imports.values())
+    for model in models:  # Lowering may have raised the opset of some.
+        _hide_other_versions(model, imports[""].version if "" in imports else 0)
     functions = {(f.domain, f.name, f.overload): f for model in models for f in model.functions}
     whole.functions.extend(functions.values())
     graph, defined = whole.graph, set[str]()

@@ -28,7 +28,9 @@ from graphkiln.runtime.providers import CPU_PROVIDER
 _PLAIN = SessionSpec(PORTABLE, "ORT_DISABLE_ALL", [CPU_PROVIDER], [{}])
 
 
-def write_stages(folder: Path, count: int, workload: Workload, work: Path) -> list[StageFile]:
+def write_stages(
+    folder: Path, count: int, workload: Workload, work: Path, warnings: list[str]
+) -> list[StageFile]:
     """Write `segments/` from the portable graph in `folder`: `count` files, or all there can be."""
     loaded = load(folder / PORTABLE, work)
     model = with_ours_alone(loaded).model
@@ -44,6 +46,18 @@ def write_stages(folder: Path, count: int, workload: Workload, work: Path) -> li
     ends = cuts.choose(costs, prices, count) if nodes else [0]
     groups = [range(start, end) for start, end in itertools.pairwise([0, *ends])]
     stages = segments.describe(model.graph, [("", [nodes[i] for i in each]) for each in groups])
+
+    if len(groups) < count:
+        warnings.append(
+            f"segments: {count} were asked for, but the graph allows only {len(groups)}"
+        )
+    passed = (value for stage in stages for value in stage.inputs if value.producer())
+    if vague := [
+        value.name
+        for value in passed
+        if general.of(value).is_tensor and general.of(value).rank is None
+    ]:
+        warnings.append(f"segments: onnx's checker wants a rank for {vague[0]!r}, which is unknown")
 
     (folder / STAGES).mkdir()
     files = [f"{STAGES}/{index}.onnx" for index in range(len(groups))]

@@ -157,6 +157,9 @@ class Search:
     def _measure(self, candidate: Candidate, record: MixRecord) -> float:
         """The candidate's error on the worst of all samples."""
         reference = self._reference
+        if candidate.objection:
+            record.rejected = candidate.objection
+            return math.inf
         try:
             if not candidate.specs:
                 raise _NoGain(candidate.result.reason)

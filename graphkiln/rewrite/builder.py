@@ -156,7 +156,7 @@ class Builder:
     def _add(self, node: ir.Node, name: str) -> ir.Node:
         node.name = self.editor.names.fresh(name)
         for value in node.outputs:
-            value.name = self.editor.names.fresh(node.op_type.lower())
+            value.name = self.editor.name_for(node, self._root)
         self._nodes.append(node)
         self._facts.infer(node)
         return node

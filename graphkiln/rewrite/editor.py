@@ -15,6 +15,8 @@ from graphkiln.rewrite.trace import Trace
 
 T = TypeVar("T")
 
+LOWERED = "/lowered"
+
 
 class Editor:
     """Edits the main graph, or one function's body, and the subgraphs in it.
@@ -23,7 +25,10 @@ class Editor:
     one takes its name, and other new values get names that were never used.
     """
 
-    def __init__(self, facts: Facts, scratch: Scratch, trace: Trace) -> None:
+    def __init__(
+        self, facts: Facts, scratch: Scratch, trace: Trace, *, lowering: bool = False
+    ) -> None:
+        self._lowering = lowering
         self.facts = facts
         self.model = facts.model
         self.root = facts.root
@@ -36,6 +41,12 @@ class Editor:
         self._small_constants: dict[Hashable, ir.Value] = {}
         self._positions: dict[ir.Value, list[int]] = {}
         self._analyses: dict[Callable[..., Any], Any] = {}
+
+    def name_for(self, node: ir.Node, root: ir.Node) -> str:
+        """Name a new value. In lowering, the name says which tensor it helps to compute."""
+        if self._lowering and root.outputs[0].name:
+            return self.names.fresh(root.outputs[0].name.partition(LOWERED)[0] + LOWERED)
+        return self.names.fresh(node.op_type.lower())
 
     def may_fire(self, value: ir.Value) -> bool:
         """Ask before each change, naming the value that it concerns."""

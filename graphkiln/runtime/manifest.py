@@ -39,7 +39,8 @@ class SessionSpec:
     execution_order: str = "DEFAULT"
     enable_mem_pattern: bool = True
     enable_mem_reuse: bool = True
-    enable_cpu_mem_arena: bool = True
+    reserve_bytes: int = 0
+    """A block to allocate from the session's arena and free again, before the first run."""
 
     def on_cpu(self) -> Self:
         """The same options, without a device."""

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import onnxruntime as ort
 
 from graphkiln.runtime import providers
@@ -21,7 +22,6 @@ def session_options(spec: SessionSpec, threads: int | None = None) -> ort.Sessio
     options.execution_order = getattr(ort.ExecutionOrder, spec.execution_order)
     options.enable_mem_pattern = spec.enable_mem_pattern
     options.enable_mem_reuse = spec.enable_mem_reuse
-    options.enable_cpu_mem_arena = spec.enable_cpu_mem_arena
     if spec.providers != [providers.CPU_PROVIDER]:
         options.log_severity_level = 3  # It would warn of each back-off, which the report has.
     for key, value in spec.config.items():
@@ -51,4 +51,9 @@ def open_model(
     )
     if first not in session.get_providers():  # ONNX Runtime only warns, and uses the CPU.
         raise ProviderError(f"{first} does not start")
+    # The arena cannot join free space across its regions, so it is made to start with a large one.
+    # Pages count only once they are written to. Older versions of ONNX Runtime lack the call.
+    allocate = getattr(session, "create_ortvalue_from_shape_and_type", None)
+    if spec.reserve_bytes and options.enable_cpu_mem_arena and allocate is not None:
+        allocate([spec.reserve_bytes], np.uint8, "cpu")
     return session

@@ -9,7 +9,6 @@ from graphkiln.model import protos, slicing
 from graphkiln.runtime.chain import Chain, Part, part_options
 from graphkiln.runtime.manifest import Interface, SessionSpec
 from graphkiln.runtime.opening import open_model
-from graphkiln.runtime.providers import OPENVINO_PROVIDER
 
 
 def open_operators(folder: Path, specs: Sequence[SessionSpec], interface: Interface) -> Chain:
@@ -31,10 +30,7 @@ def _parts(path: Path, spec: SessionSpec, draws: set[int]) -> Iterator[Part]:
             "session.model_external_initializers_file_folder_path", str(path.parent.absolute())
         )
         slicing.space_draws(piece, draws)
-        # OpenVINO mixes up the tensors that an If captures when that is all of its graph.
-        is_nested = any(any(protos.subgraphs(node)) for node in piece.graph.node)
-        own = spec.on_cpu() if is_nested and OPENVINO_PROVIDER in spec.providers else spec
-        session = open_model(piece.SerializeToString(), own, options)
+        session = open_model(piece.SerializeToString(), spec, options)
         boundary.learn({arg.name: arg.type for arg in session.get_outputs()})
         names = (nodes[index].name or nodes[index].output[0] for index in group)
         yield Part(next(names, spec.model), session)

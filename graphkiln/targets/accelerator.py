@@ -1,5 +1,6 @@
 """What the targets other than the CPU have in common."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import onnxruntime as ort
@@ -8,7 +9,7 @@ from graphkiln.errors import one_line
 from graphkiln.runtime import providers
 from graphkiln.runtime.host import ANY_ISA, Fingerprint
 from graphkiln.targets import support
-from graphkiln.targets.recipe import Recipe, choices
+from graphkiln.targets.recipe import KERNEL, Recipe, choices
 from graphkiln.targets.target import Target, UnavailableError
 
 SWITCH, NUMBER = "0|1", "[0-9]{1,15}"
@@ -21,7 +22,9 @@ def require(provider: str) -> None:
         raise UnavailableError(obstacle)
 
 
-def started(name: str, provider: str, isa: str = ANY_ISA, **details: Any) -> Target:
+def started(
+    name: str, provider: str, isa: str = ANY_ISA, wrong_kernels: Sequence[str] = (), **details: Any
+) -> Target:
     """Describe a target once it has really run a model, or raise `UnavailableError`."""
     require(provider)
     compiles = details.get("compiles", False)
@@ -31,7 +34,7 @@ def started(name: str, provider: str, isa: str = ANY_ISA, **details: Any) -> Tar
         # Above the extended level, nodes that back off would be laid out for this host's CPU.
         build_level="ORT_DISABLE_ALL" if compiles else "ORT_ENABLE_EXTENDED",
         load_level="ORT_DISABLE_ALL",
-        recipe=lambda _: Recipe(),
+        recipe=lambda _: Recipe(off=frozenset(KERNEL + each for each in wrong_kernels)),
         choices=() if compiles else tuple(choices((), _OPTIMISERS)),
         **details,
     )

@@ -4,10 +4,12 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import onnx
 import onnxruntime as ort
 
 from graphkiln import passes
-from graphkiln.model.read import LARGE_BYTES
+from graphkiln.model import composites, protos
+from graphkiln.model.read import LARGE_BYTES, read_proto
 from graphkiln.model.save import data_path, save
 from graphkiln.rewrite.trace import Trace
 from graphkiln.runtime.manifest import PORTABLE, SESSION, SessionSpec
@@ -52,9 +54,11 @@ class SessionBuilder:
     def lower(self, source: Path, recipe: Recipe, folder: Path, trace: Trace) -> Path:
         """The lowered graph, which is written into `folder` unless it is the same as `source`."""
         groups = frozenset() if EVERYTHING in recipe.off else recipe.groups
-        if groups or recipe.precision:
+        # ONNX Runtime gives clashing names to the calls of one function that are in subgraphs.
+        has_ours = any(each.domain == composites.DOMAIN for each in read_proto(source).functions)
+        if groups or recipe.precision or has_ours:
             loaded = lowering.lower(source, folder, groups, trace, recipe.precision)
-            if trace.firings:
+            if trace.firings or has_ours:
                 source = folder / "lowered.onnx"
                 save(loaded.model, source, external=True)
         return source
@@ -84,8 +88,22 @@ def save_optimised(folder: Path, spec: SessionSpec, saved: Path) -> None:
     }.items():
         options.add_session_config_entry(f"session.{key}", value)
     open_spec(folder, spec, options)
+    _drop_repeated_weights(saved)
     if data_path(saved).exists() and not data_path(saved).stat().st_size:
         data_path(saved).unlink()
+
+
+def _drop_repeated_weights(saved: Path) -> None:
+    """ONNX Runtime 1.24 writes a subgraph's weights twice: as it read them, then as they are."""
+    model, is_changed = protos.read_graph(saved), False
+    for body in protos.bodies(model):
+        if isinstance(body, onnx.GraphProto):
+            last = {tensor.name: index for index, tensor in enumerate(body.initializer)}
+            for index in sorted(set(range(len(body.initializer))) - {*last.values()}, reverse=True):
+                del body.initializer[index]
+                is_changed = True
+    if is_changed:
+        saved.write_bytes(model.SerializeToString())
 
 
 def quiet_options(spec: SessionSpec, threads: int | None = None) -> ort.SessionOptions:

@@ -24,5 +24,13 @@ def variants() -> list[Target]:
     require(CUDA_PROVIDER)
     if not (found := cuda_architectures()):
         raise UnavailableError("NVIDIA's driver is missing or shows no GPU")
-    details = {"precisions": ("fp16",), "provider_options": _DEFAULTS, "settable": _SETTABLE}
-    return [started(f"cuda:{found[0]}", CUDA_PROVIDER, found[0], **details)]
+    return [
+        started(
+            f"cuda:{found[0]}",
+            CUDA_PROVIDER,
+            found[0],
+            precisions=("fp16",),
+            provider_options=_DEFAULTS,
+            settable=_SETTABLE,
+        )
+    ]

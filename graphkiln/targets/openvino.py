@@ -11,6 +11,8 @@ from graphkiln.targets.target import Target
 _SETTABLE = {"num_of_threads": "[1-9][0-9]{0,2}", "num_streams": "[1-9][0-9]?"}
 # An NPU computes in float16 alone, so it could not be verified.
 _DEVICES = ("CPU", "GPU")
+# It keeps to the branch of the first run for as long as shapes stay, which few samples would show.
+_WRONG = ("If",)
 
 
 @functools.cache
@@ -29,6 +31,7 @@ def variants() -> list[Target]:
             provider_options={"device_type": device, "precision": "FP32"},
             settable=_SETTABLE,
             compiles=True,
+            wrong_kernels=_WRONG,
         )
         for device in _DEVICES
         if device in found

@@ -39,7 +39,7 @@ class Target:
     settable: Mapping[str, str] = field(default_factory=dict)
     """The provider options that users may set, with a pattern for each. None takes a path."""
     compiles: bool = False
-    """Whether its provider compiles nodes as a session opens, and so decides order and memory."""
+    """Whether it compiles nodes on load, which fixes order, memory and inputs' defaults."""
 
     def check(self, precision: str | None, memory_budget: int | None) -> None:
         """Raise `invalid_options` for an option that would have no effect here."""

@@ -59,10 +59,11 @@ class Tuner:
                 untried.append(name)
             elif self._challenge(name, self._portable, recipe):
                 switched.append(choice)
-        # Whatever the budget, the result must not lose to what the user has today. Pins are for
-        # the nodes of the portable graph, so the original cannot honour them.
+        # Whatever the budget, the result must not lose to what the user has today. Placement is for
+        # the nodes of the portable graph, so the original cannot honour it.
         self._seen.clear()
-        if not (placer := self._workshop.assembler.placer) or not placer.pins:
+        placer = self._workshop.assembler.placer
+        if placer is None or not (placer.pins or placer.wishes(self.best.recipe)):
             self._challenge(BASELINE, self._original, Recipe(off=self._barred))
         return Tuning(
             winner=self._winner.name,
@@ -83,7 +84,7 @@ class Tuner:
             with tempfile.TemporaryDirectory(dir=self._work) as folder:
                 candidate = self._workshop.build(source, Path(folder), recipe)
                 self._workshop.check(candidate)
-                if not candidate.result:
+                if candidate.objection or not candidate.result:
                     return None
                 self._crown(candidate)
         return earlier.model_copy(update={"reused": True})
@@ -99,9 +100,11 @@ class Tuner:
                     return False
                 self._seen.add(outline)
             self._workshop.check(candidate)
-            record = CandidateRecord(name=name, rejected=candidate.result.reason)
+            record = CandidateRecord(
+                name=name, rejected=candidate.objection or candidate.result.reason
+            )
             self._records.append(record)
-            if not candidate.result:
+            if candidate.objection or not candidate.result:
                 return False
             race = timing.race(self.best.runner(self._feeds), candidate.runner(self._feeds))
             holder, challenger = (round(statistics.median(times) * 1000, 4) for times in race)

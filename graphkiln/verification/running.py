@@ -6,7 +6,8 @@ from typing import Any
 
 import onnxruntime as ort
 
-from graphkiln.runtime.chain import Chain
+from graphkiln.runtime.chain import Chain, Part
+from graphkiln.runtime.manifest import Interface
 
 
 class Interruptible:
@@ -24,3 +25,11 @@ class Interruptible:
             finally:
                 options.terminate = True
         return outputs
+
+
+def run_part(session: ort.InferenceSession, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Run a session on those of `values` that it reads. They may have types that numpy lacks."""
+    part = Part("", session)
+    chain = Chain([part], Interface(list(part.inputs), list(part.outputs)))
+    feed = {name: values[name] for name in (*part.inputs, *part.defaults) if name in values}
+    return dict(zip(part.outputs, Interruptible(chain).run(None, feed), strict=True))

@@ -15,13 +15,14 @@ import pytest
 from graphkiln import passes, structural_equal
 from graphkiln.targets import lowering
 from tests.graphs import normal, parse, write
+from tests.service.harness import environment
 
 EXAMPLE = Path(__file__).parents[2] / "examples/patterns.yaml"
 
 
 def graphkiln(*arguments, python=()):
     command = [sys.executable, *python, "-m", "graphkiln_cli", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
+    return subprocess.run(command, capture_output=True, text=True, check=False, env=environment())
 
 
 def test_compile_then_verify(digits, tmp_path):

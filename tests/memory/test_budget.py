@@ -114,7 +114,7 @@ def test_each_stage_meets_the_budget(tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"memory_budget": "1MB"}, "give a sample, test_shapes or input_shapes"),
+        ({"memory_budget": "1MB"}, "give a sample, or test_shapes"),
         ({"memory_budget": "a lot"}, "option 'memory_budget'"),
         ({"memory_budget": 0}, "greater than 0"),
     ],
@@ -161,3 +161,38 @@ def test_checkpoints_cost_no_more_than_the_best_of_all_sets():
             best.append(least)
     assert len(best) >= 25
     assert [(a, b) for a, b in zip(found, best, strict=True) if a > b] == []
+
+
+def test_the_lowest_budget_covers_the_stages_too(tmp_path):
+    with pytest.raises(graphkiln.GraphkilnError, match="for a stage") as refusal:
+        bundled(tmp_path, sweep(24), [X], memory_budget=1, segments=4)
+    lowest = int(re.search(r"can is (\d+)", refusal.value.message)[1])
+    report = bundled(tmp_path, sweep(24), [X], memory_budget=lowest, segments=4)
+    assert max(fit.peak_bytes for fit in report.budgets) == lowest
+
+
+def test_a_budget_warns_of_what_it_does_not_cover(tmp_path):
+    text = """g (float[32,8] h0, bool c) => (float[32,8] y, int64[2,?] i) { i = NonZero(h0)
+        [choice] y = If (c) <then_branch = t () => (float[32,8] p) { p = Sin(h0) },
+                             else_branch = e () => (float[32,8] q) { q = Cos(h0) }> }"""
+    data, inner = bundled(tmp_path, text, [X | {"c": np.array(True)}], memory_budget="1MB").warnings
+    assert "such as 'i', are not known" in data
+    assert "such as 'choice', are not counted" in inner
+
+
+def test_every_free_input_needs_a_size(tmp_path):
+    text = "g (float[n] x, float[m] z) => (float[n] a, float[m] b) { a = Sin(x) b = Sin(z) }"
+    with pytest.raises(graphkiln.GraphkilnError, match="for each"):
+        bundled(tmp_path, text, test_shapes={"x": [9]}, memory_budget="1MB")
+
+
+def test_a_lowered_graph_is_described_in_the_names_of_the_original(tmp_path):
+    forward = " ".join(f"z{i} = MatMul(h{i}, w) h{i + 1} = Tanh(z{i})" for i in range(6))
+    backward = " ".join(f"g{i} = Mul(g{i + 1}, h{i + 1})" for i in reversed(range(6)))
+    text = f"g (float[32,64] h0) => (float[32,64] g0) {{ {forward} g6 = Neg(h6) {backward} }}"
+    model = parse(text, w=normal(64, 64) / 8)
+    (arena,) = bundled(tmp_path, model, threads=1).memory.arenas
+    assert {f"h{i}" for i in range(1, 7)} <= set(arena.peak_tensors)
+    (fit,) = bundled(tmp_path, model, threads=1, memory_budget=5 * 32 * 64 * 4).budgets
+    assert fit.checkpoints
+    assert all(re.fullmatch(r"[ghz]\d", name) for name in fit.checkpoints)

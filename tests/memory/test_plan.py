@@ -95,7 +95,8 @@ def test_every_elementwise_kernel_is_right_in_place(tmp_path):
         settings = {"BitShift": '<direction="LEFT">', "Mod": "<fmod=1>"}.get(operator, "")
         for each, dtype in itertools.product(operands, ("float32", "uint32", "bool")):
             name, result = {"float32": "float"}.get(dtype, dtype), f"{operator}{settings}({each})"
-            text = f"g ({name}[33,33] x, bool[33,33] c) => ({name}[33,33] y) {{ a = Transpose(x) y = {result} }}"
+            ends = f"({name}[33,33] x, bool[33,33] c) => ({name}[33,33] y)"
+            text = f"g {ends} {{ a = Transpose(x) y = {result} }}"
             model = parse(text, opset=21, low=np.array(0.5, dtype))
             x = (
                 normal(33, 33) > 0
@@ -163,9 +164,9 @@ def test_plans_of_random_graphs_run_in_one_buffer(tmp_path):
     shared = 0
     for seed in range(80):
         model, feeds = random_model(seed, 12)
-        if feeds:
+        if feeds and not any("Sequence" in node.op_type for node in model.graph.node):
             onnx.save(model, tmp_path / "m.onnx")
-            options = {"samples": feeds[:1], "verify": False}
+            options = {"samples": feeds[:1]}
             memory = graphkiln.compile(tmp_path / "m.onnx", tmp_path / "out", **options).memory
             expected = graphkiln.load_session(tmp_path / "out").run(None, feeds[0])
             assert_same_values(

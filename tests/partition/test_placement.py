@@ -9,6 +9,7 @@ import pytest
 
 import graphkiln
 from graphkiln.patterns import op, pattern, wildcard
+from graphkiln.targets import support
 from tests.bundles import bundled
 from tests.devices import assert_placed_as_reported, need_webgpu
 from tests.graphs import normal, parse, run, write
@@ -90,7 +91,7 @@ def test_a_small_island_backs_off_and_a_large_one_stays(tmp_path):
     ("place", "expected"),
     [
         ({"act": "cpu"}, "b"),
-        ({"MatMul": "cpu"}, "ac"),
+        ({"MatMul": "cpu", "act": "webgpu"}, "ac"),
         ({"op:MatMul": "cpu", "name:second": "webgpu"}, "a"),
         ({"*st": "cpu"}, "ay"),
         ({"*": "cpu", "*st": "webgpu", "Tanh": "webgpu"}, "c"),
@@ -143,17 +144,12 @@ def test_a_composite_is_never_split(tmp_path):
         assert reasons(report) == dict.fromkeys("ab", "pinned")
 
 
-SIZES = (
-    "s = Shape(x) [count] f = Cast<to=1>(s) [top] m = ReduceMax(f) a = MatMul(x, w) y = Mul(a, m)"
-)
-
-
-def test_a_pin_that_one_session_cannot_honour_makes_the_bundle_segmented(tmp_path):
-    options = {"provider_options": {"enableInt64": 1}}
-    assert reasons(placed(tmp_path, graph(SIZES), **options))["f"] == "provider_choice"
-    pins = {"count": "webgpu", "top": "webgpu"}
-    report = placed(tmp_path, graph(SIZES), [X, {"x": normal(40, 16)}], place=pins, **options)
-    assert (report.placement.is_segmented, reasons(report)) == (True, {})
+def test_without_layer_annotations_a_pin_makes_the_bundle_segmented(tmp_path, monkeypatch):
+    """As with a build of ONNX Runtime that ignores the setting."""
+    monkeypatch.setattr(support, "LAYER_CONFIG", {"session.unknown": "1"})
+    report = placed(tmp_path, graph(LAYERS), [X, {"x": normal(40, 16)}], place={"act": "cpu"})
+    assert (report.placement.is_segmented, reasons(report)) == (True, {"b": "pinned"})
+    assert devices(report) == ["webgpu", "cpu", "webgpu"]
     assert json.loads((tmp_path / "out/manifest.json").read_text())["session"] is None
     assert report.memory.unknown == []
     with pytest.raises(graphkiln.GraphkilnError, match="mode='segments'"):
@@ -163,8 +159,8 @@ def test_a_pin_that_one_session_cannot_honour_makes_the_bundle_segmented(tmp_pat
 def test_a_kernel_that_is_wrong_backs_off(tmp_path):
     """The provider ignores `training_mode`."""
     text = """g (float[4,3,2,2] x) => (float[4,3,2,2] y) { a = Neg(x)
-        b, mean, var = BatchNormalization<training_mode=1>(a, s, s, s, s) y = Abs(b) }"""
-    model = parse(text, s=np.full(3, 2, np.float32))
+        b, mean, var = BatchNormalization<training_mode=1>(a, s, t, m, d) y = Abs(b) }"""
+    model = parse(text, **{name: np.full(3, i, np.float32) for i, name in enumerate("stmd", 1)})
     report = placed(tmp_path, model, [{"x": normal(4, 3, 2, 2)}])
     assert reasons(report) == {"b": "wrong_result"}
     assert [(b.owner, b.rule) for b in report.blamed] == [
@@ -250,3 +246,31 @@ def test_fp16_runs_on_the_device(tmp_path, monkeypatch):
     for mode in ("whole", "segments"):
         (actual,) = graphkiln.load_session(tmp_path / "out", mode=mode).run(None, samples[0])
         assert 1e-5 < rigging.l2(actual, run(model, samples[0])[0]) <= 0.01
+
+
+def test_a_model_that_is_all_on_the_cpu_keeps_the_order_of_its_outputs(tmp_path, monkeypatch):
+    monkeypatch.setattr(support, "LAYER_CONFIG", {"session.unknown": "1"})
+    text = "g (float[8,16] x) => (float[8,16] y, float[8,16] a) { a = Sin(x) y = Cos(a) }"
+    report = placed(tmp_path, text, place={"*": "cpu"})
+    assert report.warnings == ["no node runs on webgpu: all have backed off"]
+
+
+BRANCHES = """g (float[8,16] x, bool c) => (float[8,16] y) { [choice] y = If (c) <
+    then_branch = t () => (float[8,16] p) { a = MatMul(x, w) b = Tanh(a) p = MatMul(b, v) },
+    else_branch = e () => (float[8,16] q) { q = Neg(x) }> }"""
+EITHER = [X | {"c": np.array(each)} for each in (True, False)]
+
+
+def test_a_pin_holds_for_every_part_of_an_if_that_stages_split(tmp_path):
+    report = placed(tmp_path, parse(BRANCHES, **WEIGHTS), EITHER, place={"If": "cpu"}, segments=2)
+    assert devices(report) == ["cpu", "cpu"]
+    assert all(stage.back_offs for stage in report.stage_files)
+
+
+def test_nothing_inside_a_node_on_the_cpu_can_be_pinned_to_the_device(tmp_path):
+    with pytest.raises(graphkiln.GraphkilnError, match=r"'b' cannot go.*inside 'choice'"):
+        placed(tmp_path, parse(BRANCHES, **WEIGHTS), EITHER, place={"If": "cpu", "b": "webgpu"})
+
+
+def test_a_type_that_numpy_lacks_crosses_stages(tmp_path):
+    placed(tmp_path, graph("a = Cast<to=16>(x) b = Cast<to=1>(a) y = MatMul(b, w)"), segments=3)

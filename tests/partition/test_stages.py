@@ -114,7 +114,8 @@ def test_a_composite_stays_in_one_stage(tmp_path):
 def test_work_inside_an_if_is_cut_too(tmp_path):
     text = """g (float[n,8] x, bool c) => (float[n,8] y, float[n,8] z) { y, z = If (c) <
         then_branch = t () => (float[n,8] p, float[n,8] e) {
-            e = MatMul(x, w) f = Tanh(e) g = MatMul(f, w) h = Sin(g) i = Add(h, e) p = MatMul(i, w) },
+            e = MatMul(x, w) f = Tanh(e) g = MatMul(f, w) h = Sin(g) i = Add(h, e)
+            p = MatMul(i, w) },
         else_branch = e () => (float[n,8] q, float[n,8] r) { r = Neg(x) q = MatMul(r, w) }> }"""
     feeds = [{"x": normal(n, 8), "c": np.array(c)} for n, c in ((40, True), (5, False), (0, True))]
     report = staged(tmp_path, parse(text, w=normal(8, 8) / 3), feeds, segments=3)
@@ -123,18 +124,35 @@ def test_work_inside_an_if_is_cut_too(tmp_path):
 
 
 def test_odd_inputs_and_outputs_pass_through_stages(tmp_path):
-    text = """g (float[2] x, float[2] unused, float[2] scale) => (float[2] y, float[2] x, float[2] k, float[2] a) {
+    text = """g (float[2] x, float[2] unused, float[2] scale)
+        => (float[2] y, float[2] x, float[2] k, float[2] a) {
         a = Mul(x, scale) b = Sin(a) c = Mul(b, scale) y = Add(c, x) }"""
     model, feed = parse(text, scale=normal(2), k=normal(2)), {"x": normal(2), "unused": normal(2)}
     staged(tmp_path, model, [feed, feed | {"scale": normal(2, seed=5)}], segments=3)
 
 
+INSIDE = """m = ReduceMin(x) k = Less(m, hundred) a = If (k) <
+    then_branch = t () => (float[64] p) { p = RandomNormalLike(x) },
+    else_branch = e () => (float[64] q) { q = Neg(x) }>"""
+
+
 @pytest.mark.parametrize("mode", ["segments", "operators"])
-def test_draws_in_different_parts_stay_independent(tmp_path, mode):
-    text = """g (float[64] x) => (float[64] a, float[64] b) {
-        a = RandomNormalLike(x) b = RandomNormalLike(a) }"""
-    report = bundled(tmp_path, text, segments=2)
+@pytest.mark.parametrize("first", ["a = RandomNormalLike(x)", INSIDE], ids=["plain", "inside"])
+def test_draws_in_different_parts_stay_independent(tmp_path, mode, first):
+    text = f"""g (float[64] x) => (float[64] a, float[64] b) <float hundred = {{100}}> {{
+        {first} b = RandomNormalLike(a) }}"""
+    report = bundled(tmp_path, text, segments=4)
     first, second = graphkiln.load_session(tmp_path / "out", mode=mode).run(None, {"x": normal(64)})
     values = run_files(tmp_path, report, {"x": normal(64)})
     assert not np.array_equal(first, second)
     assert not np.array_equal(values["a"], values["b"])
+
+
+def test_stages_whose_sessions_have_different_opsets(tmp_path):
+    """Lowering raises the opset of the stage that has a product."""
+    text = """g (float[n,64] x) => (float[?,?] y) {
+        a = Pad<pads=[1,0,0,0]>(x) b = MatMul(a, w) c = Sin(b)
+        d = Pad<pads=[0,1,0,0]>(c) y = Cos(d) }"""
+    model = parse(text, opset=9, w=normal(64, 64) / 8)
+    report = staged(tmp_path, model, [{"x": normal(4, 64)}], segments=5, threads=1)
+    assert [segment.output_bytes for segment in report.segments] == [1280] * 3 + [1300] * 2

@@ -70,9 +70,11 @@ def test_a_wrong_call_says_what_is_wrong(bundle, mode):
 
 
 def test_loops_sequences_strings_and_data_dependent_sizes_pass_between_parts(tmp_path):
-    text = """g (float[n] x, int64 trips, string[2] words) => (int64[1,?] y, string[4] twice, float[?] all) {
+    text = """g (float[n] x, int64 trips, string[2] words)
+            => (int64[1,?] y, string[4] twice, float[?] all) {
         a = Relu(x)  list = SequenceConstruct(a, x)  same = Concat<axis=0>(words, words)
-        last, more = Loop(trips, , a, list) <body = step (int64 i, bool on, float[?] v, seq(float[?]) s)
+        last, more = Loop(trips, , a, list) <
+            body = step (int64 i, bool on, float[?] v, seq(float[?]) s)
                 => (bool still, float[?] w, seq(float[?]) t) {
             still = Identity(on)  w = Mul(v, a)  t = SequenceInsert(s, w) }>
         y = NonZero(last)  twice = Gather(same, order)  all = ConcatFromSequence<axis=0>(more) }"""

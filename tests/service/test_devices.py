@@ -80,7 +80,7 @@ def test_openvino_works_from_an_environment_of_its_own(cluster, digits, tmp_path
 
 def test_the_graph_is_reused_only_where_it_is_the_same_and_whole(services, tmp_path):
     service = services("redis")
-    text = f"g{tmp_path.name} (float[n,4] x) => (float[n,4] y) {{ a = Identity(x) b = Sin(a) y = Neg(b) }}"
+    text = "reused (float[n,4] x) => (float[n,4] y) { a = Identity(x) b = Sin(a) y = Neg(b) }"
     model, out = write(tmp_path / "m.onnx", text), tmp_path / "out"
     with graphkiln.Client(service.rest_url) as client:
         first = client.compile(model, out, dump_ir=True)

@@ -86,3 +86,40 @@ def test_cuda(tmp_path, options):
     assert report.summary.target.startswith("cuda:sm_")
     assert [each.node for each in report.placement.back_offs] == list(options.get("place", ()))
     assert_placed_as_reported(tmp_path / "out", report)
+
+
+def on_openvino(folder, text, feeds, *flags):
+    """Compile with the first of `feeds` alone, and check the bundle on all, in one session."""
+    python, model = openvino_python(), parse(text, w=normal(4, 4))
+    onnx.save(model, folder / "m.onnx")
+    for index, feed in enumerate(feeds):
+        np.savez(folder / f"{index}.npz", **feed)
+    flags = ("--target", "openvino", "--sample", folder / "0.npz", "--json", *flags)
+    done = command(python, "compile", folder / "m.onnx", "-o", folder / "out", *flags)
+    assert done.returncode == 0, done.stderr
+    samples = [
+        each for index in range(len(feeds)) for each in ("--sample", folder / f"{index}.npz")
+    ]
+    assert command(python, "verify", folder / "m.onnx", folder / "out", *samples).returncode == 0
+    return graphkiln.Report.model_validate_json(done.stdout).placement
+
+
+def test_openvino_is_not_trusted_with_branches_or_defaults(tmp_path):
+    text = """g (float[n,4] x, bool c, float[4,4] w) => (float[n,4] y) { [product] a = MatMul(x, w)
+        [choice] y = If (c) <
+            then_branch = t () => (float[n,4] p) <float[4] k = {1, 2, 3, 4}> { p = Add(a, k) },
+            else_branch = e () => (float[n,4] q) { q = Neg(a) }> }"""
+    first = {"x": normal(2, 4), "c": np.array(True)}
+    feeds = [first, first | {"c": np.array(False)}, first | {"w": normal(4, 4, seed=1)}]
+    back_offs = on_openvino(tmp_path, text, feeds).back_offs
+    assert [b.node for b in back_offs if b.reason == "wrong_result"] == ["product", "choice"]
+
+
+def test_a_node_that_the_provider_would_leave_gets_a_session_of_its_own(tmp_path):
+    text = """g (float[2,4,4] x) => (float[2] y) {
+        a = MatMul(x, w) b = Relu(a) c = MatMul(b, w) d = Det(c) [last] y = Sin(d) }"""
+    feeds = [{"x": normal(2, 4, 4) / 4}]
+    reasons = {b.operator: b.reason for b in on_openvino(tmp_path, text, feeds).back_offs}
+    assert reasons == {"Det": "no_kernel", "Sin": "provider_choice"}
+    placement = on_openvino(tmp_path, text, feeds, "--place", "last=openvino")
+    assert (placement.is_segmented, [b.operator for b in placement.back_offs]) == (True, ["Det"])

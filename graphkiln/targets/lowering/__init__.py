@@ -80,7 +80,7 @@ def lower(
 ) -> Loaded:
     """Load the model at `path`; apply `precision`, then `groups`, each as a stage of `trace`."""
     loaded = open_graph(path, work, trace, flat=bool(precision) or "products" in groups)
-    optimiser = Optimiser(loaded, trace)
+    optimiser = Optimiser(loaded, trace, lowering=True)
     stages: dict[str, Rules] = {"precision": list(precision)} if precision else {}
     for name, rules in (stages | {name: GROUPS[name] for name in GROUPS if name in groups}).items():
         fired = len(trace.firings)
