@@ -21,7 +21,7 @@ _GRAPHS = {
     "48 like layers": [_WIDTH] * 49,
     "24 widening layers": [_WIDTH + 16 * i for i in range(25)],
 }
-_SHARES = (1.0, 0.5, 0.33)
+_SHARES = (1.0, 0.5, 0.25)
 _HEADER = ("Session", "Planned MB", "Measured MB", "Of the default", "Repeated nodes", "Time")
 
 

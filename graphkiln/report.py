@@ -179,7 +179,7 @@ class Memory(BaseModel):
 
 
 class BudgetRecord(BaseModel):
-    """How one session meets the memory budget. Peaks are as ONNX Runtime allocates."""
+    """How one session meets the memory budget. Peaks include the gaps of the CPU's arena."""
 
     session: str
     budget_bytes: int

@@ -1,12 +1,13 @@
 """Rewrite a finished session graph so that its tensors stay within a budget."""
 
+import functools
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 import onnx
 
-from graphkiln.memory import checkpoints
+from graphkiln.memory import allocator, checkpoints
 from graphkiln.memory.observe import observe
 from graphkiln.memory.program import program_of
 from graphkiln.memory.schedules import Flow, Schedule
@@ -20,9 +21,6 @@ from graphkiln.runtime.manifest import SessionSpec
 AGAIN = "/again_"
 """Between a name and a number, in the names of repeated nodes and of their outputs."""
 
-# Beyond the peak, for the gaps that the allocator leaves.
-_ROOM = 1.25
-
 
 def fit(
     folder: Path, spec: SessionSpec, budget: int, workload: Workload, work: Path
@@ -32,7 +30,9 @@ def fit(
     model = load(path, work, as_written=True).model
     sizes = Sizes(model, workload.shapes, lambda: observe(path, spec, workload.feed))
     flow = Flow(program_of(model.graph, sizes, sizes.likely_bytes, lambda _: ""))
-    schedule, given = checkpoints.within(flow, budget), range(len(flow.steps))
+    on_cpu = len(spec.providers) == 1  # A device has an allocator of its own.
+    measure = functools.partial(allocator.footprint, flow) if on_cpu else flow.peak
+    schedule, given = checkpoints.within(flow, budget, measure), list(range(len(flow.steps)))
     with protos.editing(path) as proto:
         _write(proto.graph, schedule)
     made = [value for node in model.graph for value in node.outputs if value.name]
@@ -42,8 +42,8 @@ def fit(
     record = BudgetRecord(
         session=spec.model,
         budget_bytes=budget,
-        peak_bytes_before=flow.peak(given),
-        peak_bytes=flow.peak(schedule),
+        peak_bytes_before=measure(given),
+        peak_bytes=measure(schedule),
         repeated_nodes=len(schedule) - len(given),
         extra_work=round(flow.work(schedule) / max(flow.work(given), 1) - 1, 4) if given else 0,
         checkpoints=[name for name in dict.fromkeys(kept) if name not in again],
@@ -57,7 +57,8 @@ def fit(
         execution_order="PRIORITY_BASED",
         enable_mem_pattern=False,
         enable_mem_reuse=False,
-        reserve_bytes=int(_ROOM * record.peak_bytes) if len(spec.providers) == 1 else 0,
+        # The end of the region is split only while twice the size of a request is left.
+        reserve_bytes=on_cpu * (record.peak_bytes + 2 * max(flow.sizes.values(), default=0)),
     )
     return steered, record
 

@@ -1,7 +1,7 @@
 """The schedule that meets a budget with the least work, as far as a bounded search finds it."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from graphkiln.memory.eviction import POLICIES, Policy, play
 from graphkiln.memory.orders import orders as candidate_orders
@@ -12,6 +12,9 @@ _MAX_PRUNING = 3_000_000
 _MAX_SPARING = 8_000
 _MAX_SCANNING = 3_000
 _FEW_STEPS = 120
+_MAX_AIMS = 8
+
+Measure = Callable[[Schedule], int]
 
 
 class OverBudgetError(Exception):
@@ -22,26 +25,40 @@ class OverBudgetError(Exception):
         self.lowest = lowest
 
 
-def within(flow: Flow, budget: int) -> Schedule:
-    """The given order if it fits, else another, else one that repeats steps."""
+def within(flow: Flow, budget: int, footprint: Measure) -> Schedule:
+    """The given order if it fits, else another, else one that repeats steps.
+
+    `footprint` is the peak, with any gaps. The search is over peaks, and aims lower until it fits.
+    """
     orders = candidate_orders(flow)
     for order in orders:
-        if flow.peak(order) <= budget:
+        if footprint(order) <= budget:
             return order
     orders.sort(key=flow.peak)
+    target = min(budget, flow.peak(orders[0]) - 1)
+    for _ in range(_MAX_AIMS):
+        if (schedule := _cheapest(flow, orders, target)) is None:
+            break
+        if (size := footprint(schedule)) <= budget:
+            return schedule
+        # Gaps shrink faster than the peak does, so this goes half of the way.
+        target = int(flow.peak(schedule) * min((1 + budget / size) / 2, 0.97))
+    leanest = min([*orders, _leanest(flow, orders)], key=footprint)
+    if footprint(leanest) > budget:
+        raise OverBudgetError(footprint(leanest))
+    return _pruned(flow, leanest, budget, footprint)
+
+
+def _cheapest(flow: Flow, orders: list[Schedule], budget: int) -> Schedule | None:
     # A tighter budget may lead to a schedule that is better for this one too.
     shares = (1, 0.93, 0.85) if len(flow.steps) <= _FEW_STEPS else (1,)
     tried = [
-        (_pruned(flow, schedule, budget), order, policy)
+        (_pruned(flow, schedule, budget, flow.peak), order, policy)
         for share in shares
         for schedule, order, policy in _fitting(flow, orders, int(share * budget))
     ]
-    if tried:
-        return _spare_the_costly(flow, budget, *min(tried, key=lambda each: flow.work(each[0])))
-    leanest = _leanest(flow, orders)
-    if flow.peak(leanest) > budget:
-        raise OverBudgetError(flow.peak(leanest))
-    return _pruned(flow, leanest, budget)
+    best = min(tried, key=lambda each: flow.work(each[0]), default=None)
+    return None if best is None else _spare_the_costly(flow, budget, *best)
 
 
 def _fitting(
@@ -88,7 +105,7 @@ def _repeats(flow: Flow, schedule: Schedule) -> list[int]:
     return sorted((i for i in counts if counts[i] > 1), key=lambda i: -density(i) * (counts[i] - 1))
 
 
-def _pruned(flow: Flow, schedule: Schedule, budget: int) -> Schedule:
+def _pruned(flow: Flow, schedule: Schedule, budget: int, measure: Measure) -> Schedule:
     """Keep a tensor instead of making it again, wherever there is room for that."""
     tries = _MAX_PRUNING // len(POLICIES) // len(schedule)
     for index in _repeats(flow, schedule):
@@ -96,7 +113,7 @@ def _pruned(flow: Flow, schedule: Schedule, budget: int) -> Schedule:
             places = [now for now, each in enumerate(schedule) if each == index]
             if turn < len(places) and (tries := tries - 1) >= 0:
                 fewer = flow.without_waste(schedule[: places[turn]] + schedule[places[turn] + 1 :])
-                if flow.peak(fewer) <= budget:
+                if measure(fewer) <= budget:
                     schedule = fewer
     return schedule
 
@@ -109,7 +126,7 @@ def _spare_the_costly(
     for index in _repeats(flow, best)[: min(16, _MAX_SPARING // len(best))]:
         more = spared.union(flow.steps[index].writes)
         if (schedule := play(flow, order, budget, policy, more)) is not None:
-            schedule = _pruned(flow, schedule, budget)
+            schedule = _pruned(flow, schedule, budget, flow.peak)
             if flow.work(schedule) < flow.work(best):
                 best, spared = schedule, more
     return best

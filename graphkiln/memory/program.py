@@ -17,6 +17,10 @@ ELEMENTWISE = frozenset(
 )
 """Operators that may write over an input. One that accumulates might first clear its output."""
 
+_ACTIVATIONS = frozenset(
+    {"Celu", "Clip", "Elu", "HardSigmoid", "LeakyRelu", "Relu", "Selu", "Sigmoid", "Softplus"}
+    | {"Softsign", "Tanh", "ThresholdedRelu"}
+)
 _REPEATABLE_DOMAINS = ("", "com.microsoft", "com.microsoft.nchwc", "com.ms.internal.nhwc")
 
 
@@ -35,6 +39,8 @@ class Step(NamedTuple):
     is_measuring: bool = False
     """Whether it reads the shape alone."""
     can_repeat: bool = True
+    is_activation: bool = False
+    """Whether ONNX Runtime's own kernel works in place where it can."""
 
 
 class Program(NamedTuple):
@@ -69,6 +75,7 @@ def _step(node: ir.Node, sizes: Sizes, counted: dict[str, int | None], device: s
         tuple(reads),
         writes,
         cost(node, sizes.facts),
+        is_activation=operator in _ACTIVATIONS,
         is_measuring=operator in MEASURING,
         can_repeat=node.domain in _REPEATABLE_DOMAINS
         and not (draws(node) or walk.subgraphs(node) or "Dropout" in node.op_type),

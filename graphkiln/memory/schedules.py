@@ -44,7 +44,15 @@ class Flow:
 
     def peak(self, schedule: Sequence[int]) -> int:
         """The most bytes in use at one step."""
+        return max(live_bytes(self.spans(schedule), len(schedule)), default=0)
+
+    def spans(self, schedule: Sequence[int], *, in_place: bool = False) -> list[list[int]]:
+        """The size, the first step and the last step of each allocation.
+
+        With `in_place`, an activation takes over an input that it is the last to read.
+        """
         spans: list[list[int]] = []
+        heirs: list[tuple[list[int], list[int]]] = []
         latest: dict[str, list[int]] = {}
         for now, index in enumerate(schedule):
             step = self.steps[index]
@@ -56,9 +64,14 @@ class Flow:
                 else:
                     latest[name] = [self.sizes[name], now, now]
                     spans.append(latest[name])
+                    if in_place and step.is_activation and step.reads and name not in self.outputs:
+                        heirs.append((latest[step.reads[0]], latest[name]))
         for name in self.outputs & latest.keys():
             latest[name][2] = len(schedule)
-        return max(live_bytes(spans, len(schedule)), default=0)
+        for old, new in reversed(heirs):
+            if old[2] == new[1] and old[0] == new[0]:
+                old[2], new[0] = new[2], 0
+        return spans
 
     def floor(self) -> int:
         """No schedule has a lower peak: each step's tensors, and the outputs, live together."""

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import graphkiln
-from graphkiln.memory import checkpoints
+from graphkiln.memory import allocator, checkpoints
 from graphkiln.memory.program import Program, Step
 from graphkiln.memory.schedules import Flow
 from graphkiln.runtime.manifest import Manifest
@@ -69,8 +69,8 @@ def test_another_order_comes_before_any_repeat():
     last = Step("y", "", tuple(f"n{i}" for i in range(4)), ("y",))
     sizes = {step.name: 100 if step in wide else 1 for step in (*wide, *narrow, last)}
     flow = Flow(Program([*wide, *narrow, last], frozenset("y"), sizes))
-    assert checkpoints.within(flow, 401) == list(range(9))
-    schedule = checkpoints.within(flow, 104)
+    assert checkpoints.within(flow, 401, flow.peak) == list(range(9))
+    schedule = checkpoints.within(flow, 104, flow.peak)
     assert (sorted(schedule), flow.peak(schedule)) == (list(range(9)), 104)
 
 
@@ -155,7 +155,7 @@ def test_checkpoints_cost_no_more_than_the_best_of_all_sets():
         flow = chain(costs, sizes)
         budget = int(sum(sizes) * rng.uniform(0.55, 0.95))
         if (least := least_extra_work(flow, 9, budget)) is not None:
-            schedule = checkpoints.within(flow, budget)
+            schedule = checkpoints.within(flow, budget, flow.peak)
             assert flow.peak(schedule) <= budget
             found.append(flow.work(schedule) - sum(costs))
             best.append(least)
@@ -196,3 +196,17 @@ def test_a_lowered_graph_is_described_in_the_names_of_the_original(tmp_path):
     (fit,) = bundled(tmp_path, model, threads=1, memory_budget=5 * 32 * 64 * 4).budgets
     assert fit.checkpoints
     assert all(re.fullmatch(r"[ghz]\d", name) for name in fit.checkpoints)
+
+
+def test_gaps_that_the_allocator_cannot_fill_count_towards_the_budget():
+    """Each layer frees a tensor that is a little too small for the next."""
+    steps, sizes = [], {}
+    for i in range(12):
+        steps += [Step("", "", (f"h{i - 1}",), (f"z{i}",)), Step("", "", (f"z{i}",), (f"h{i}",))]
+        sizes |= {f"z{i}": 256 * (100 + i), f"h{i}": 256 * (100 + i), f"g{i}": 256}
+    steps += [Step("", "", (f"g{i + 1}", f"h{i}"), (f"g{i}",)) for i in reversed(range(12))]
+    flow, given = Flow(Program(steps, frozenset({"g0"}), sizes)), range(len(steps))
+    assert (flow.peak(given), allocator.footprint(flow, given)) == (256 * 1377, 256 * 2532)
+    schedule = checkpoints.within(flow, 256 * 1377, lambda each: allocator.footprint(flow, each))
+    assert len(schedule) > len(steps)
+    assert flow.peak(schedule) <= allocator.footprint(flow, schedule) <= 256 * 1377

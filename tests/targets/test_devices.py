@@ -117,9 +117,9 @@ def test_openvino_is_not_trusted_with_branches_or_defaults(tmp_path):
 
 def test_a_node_that_the_provider_would_leave_gets_a_session_of_its_own(tmp_path):
     text = """g (float[2,4,4] x) => (float[2] y) {
-        a = MatMul(x, w) b = Relu(a) c = MatMul(b, w) d = Det(c) [last] y = Sin(d) }"""
+        [first] a = MatMul(x, w) d = Det(a) y = Sin(d) }"""
     feeds = [{"x": normal(2, 4, 4) / 4}]
     reasons = {b.operator: b.reason for b in on_openvino(tmp_path, text, feeds).back_offs}
-    assert reasons == {"Det": "no_kernel", "Sin": "provider_choice"}
-    placement = on_openvino(tmp_path, text, feeds, "--place", "last=openvino")
+    assert reasons == {"Det": "no_kernel", "MatMul": "provider_choice"}
+    placement = on_openvino(tmp_path, text, feeds, "--place", "first=openvino")
     assert (placement.is_segmented, [b.operator for b in placement.back_offs]) == (True, ["Det"])
