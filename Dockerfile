@@ -33,6 +33,5 @@ CMD ["worker", "--target", "cuda"]
 FROM base
 COPY --from=build /opt/graphkiln /opt/graphkiln
 EXPOSE 8000 50051
-HEALTHCHECK --interval=10s --start-period=30s \
-    CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/readyz', timeout=5)"]
+HEALTHCHECK --interval=10s --start-period=30s CMD ["python", "-m", "graphkiln_service.probe"]
 CMD ["serve"]

@@ -1,9 +1,13 @@
-# REDIS_PASSWORD=$(openssl rand -hex 16) docker compose up --build --scale worker=2
+#   export REDIS_PASSWORD=$(openssl rand -hex 16)
+#   docker compose run --rm --build api keys add my-team    # prints the API key, once
+#   docker compose up --build --scale worker=2              # with a GPU: --profile gpu
 
 x-graphkiln: &graphkiln
   build: .
   init: true
   restart: unless-stopped
+  # A running compile has 25 seconds to finish, and then goes back to the queue.
+  stop_grace_period: 40s
   environment:
     GRAPHKILN_REDIS_URL: redis://:${REDIS_PASSWORD:?set REDIS_PASSWORD to letters and digits}@redis:6379/0
   volumes:
@@ -16,7 +20,7 @@ services:
   api:
     <<: *graphkiln
     command: ["serve", "--workers", "0"]
-    # The service does not check who calls it, so it is published to this host alone.
+    # Before you publish these to other hosts, set GRAPHKILN_TLS_CERT and GRAPHKILN_TLS_KEY.
     ports:
       - 127.0.0.1:8000:8000
       - 127.0.0.1:50051:50051
@@ -27,6 +31,18 @@ services:
     # A worker has no port. The API's /readyz fails when none is running.
     healthcheck:
       disable: true
+
+  gpu-worker:
+    <<: *graphkiln
+    profiles: [gpu]
+    build:
+      context: .
+      target: cuda-worker
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: 1, capabilities: [gpu]}
 
   redis:
     image: redis:7-alpine

@@ -8,7 +8,18 @@ from pathlib import Path
 from benchmarks.corpus import MODELS
 from benchmarks.workspace import ROOT, Workspace
 
-BENCHMARKS = ("sessions", "precision", "others", "segments", "budget", "graphs", "traps", "scale")
+BENCHMARKS = (
+    "sessions",
+    "precision",
+    "others",
+    "segments",
+    "budget",
+    "graphs",
+    "traps",
+    "scale",
+    "load",
+    "faults",
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("benchmarks", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; default: all")

@@ -24,6 +24,12 @@ class Code(enum.StrEnum):
 
     # These arise only in the service and its client.
     INVALID_REQUEST = "invalid_request"
+    UNAUTHENTICATED = "unauthenticated"
+    FORBIDDEN = "forbidden"
+    RATE_LIMITED = "rate_limited"
+    QUEUE_FULL = "queue_full"
+    INVALID_RANGE = "invalid_range"
+    DEADLINE_EXCEEDED = "deadline_exceeded"
     DIGEST_MISMATCH = "digest_mismatch"
     MISSING_BLOB = "missing_blob"
     NOT_FOUND = "not_found"

@@ -34,7 +34,27 @@ Server = Annotated[
     typer.Option(
         metavar="URL",
         envvar="GRAPHKILN_SERVER",
-        help="Use a service, at http://HOST:PORT or grpc://HOST:PORT.",
+        help="Use a service, at http://HOST:PORT, or https://, grpc:// or grpcs://.",
+    ),
+]
+ApiKey = Annotated[
+    str | None,
+    typer.Option(help="The service's key. Other users can see flags: prefer GRAPHKILN_API_KEY."),
+]
+CaFile = Annotated[
+    Path | None, typer.Option(help="Certificates to trust for the service, or GRAPHKILN_CA_FILE.")
+]
+Timeout = Annotated[
+    float | None, typer.Option(help="Seconds to give the service in all, or GRAPHKILN_TIMEOUT.")
+]
+DataDir = Annotated[
+    Path | None,
+    typer.Option(help="The service's data folder.", show_default="~/.local/share/graphkiln"),
+]
+StoreUrl = Annotated[
+    str | None,
+    typer.Option(
+        metavar="s3://BUCKET/PREFIX", help="Keep the store in S3, not in the data folder."
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

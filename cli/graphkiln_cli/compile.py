@@ -6,13 +6,17 @@ from typing import Annotated, Any
 import typer
 
 import graphkiln
+from graphkiln.errors import Code, GraphkilnError
 from graphkiln_cli.arguments import (
+    ApiKey,
     AsJson,
+    CaFile,
     MaxGroupSize,
     Model,
     Patterns,
     Samples,
     Server,
+    Timeout,
     parse_pairs,
     parse_shapes,
     repeatable,
@@ -32,6 +36,12 @@ def compile(
         ),
     ],
     server: Server = None,
+    api_key: ApiKey = None,
+    ca_file: CaFile = None,
+    timeout: Timeout = None,
+    no_cache: Annotated[
+        bool, typer.Option("--no-cache", help="Have the service compile even if it has the result.")
+    ] = False,
     target: Annotated[
         str,
         typer.Option(help="cpu, cpu:generic, webgpu, cuda or openvino: see `graphkiln targets`."),
@@ -128,10 +138,14 @@ def compile(
         "keep": keep or (),
         "dump_ir": dump_ir,
     }
+    if not server and (api_key or ca_file or timeout is not None):
+        raise GraphkilnError(
+            Code.INVALID_OPTIONS, "--api-key, --ca-file and --timeout need --server"
+        )
     rows = [("wrote", str(out))]
     if server:
-        with graphkiln.Client(server) as client:
-            remote = client.compile(model, out, **options)
+        with graphkiln.Client(server, api_key=api_key, ca_file=ca_file, timeout=timeout) as client:
+            remote = client.compile(model, out, no_cache=no_cache, **options)
         rows.insert(0, ("cache", f"{remote.compilation.cache}, as {remote.compilation.id}"))
     report = remote if server else graphkiln.compile(model, out, **options)
     if as_json:

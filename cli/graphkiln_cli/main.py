@@ -7,6 +7,8 @@ import typer
 
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.version import __version__
+from graphkiln_cli import keys
+from graphkiln_cli.cache import cache
 from graphkiln_cli.compile import compile
 from graphkiln_cli.editing import defuse, extract, fuse
 from graphkiln_cli.rules import rules
@@ -26,8 +28,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (compile, verify, fuse, defuse, extract, rules, targets, serve, worker):
+for _command in (compile, verify, fuse, defuse, extract, rules, targets, cache, serve, worker):
     app.command()(_command)
+app.add_typer(keys.app, name="keys")
 
 
 def _show_version(asked: bool) -> None:

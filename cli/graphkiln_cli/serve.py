@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from graphkiln_cli.arguments import DataDir, StoreUrl
+
 if TYPE_CHECKING:
     from graphkiln_service.server import Ready
 
@@ -25,13 +27,18 @@ def serve(
     workers: Annotated[
         int | None, typer.Option(help="How many compiles run at once.", show_default="1")
     ] = None,
-    data_dir: Annotated[
-        Path | None,
-        typer.Option(help="Where files are kept.", show_default="~/.local/share/graphkiln"),
-    ] = None,
+    data_dir: DataDir = None,
+    store_url: StoreUrl = None,
     redis_url: Annotated[
         str | None, typer.Option(help="A Redis to use, instead of starting one.")
     ] = None,
+    no_auth: Annotated[
+        bool, typer.Option("--no-auth", help="Let in anyone who can reach the address.")
+    ] = False,
+    tls_cert: Annotated[
+        Path | None, typer.Option(help="A PEM certificate chain, for REST and gRPC.")
+    ] = None,
+    tls_key: Annotated[Path | None, typer.Option(help="The certificate's PEM key.")] = None,
 ) -> None:
     """Run the compile service: REST, gRPC, workers and Redis.
 
@@ -47,9 +54,15 @@ def serve(
         grpc_port=grpc_port,
         workers=workers,
         data_dir=data_dir,
+        store_url=store_url,
         redis_url=redis_url,
+        no_auth=no_auth or None,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
     )
-    run_until_signalled(server.serve(settings, lambda ready: _greet(ready, settings.data_dir)))
+    run_until_signalled(
+        server.serve(settings, lambda ready: _greet(ready, settings.data_dir)), settings
+    )
 
 
 def _greet(ready: "Ready", data_dir: Path) -> None:
@@ -57,12 +70,13 @@ def _greet(ready: "Ready", data_dir: Path) -> None:
 
     address = ipaddress.ip_address(ready.host)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(ready.host, ready.host)
-    rest = f"http://{authority(host, ready.port)}"
+    secure = "s" * ready.has_tls
+    rest = f"http{secure}://{authority(host, ready.port)}"
     model = _EXAMPLE if Path(_EXAMPLE).is_file() else "model.onnx"
     lines = [
         "graphkiln is ready",
         f"  REST     {rest}",
-        f"  gRPC     grpc://{authority(host, ready.grpc_port)}",
+        f"  gRPC     grpc{secure}://{authority(host, ready.grpc_port)}",
         f"  API docs {rest}/docs",
         f"  targets  {', '.join(ready.targets) or 'none until a worker joins'}",
         f"  data     {typer.format_filename(data_dir)}",
@@ -74,10 +88,13 @@ def _greet(ready: "Ready", data_dir: Path) -> None:
             "Install redis-server or valkey-server to keep them.",
             "",
         ]
-    if not address.is_loopback:
+    if not address.is_loopback and not ready.needs_keys:
         lines += [f"Warning: anyone who can reach {ready.host} can use this service.", ""]
+    elif not address.is_loopback and not ready.has_tls:
+        lines += ["Warning: without TLS, keys and models cross the network unencrypted.", ""]
+    key = '-H "Authorization: Bearer $GRAPHKILN_API_KEY" ' * ready.needs_keys
     lines += [
         "Compile a model (Ctrl-C here stops the service):",
-        f"  curl -F model=@{model} '{rest}/v1/compilations?wait=600'",
+        f"  curl {key}-F model=@{model} '{rest}/v1/compilations?wait=600'",
     ]
     typer.echo("\n".join(lines))

@@ -5,16 +5,22 @@ import json
 from typing import Any
 
 import graphkiln
-from graphkiln_cli.arguments import AsJson, Server
+from graphkiln_cli.arguments import ApiKey, AsJson, CaFile, Server, Timeout
 from graphkiln_cli.terminal import counted, say_rows
 
 
-def targets(server: Server = None, as_json: AsJson = False) -> None:
+def targets(
+    server: Server = None,
+    api_key: ApiKey = None,
+    ca_file: CaFile = None,
+    timeout: Timeout = None,
+    as_json: AsJson = False,
+) -> None:
     """List the targets that start on this host, or those that a service offers."""
     listed: list[dict[str, Any]]
     obstacles: dict[str, str] = {}
     if server:
-        with graphkiln.Client(server) as client:
+        with graphkiln.Client(server, api_key=api_key, ca_file=ca_file, timeout=timeout) as client:
             listed = [target.model_dump() for target in client.targets()]
     else:
         from graphkiln.targets import survey

@@ -36,7 +36,7 @@ def summary_rows(report: Report) -> list[tuple[str, str]]:
     rows += [("target", summary.target)] if summary.target else []
     rows += [
         ("nodes", f"{summary.nodes_before:,} -> {summary.nodes_after:,}"),
-        ("size", f"{_size(summary.bytes_before)} -> {_size(summary.bytes_after)}"),
+        ("size", f"{spell_size(summary.bytes_before)} -> {spell_size(summary.bytes_after)}"),
         ("time", f"{summary.seconds:.2f} s"),
     ]
     rows += [("graph", "from the cache, and verified again")] if report.graph_reused else []
@@ -64,14 +64,14 @@ def _placement_rows(report: Report) -> list[tuple[str, str]]:
         shares = ", ".join(f"{count:,} on {device}" for device, count in placement.nodes.items())
         moved = sum(segment.moved_bytes or 0 for segment in report.segments)
         text = f"{shares}; {counted(len(report.segments), 'segment')}"
-        text += f", {_size(moved)} moved" if moved else ""
+        text += f", {spell_size(moved)} moved" if moved else ""
         rows.append(("placed", text + "; runs by segments" * placement.is_segmented))
         for detail in dict.fromkeys(each.detail for each in placement.back_offs):
             first, *more = (each for each in placement.back_offs if each.detail == detail)
             others = f" and {len(more):,} more" if more else ""
             rows.append(("back-off", f"{first.operator} {first.node!r}{others}: {detail}"))
     for stage in report.stage_files:
-        sizes = f"{_size(stage.weight_bytes)} of weights, {_size(stage.input_bytes)} in"
+        sizes = f"{spell_size(stage.weight_bytes)} of weights, {spell_size(stage.input_bytes)} in"
         rows.append(("stage", f"{stage.file}: {stage.share:.0%} of the work, {sizes}"))
     return rows
 
@@ -79,12 +79,15 @@ def _placement_rows(report: Report) -> list[tuple[str, str]]:
 def _memory_rows(report: Report) -> list[tuple[str, str]]:
     rows = []
     if (memory := report.memory) is not None:
-        text = f"{_size(memory.peak_bytes)} planned (lower bound {_size(memory.lower_bound_bytes)})"
+        peak, bound = map(spell_size, (memory.peak_bytes, memory.lower_bound_bytes))
+        text = f"{peak} planned (lower bound {bound})"
         text += _at(memory.input_shapes)
         text += f"; {len(memory.unknown):,} of unknown size" if memory.unknown else ""
         rows.append(("memory", text))
     for fit in report.budgets:
-        text = f"{_size(fit.peak_bytes_before)} -> {_size(fit.peak_bytes)} in {fit.session}"
+        text = (
+            f"{spell_size(fit.peak_bytes_before)} -> {spell_size(fit.peak_bytes)} in {fit.session}"
+        )
         repeats = f"; {counted(fit.repeated_nodes, 'repeat')}, {fit.extra_work:.0%} more work"
         rows.append(("budget", text + repeats * bool(fit.repeated_nodes)))
     return rows
@@ -110,7 +113,7 @@ def outline_rows(made: Report | Outlines) -> list[tuple[str, str]]:
     if (fusion := made.fusion) is not None:
         functions = len({group.function for group in fusion.groups})
         rows.append(("groups", f"{len(fusion.groups):,}, of which {functions:,} distinct"))
-        text = f"{_size(fusion.hidden_bytes)} in {counted(fusion.hidden_tensors, 'tensor')}"
+        text = f"{spell_size(fusion.hidden_bytes)} in {counted(fusion.hidden_tensors, 'tensor')}"
         text += _at(fusion.input_shapes)
         text += (
             f"; {fusion.uncounted_tensors:,} of unknown size" if fusion.uncounted_tensors else ""
@@ -141,7 +144,7 @@ def _number(value: float | None) -> str:
     return "not finite" if value is None else f"{value:.2g}"
 
 
-def _size(count: int) -> str:
+def spell_size(count: int) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= scale:
             return f"{count / scale:.1f} {unit}"

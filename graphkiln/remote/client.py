@@ -1,29 +1,47 @@
 """Compile on a service, with the same call as a local compile."""
 
 import contextlib
+import functools
+import math
 import os
 import posixpath
+import secrets
+import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
-from urllib.parse import urlsplit
+from typing import Any, Self, TypeVar
 
 from pydantic import TypeAdapter
 
 from graphkiln import output
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.model.external import data_files
-from graphkiln.remote import digests, paths
-from graphkiln.remote.transport import Transport
-from graphkiln.remote.wire import Compilation, CompileRequest, State, Target
+from graphkiln.remote import paths, transfers
+from graphkiln.remote.connect import connect
+from graphkiln.remote.retries import retrying
+from graphkiln.remote.wire import (
+    CacheUsage,
+    Compilation,
+    CompileRequest,
+    Pruned,
+    PruneRequest,
+    State,
+    Target,
+)
 from graphkiln.report import Report
 from graphkiln.runtime.manifest import digest_of
 from graphkiln.verification.samples import Sample, pack
 
-_DEFAULT_GRPC_PORT = 50051
+T = TypeVar("T")
+
 # Short enough that a gateway does not take the connection for idle.
 _WAIT_SECONDS = 25
+_CANCEL_SECONDS = 2
+# With these, the service has lost something that a new request makes again.
+_LOST = (Code.NOT_FOUND, Code.MISSING_BLOB, Code.UNAVAILABLE)
+_MAX_SUBMISSIONS = 4
 
 
 class RemoteReport(Report):
@@ -33,13 +51,25 @@ class RemoteReport(Report):
 
 
 class Client:
-    """A connection to a graphkiln service.
+    """A connection to a graphkiln service, for one call at a time.
 
-    `url` is `http://`, `https://` or `grpc://`, and defaults to `GRAPHKILN_SERVER`.
+    Args:
+        url: `http://`, `https://`, `grpc://` or `grpcs://`; by default `GRAPHKILN_SERVER`.
+        api_key: By default `GRAPHKILN_API_KEY`.
+        ca_file: PEM certificates to trust in place of the system's; by default `GRAPHKILN_CA_FILE`.
+        timeout: Seconds for each call, with its transfers and retries; by default
+            `GRAPHKILN_TIMEOUT`, or else no limit.
     """
 
-    def __init__(self, url: str | None = None) -> None:
-        self._transport = _connect(url or os.environ.get("GRAPHKILN_SERVER", ""))
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        api_key: str | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        self._transport, self._link, self._timeout = connect(url, api_key, ca_file, timeout)
 
     def compile(
         self,
@@ -47,16 +77,19 @@ class Client:
         out: str | os.PathLike[str],
         *,
         samples: Sequence[Sample] = (),
+        no_cache: bool = False,
         **options: Any,
     ) -> RemoteReport:
         """Compile `model` on the service and write the result to `out`, whole or not at all.
 
-        Only files that the service lacks are uploaded. Raises `GraphkilnError`.
+        Only files that the service lacks are uploaded. With `no_cache` it compiles even if it has
+        the result, which it then replaces. Raises `GraphkilnError`.
         """
         source, destination = output.model_path(model), Path(out)
         parsed = output.options_for(destination, options)
         data = {posixpath.normpath(place): file for place, file in data_files(source).items()}
         with (
+            self._timed(self._timeout),
             tempfile.TemporaryDirectory(prefix="graphkiln-") as scratch,
             output.staged(destination, parsed, source) as folder,
         ):
@@ -68,15 +101,30 @@ class Client:
                     "files": {place: digest[file] for place, file in data.items()},
                     "samples": [digest[file] for file in packed],
                     "options": parsed.model_dump(mode="json", exclude_defaults=True),
+                    "no_cache": no_cache,
                 }
             )
-            compilation = self._finish(self._submit(request, {d: f for f, d in digest.items()}))
-            self._download(compilation.files, folder)
+            compilation = self._obtain(request, {d: f for f, d in digest.items()}, folder)
             return _read_report(folder, compilation)
 
     def targets(self) -> list[Target]:
         """The targets that the service's running workers offer."""
-        return self._transport.targets()
+        return self._call(self._transport.targets)
+
+    def cache(self) -> CacheUsage:
+        """How much this caller's tenant has stored on the service."""
+        return self._call(self._transport.cache)
+
+    def prune(self, *, max_bytes: int | str | None = None, max_age: float | None = None) -> Pruned:
+        """Remove the tenant's least recently used entries. With `max_bytes=0` that is all."""
+        request = PruneRequest.parse({"max_bytes": max_bytes, "max_age": max_age})
+        return self._call(lambda: self._transport.prune(request))
+
+    def purge(self, model: str | os.PathLike[str]) -> Pruned:
+        """Remove a model, given as a file or a digest, with its uploads, samples and results."""
+        is_digest = isinstance(model, str) and model.startswith("sha256:")
+        request = PruneRequest.parse({"model": model if is_digest else _digest(Path(model))})
+        return self._call(lambda: self._transport.prune(request))
 
     def close(self) -> None:
         self._transport.close()
@@ -87,71 +135,77 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _submit(self, request: CompileRequest, files: Mapping[str, Path]) -> Compilation:
-        # Asking first means that neither a cache hit nor a refused request costs an upload.
+    @contextlib.contextmanager
+    def _timed(self, seconds: float | None) -> Iterator[None]:
+        self._link.deadline = math.inf if seconds is None else time.monotonic() + seconds
         try:
-            return self._transport.submit(request)
-        except GraphkilnError as error:
-            if error.code != Code.MISSING_BLOB:
-                raise
-        missing = set(self._transport.find_missing(request.blobs()))
-        for digest, file in files.items():
-            if digest in missing:
-                self._transport.upload(digest, _chunks(file))
-        return self._transport.submit(request)
+            yield
+        finally:
+            self._link.deadline = math.inf
+
+    def _call(self, action: Callable[[], T]) -> T:
+        with self._timed(self._timeout):
+            return retrying(self._link, action)
+
+    def _obtain(
+        self, request: CompileRequest, files: Mapping[str, Path], folder: Path
+    ) -> Compilation:
+        """Submit, wait and download; and start again if the service loses the job or a file."""
+        for left in reversed(range(_MAX_SUBMISSIONS)):
+            compilation = self._submit(request, files)
+            try:
+                compilation = self._finish(compilation)
+                if compilation.error is None:
+                    self._download(compilation.files, folder)
+                    break
+            except GraphkilnError as error:
+                if error.code != Code.NOT_FOUND or not left:
+                    raise
+                shutil.rmtree(folder)
+                folder.mkdir()
+            else:
+                if compilation.error.code not in _LOST or not left:
+                    raise GraphkilnError(compilation.error.code, compilation.error.message)
+        return compilation
+
+    def _submit(self, request: CompileRequest, files: Mapping[str, Path]) -> Compilation:
+        # With the key, a retry whose first answer was lost makes no second compilation.
+        submit = functools.partial(self._transport.submit, request, 0, secrets.token_hex(16))
+        # Asking first means that neither a cache hit nor a refused request costs an upload.
+        for _ in range(_MAX_SUBMISSIONS - 1):
+            try:
+                return retrying(self._link, submit)
+            except GraphkilnError as error:
+                if error.code != Code.MISSING_BLOB:
+                    raise
+            missing = retrying(self._link, lambda: self._transport.find_missing(request.blobs()))
+            for digest in filter(files.__contains__, missing):
+                transfers.upload(self._transport, self._link, digest, files[digest])
+        return retrying(self._link, submit)
 
     def _finish(self, compilation: Compilation) -> Compilation:
+        id = compilation.id
+
+        def news() -> Compilation:
+            return self._transport.get(id, self._link.seconds(_WAIT_SECONDS))
+
         try:
             while not compilation.state.finished:
-                compilation = self._transport.get(compilation.id, _WAIT_SECONDS)
-        except KeyboardInterrupt:
-            with contextlib.suppress(GraphkilnError):
-                self._transport.cancel(compilation.id)
+                compilation = retrying(self._link, news)
+        except (KeyboardInterrupt, GraphkilnError) as error:
+            if not isinstance(error, GraphkilnError) or error.code == Code.DEADLINE_EXCEEDED:
+                with self._timed(_CANCEL_SECONDS), contextlib.suppress(GraphkilnError):
+                    self._transport.cancel(id)
             raise
-        if compilation.error:
-            raise GraphkilnError(compilation.error.code, compilation.error.message)
         if compilation.state is State.CANCELLED:
-            raise GraphkilnError(Code.CANCELLED, f"compilation {compilation.id!r} was cancelled")
+            raise GraphkilnError(Code.CANCELLED, f"compilation {id!r} was cancelled")
         return compilation
 
     def _download(self, files: Mapping[str, str], folder: Path) -> None:
         if fault := paths.find_fault(files):
             raise GraphkilnError(Code.INVALID_RESPONSE, f"the result is unsafe to write: {fault}")
         for place, digest in files.items():
-            hasher = digests.Hasher()
-            try:
-                (folder / place).parent.mkdir(parents=True, exist_ok=True)
-                with (folder / place).open("xb") as file:
-                    for chunk in self._transport.download(digest):
-                        hasher.update(chunk)
-                        file.write(chunk)
-            except OSError as error:
-                message = f"cannot write {place!r}: {error.strerror}"
-                raise GraphkilnError(Code.INVALID_OUTPUT, message) from None
-            if hasher.digest != digest:
-                message = f"{place!r} arrived damaged: its digest is {hasher.digest}, not {digest}"
-                raise GraphkilnError(Code.DIGEST_MISMATCH, message)
-
-
-def _connect(url: str) -> Transport:
-    """Choose the transport. Each imports its library only when it is chosen."""
-    try:
-        parts = urlsplit(url)
-        host, port = parts.hostname, parts.port
-    except ValueError:
-        host = None
-    if host and url.isprintable() and " " not in url:
-        if parts.scheme in ("http", "https"):
-            from graphkiln.remote.rest import RestTransport
-
-            return RestTransport(url)
-        if parts.scheme == "grpc":
-            from graphkiln.remote.rpc import GrpcTransport
-
-            return GrpcTransport(host, port or _DEFAULT_GRPC_PORT)
-    cause = f"{url!r} is not a server URL" if url else "no server is given or in GRAPHKILN_SERVER"
-    message = f"{cause}: write http://HOST:PORT, https://HOST:PORT or grpc://HOST:PORT"
-    raise GraphkilnError(Code.INVALID_OPTIONS, message)
+            transfers.download(self._transport, self._link, digest, folder / place, place)
 
 
 def _digest(path: Path) -> str:
@@ -160,12 +214,6 @@ def _digest(path: Path) -> str:
     except OSError as error:
         message = f"cannot read {path.name!r}: {error.strerror}"
         raise GraphkilnError(Code.INVALID_MODEL, message) from None
-
-
-def _chunks(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        while chunk := file.read(digests.CHUNK_SIZE):
-            yield chunk
 
 
 def _read_report(folder: Path, compilation: Compilation) -> RemoteReport:

@@ -1,8 +1,10 @@
 """Conversions between the wire types and their protobuf messages."""
 
 from datetime import UTC
+from typing import Any
 
 from google.protobuf import json_format
+from google.protobuf.message import Message
 
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.remote import wire
@@ -13,8 +15,19 @@ from graphkiln.report import Summary
 CODE_KEY = "graphkiln-code"
 
 
+def fields_of(message: Message) -> dict[str, Any]:
+    """The fields of a flat message, without the optional ones that are unset."""
+    fields = message.DESCRIPTOR.fields
+    return {
+        f.name: getattr(message, f.name)
+        for f in fields
+        if not f.has_presence or message.HasField(f.name)
+    }
+
+
 def encode_request(request: wire.CompileRequest) -> pb.CompileRequest:
     message = pb.CompileRequest(model=request.model, files=request.files, samples=request.samples)
+    message.no_cache = request.no_cache
     message.options.update(request.options)
     return message
 
@@ -30,6 +43,7 @@ def decode_request(message: pb.CompileRequest) -> wire.CompileRequest:
             "files": dict(message.files),
             "samples": list(message.samples),
             "options": options,
+            "no_cache": message.no_cache,
         }
     )
 

@@ -1,28 +1,45 @@
 """The client's transport over REST."""
 
 import contextlib
+import ssl
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import httpx
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.remote.digests import CHUNK_SIZE
-from graphkiln.remote.transport import PATIENCE_SECONDS, is_loopback
-from graphkiln.remote.wire import Compilation, CompileRequest, Problem, Target, TargetList
+from graphkiln.remote.transport import LONG_SECONDS, PATIENCE_SECONDS, Link, is_loopback, no_answer
+from graphkiln.remote.wire import (
+    Blob,
+    CacheUsage,
+    Compilation,
+    CompileRequest,
+    Problem,
+    Pruned,
+    PruneRequest,
+    Target,
+    TargetList,
+    Upload,
+)
+
+M = TypeVar("M", bound=BaseModel)
 
 
 class RestTransport:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, link: Link | None = None) -> None:
+        link = self._link = link or Link()
+        trusted = ssl.create_default_context(cafile=link.ca_file) if link.ca_file else True
         parsed = httpx.URL(url)
         self._name = f"{parsed.scheme}://{parsed.netloc.decode()}"
         self._http = httpx.Client(
             base_url=parsed,
-            timeout=PATIENCE_SECONDS,
+            headers={"Authorization": f"Bearer {link.api_key}"} if link.api_key else {},
+            verify=trusted,
             # With a transport of its own, httpx ignores proxies but keeps the trusted certificates.
-            transport=httpx.HTTPTransport() if is_loopback(parsed.host) else None,
+            transport=httpx.HTTPTransport(verify=trusted) if is_loopback(parsed.host) else None,
         )
 
     def find_missing(self, digests: Sequence[str]) -> list[str]:
@@ -37,15 +54,31 @@ class RestTransport:
         with self._request("PUT", f"/v1/blobs/{digest}", content=chunks) as response:
             response.read()
 
-    def download(self, digest: str) -> Iterator[bytes]:
-        with self._request("GET", f"/v1/blobs/{digest}") as response:
-            yield from response.iter_bytes(CHUNK_SIZE)
+    def upload_status(self, digest: str) -> Upload:
+        return self._answer(Upload, "GET", f"/v1/uploads/{digest}")
+
+    def upload_part(self, digest: str, part: int, size: int, chunks: Iterable[bytes]) -> None:
+        details: dict[str, Any] = {"content": chunks, "headers": {"Content-Length": str(size)}}
+        with self._request("PUT", f"/v1/uploads/{digest}/{part}", **details) as response:
+            response.read()
+
+    def finish_upload(self, digest: str, parts: int) -> None:
+        path = f"/v1/uploads/{digest}"
+        self._answer(Blob, "POST", path, seconds=LONG_SECONDS, params={"parts": parts})
+
+    def download(self, digest: str, offset: int = 0) -> Iterator[bytes]:
+        headers = {"Range": f"bytes={offset}-"} if offset else {}
+        with self._request("GET", f"/v1/blobs/{digest}", headers=headers) as response:
+            unwanted = 0 if response.status_code == 206 else offset  # A gateway may ignore ranges.
+            for chunk in response.iter_bytes(CHUNK_SIZE):
+                yield chunk[unwanted:]
+                unwanted = max(unwanted - len(chunk), 0)
 
     def submit(
         self, request: CompileRequest, wait: float = 0, idempotency_key: str | None = None
     ) -> Compilation:
         headers = {"Idempotency-Key": idempotency_key} if idempotency_key else {}
-        body = request.model_dump()
+        body = request.model_dump(exclude_defaults=True)
         return self._compilation("POST", "/v1/compilations", wait, json=body, headers=headers)
 
     def get(self, id: str, wait: float = 0) -> Compilation:
@@ -55,36 +88,49 @@ class RestTransport:
         return self._compilation("POST", f"/v1/compilations/{quote(id, safe='')}/cancel")
 
     def targets(self) -> list[Target]:
-        with self._request("GET", "/v1/targets") as response:
-            try:
-                return TargetList.model_validate_json(response.read()).targets
-            except ValidationError:
-                raise self._foreign(response) from None
+        return self._answer(TargetList, "GET", "/v1/targets").targets
+
+    def cache(self) -> CacheUsage:
+        return self._answer(CacheUsage, "GET", "/v1/cache", seconds=LONG_SECONDS)
+
+    def prune(self, request: PruneRequest) -> Pruned:
+        body = request.model_dump(mode="json")
+        return self._answer(Pruned, "POST", "/v1/cache/prune", seconds=LONG_SECONDS, json=body)
 
     def close(self) -> None:
         self._http.close()
 
     def _compilation(self, method: str, path: str, wait: float = 0, **details: Any) -> Compilation:
         if wait:
-            details.update(params={"wait": wait}, timeout=wait + PATIENCE_SECONDS)
+            details.update(params={"wait": wait}, seconds=wait + PATIENCE_SECONDS)
+        return self._answer(Compilation, method, path, **details)
+
+    def _answer(self, kind: type[M], method: str, path: str, **details: Any) -> M:
         with self._request(method, path, **details) as response:
             try:
-                return Compilation.model_validate_json(response.read())
+                return kind.model_validate_json(response.read())
             except ValidationError:
                 raise self._foreign(response) from None
 
     @contextlib.contextmanager
     def _request(
-        self, method: str, path: str, also_fine: int | None = None, **details: Any
+        self,
+        method: str,
+        path: str,
+        also_fine: int | None = None,
+        seconds: float = PATIENCE_SECONDS,
+        **details: Any,
     ) -> Iterator[httpx.Response]:
         try:
-            with self._http.stream(method, path, **details) as response:
+            with self._http.stream(
+                method, path, timeout=self._link.seconds(seconds), **details
+            ) as response:
+                self._link.has_answered = True
                 if not response.is_success and response.status_code != also_fine:
                     raise self._refusal(response)
                 yield response
         except httpx.HTTPError as error:
-            message = f"no answer from the service at {self._name}: {one_line(error)}"
-            raise GraphkilnError(Code.UNAVAILABLE, message) from None
+            raise no_answer(self._name, one_line(error)) from None
 
     def _refusal(self, response: httpx.Response) -> GraphkilnError:
         try:

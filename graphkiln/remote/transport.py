@@ -1,13 +1,43 @@
 """What the client needs of a connection, whether it is REST or gRPC."""
 
 import ipaddress
+import math
+import time
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
-from graphkiln.remote.wire import Compilation, CompileRequest, Target
+from graphkiln.errors import Code, GraphkilnError
+from graphkiln.remote.wire import (
+    CacheUsage,
+    Compilation,
+    CompileRequest,
+    Pruned,
+    PruneRequest,
+    Target,
+    Upload,
+)
 
 # How long the service may stay silent, beyond any wait that it was asked for.
 PATIENCE_SECONDS = 60.0
+# Joining the parts of a very large upload is silent too.
+LONG_SECONDS = 3600.0
+
+
+@dataclass
+class Link:
+    """What a transport sends and trusts, and when its caller's time is up."""
+
+    api_key: str | None = field(default=None, repr=False)
+    ca_file: str | None = None
+    deadline: float = math.inf
+    has_answered: bool = False
+
+    def seconds(self, wanted: float = PATIENCE_SECONDS) -> float:
+        """How long a step may take. Raises `deadline_exceeded` if no time is left."""
+        if (left := self.deadline - time.monotonic()) <= 0:
+            raise GraphkilnError(Code.DEADLINE_EXCEEDED, "the timeout has passed")
+        return min(wanted, left)
 
 
 class Transport(Protocol):
@@ -17,7 +47,13 @@ class Transport(Protocol):
 
     def upload(self, digest: str, chunks: Iterable[bytes]) -> None: ...
 
-    def download(self, digest: str) -> Iterator[bytes]: ...
+    def upload_status(self, digest: str) -> Upload: ...
+
+    def upload_part(self, digest: str, part: int, size: int, chunks: Iterable[bytes]) -> None: ...
+
+    def finish_upload(self, digest: str, parts: int) -> None: ...
+
+    def download(self, digest: str, offset: int = 0) -> Iterator[bytes]: ...
 
     def submit(
         self, request: CompileRequest, wait: float = 0, idempotency_key: str | None = None
@@ -29,7 +65,19 @@ class Transport(Protocol):
 
     def targets(self) -> list[Target]: ...
 
+    def cache(self) -> CacheUsage: ...
+
+    def prune(self, request: PruneRequest) -> Pruned: ...
+
     def close(self) -> None: ...
+
+
+def no_answer(service: str, cause: str) -> GraphkilnError:
+    """The error for a connection that failed. Trying again cannot mend a certificate."""
+    if "CERTIFICATE_VERIFY_FAILED" in cause or "Hostname Verification" in cause:
+        message = f"the certificate of {service} is not trusted (see --ca-file): {cause}"
+        return GraphkilnError(Code.INVALID_RESPONSE, message)
+    return GraphkilnError(Code.UNAVAILABLE, f"no answer from the service at {service}: {cause}")
 
 
 def is_loopback(host: str) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError, model_validator
 
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.remote import digests
@@ -37,10 +37,20 @@ class Cache(enum.StrEnum):
     JOINED = "joined"
 
 
-class CompileRequest(BaseModel):
-    """A compile of files that are already uploaded."""
-
+class _Request(BaseModel):
     model_config = ConfigDict(extra="forbid")
+
+    @classmethod
+    def parse(cls, values: object) -> Self:
+        """Validate a caller's request, raising `invalid_request` with the faults named."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise invalid_request(error.errors(), cls.model_fields) from None
+
+
+class CompileRequest(_Request):
+    """A compile of files that are already uploaded."""
 
     model: Digest = Field(description="The digest of the model.")
     files: dict[str, Digest] = Field(
@@ -54,14 +64,7 @@ class CompileRequest(BaseModel):
         description="The digests of .npz files, each one set of inputs to verify on.",
     )
     options: dict[str, Any] = Field(default={}, description="How to compile the model.")
-
-    @classmethod
-    def parse(cls, values: object) -> Self:
-        """Validate a caller's request, raising `invalid_request` with the faults named."""
-        try:
-            return cls.model_validate(values)
-        except ValidationError as error:
-            raise invalid_request(error.errors()) from None
+    no_cache: bool = Field(default=False, description="Compile anew, and replace a cached result.")
 
     def blobs(self) -> list[str]:
         """The digests of all that the compile reads, each once."""
@@ -102,6 +105,45 @@ class Blob(BaseModel):
     size: int
 
 
+class Upload(BaseModel):
+    """An upload in parts."""
+
+    parts: dict[int, int] = Field(description="The size of each part that has arrived, by number.")
+
+
+class CacheUsage(BaseModel):
+    """What a tenant has stored, and the service's limits."""
+
+    results: int
+    models: int
+    blobs: int
+    bytes: int
+    max_bytes: int = Field(description="For all tenants together.")
+    max_age: float = Field(description="Seconds since an entry was last used.")
+
+
+class PruneRequest(_Request):
+    """What to remove. Limits that are left out are the service's."""
+
+    max_bytes: ByteSize | None = Field(default=None, ge=0, lt=2**63, description="0 clears all.")
+    max_age: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    model: Digest | None = Field(default=None, description="In place of limits: purge this model.")
+
+    @model_validator(mode="after")
+    def _one_or_the_other(self) -> Self:
+        if self.model is not None and (self.max_bytes, self.max_age) != (None, None):
+            raise ValueError("give a model or limits, not both")
+        return self
+
+
+class Pruned(BaseModel):
+    """What was removed."""
+
+    results: int = 0
+    blobs: int = 0
+    bytes: int = 0
+
+
 class Target(BaseModel):
     """A device that running workers compile for."""
 
@@ -127,13 +169,15 @@ class Problem(BaseModel):
     code: str = Field(description="A stable name for the cause.")
 
 
-def invalid_request(faults: Iterable[Mapping[str, Any]]) -> GraphkilnError:
+def invalid_request(
+    faults: Iterable[Mapping[str, Any]], fields: Iterable[str] = ()
+) -> GraphkilnError:
     """Turn pydantic's account of a malformed request into our error."""
 
     def explain(fault: Mapping[str, Any]) -> str:
         place = ".".join(str(part) for part in fault["loc"])[:200]
         reason = {
-            "extra_forbidden": f"no such field; the fields are {list(CompileRequest.model_fields)}",
+            "extra_forbidden": f"no such field; the fields are {list(fields)}",
             "model_type": "the body must be a JSON object",
             "string_pattern_mismatch": digests.EXPECTED,
         }.get(fault["type"], fault["msg"])

@@ -4,13 +4,16 @@ import asyncio
 import contextlib
 import logging
 import os
+import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from graphkiln_workers.process import is_draining
+
 # The shell becomes the program, and leaves behind a subshell that reads a pipe from us. The pipe
 # closes however we die, and the subshell then ends its own process group, which is the program's.
-_TETHER = 'exec 3<&0; (read _ <&3; kill 0) >/dev/null 2>&1 & exec "$@" 3<&- </dev/null'
+_TETHER = 'exec 3<&0; (read _ <&3; kill -INT 0) >/dev/null 2>&1 & exec "$@" 3<&- </dev/null'
 _RESTART_SECONDS = 1.0
 _STOP_SECONDS = 15.0
 
@@ -23,6 +26,7 @@ class Child:
     command: Sequence[str]
     environment: Mapping[str, str] = field(default_factory=dict, repr=False)
     inherit: Sequence[int] = ()
+    drain_seconds: float = 0
     exits: int = 0
 
     async def keep_running(self) -> None:
@@ -39,9 +43,9 @@ class Child:
                 return await asyncio.to_thread(process.wait)
             finally:
                 try:
-                    process.terminate()
+                    process.send_signal(signal.SIGTERM if is_draining() else signal.SIGINT)
                     with contextlib.suppress(subprocess.TimeoutExpired):
-                        await asyncio.to_thread(process.wait, _STOP_SECONDS)
+                        await asyncio.to_thread(process.wait, _STOP_SECONDS + self.drain_seconds)
                 finally:
                     process.kill()
 

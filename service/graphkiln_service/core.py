@@ -6,14 +6,14 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+
+from redis.exceptions import RedisError
 
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.options import Options
 from graphkiln.remote import paths
 from graphkiln.remote.wire import (
-    MAX_FILES,
-    MAX_SAMPLES,
     Blob,
     Compilation,
     CompilationPage,
@@ -23,11 +23,13 @@ from graphkiln.remote.wire import (
 )
 from graphkiln_service.catalogue import Catalogue
 from graphkiln_service.changes import Changes
+from graphkiln_service.gate import Gate
 from graphkiln_service.metrics import Metrics
-from graphkiln_workers import names
+from graphkiln_service.settings import ServiceSettings
+from graphkiln_service.storage import Storage
+from graphkiln_workers import inventory, logs, names
 from graphkiln_workers.attempt import MODEL_NAME
 from graphkiln_workers.backend import Backend, as_error
-from graphkiln_workers.blobs import Download
 from graphkiln_workers.cache import cache_key
 from graphkiln_workers.jobs import Idempotency, Outcome, Record, Spec, compilation_key, job_key
 from graphkiln_workers.queue import Queues
@@ -43,7 +45,14 @@ log = logging.getLogger(__name__)
 
 
 class Core:
-    def __init__(self, backend: Backend, queues: Queues, changes: Changes, grace: float) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        queues: Queues,
+        changes: Changes,
+        settings: ServiceSettings,
+        gate: Gate,
+    ) -> None:
         self._backend = backend
         self._blobs = backend.blobs
         self._jobs = backend.jobs
@@ -51,27 +60,12 @@ class Core:
         self._changes = changes
         self._catalogue = Catalogue(backend.roster)
         self._metrics = Metrics()
+        self.gate = gate
+        self.storage = Storage(backend, settings, self._metrics)
         # After an outage of everything, workers get the full grace period to come back.
-        self._patient_until = time.monotonic() + grace
+        self._grace = settings.worker_grace
+        self._patient_until = time.monotonic() + self._grace
         self._closing = False
-
-    async def put_blob(
-        self, tenant: str, chunks: AsyncIterable[bytes], digest: str | None = None
-    ) -> Blob:
-        blob = await self._blobs.put(tenant, chunks, digest)
-        self._metrics.uploaded.inc(blob.size)
-        return blob
-
-    async def open_blob(self, tenant: str, digest: str) -> Download:
-        return await self._blobs.open(tenant, digest)
-
-    async def blob_size(self, tenant: str, digest: str) -> int | None:
-        return await self._blobs.size(tenant, digest)
-
-    async def missing_blobs(self, tenant: str, digests: Sequence[str]) -> list[str]:
-        if len(digests) > (limit := 1 + MAX_FILES + MAX_SAMPLES):
-            raise GraphkilnError(Code.TOO_LARGE, f"ask about at most {limit} digests at a time")
-        return await self._blobs.missing(tenant, digests)
 
     async def submit(
         self,
@@ -93,16 +87,19 @@ class Core:
             key=cache_key(tenant, request, options, offer),
             queue=offer.queue,
             request=request.model_copy(update={"options": resolved}),
+            request_id=logs.request_id.get(),
         )
 
         record = None
         while record is None:
-            hit = await self._backend.cache.find(tenant, spec.key)
-            if not hit and (missing := await self._blobs.missing(tenant, request.blobs())):
-                more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-                raise GraphkilnError(Code.MISSING_BLOB, f"upload {missing[0]}{more} first")
+            hit = None if request.no_cache else await self._backend.cache.find(tenant, spec.key)
+            if not hit:
+                await self.storage.claim(tenant, request.blobs())
+                await inventory.note_request(self._blobs, tenant, spec.key, request)
             record = await self._jobs.admit(tenant, spec, hit, once)
         self._metrics.requests.labels(record.compilation.cache).inc()
+        fields = {"tenant": tenant, "compilation": record.compilation.id, "job": record.job}
+        log.info("request taken: %s", record.compilation.cache, extra={"fields": fields})
         # A caller who hangs up now must not leave a job that others can join but nobody runs.
         await asyncio.shield(self._keep_queued(tenant, record))
         return await self._wait(tenant, record, wait)
@@ -161,12 +158,14 @@ class Core:
         """Raise `unavailable` unless a compile could run now."""
         if self._closing:
             raise GraphkilnError(Code.UNAVAILABLE, "the service is shutting down")
-        await self._blobs.size(names.EVERYONE, f"sha256:{names.hashed()}")
+        await self.storage.check_ready()
         if not await self.targets():
             raise GraphkilnError(Code.UNAVAILABLE, "no worker is running")
 
     async def metrics(self) -> bytes:
-        return self._metrics.render(await self._jobs.counts(), await self.targets())
+        return self._metrics.render(
+            await self._jobs.counts(), await self._jobs.unfinished(), await self.targets()
+        )
 
     def refuse(self, error: Exception) -> GraphkilnError:
         """Count and log an exception that ends a request, and return what to tell the caller."""
@@ -176,6 +175,10 @@ class Core:
             log.error("a request failed", exc_info=error)
         elif refusal is not error:
             log.warning("a request failed: %s", one_line(error))
+        elif refusal.code in (Code.UNAUTHENTICATED, Code.FORBIDDEN):
+            log.info("a request was refused: %s", refusal.code)
+        if isinstance(error, RedisError):  # Workers have been cut off too.
+            self._patient_until = time.monotonic() + self._grace
         return refusal
 
     def stop_waiting(self) -> None:
@@ -234,13 +237,15 @@ class Core:
 
 
 @contextlib.asynccontextmanager
-async def open_core(backend: Backend, grace: float) -> AsyncIterator[Core]:
+async def open_core(backend: Backend, settings: ServiceSettings, gate: Gate) -> AsyncIterator[Core]:
     changes = Changes(backend.redis)
     async with (
         in_background([changes.listen()]),
         contextlib.aclosing(Queues(backend.url)) as queues,
     ):
-        yield Core(backend, queues, changes, grace)
+        core = Core(backend, queues, changes, settings, gate)
+        async with in_background([core.storage.keep_within_limits()]):
+            yield core
 
 
 def check_data_paths(places: Sequence[str]) -> None:
@@ -265,7 +270,13 @@ def _idempotency(key: str | None, request: CompileRequest, options: Options) -> 
         message = f"an idempotency key has at most {_MAX_IDEMPOTENCY_KEY} characters"
         raise GraphkilnError(Code.INVALID_REQUEST, message)
     # The target is as the caller wrote it: a retry is the same request whoever is working now.
-    asked = names.hashed(request.model, request.files, request.samples, options.canonical())
+    asked = names.hashed(
+        request.model,
+        request.files,
+        request.samples,
+        options.canonical(),
+        *["no_cache"] * request.no_cache,
+    )
     return Idempotency(key, asked)
 
 

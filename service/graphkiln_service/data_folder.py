@@ -7,10 +7,10 @@ import time
 from collections.abc import Iterator
 
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln_workers.backend import STORE_FOLDER
 from graphkiln_workers.blobs import INCOMING
 from graphkiln_workers.names import store_path
 from graphkiln_workers.settings import Settings
+from graphkiln_workers.store import STORE_FOLDER
 
 # Long enough for the Redis of a service that was just killed to notice, save and exit.
 _PATIENCE_SECONDS = 3.0

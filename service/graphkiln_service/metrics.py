@@ -4,7 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    Metric,
+    SummaryMetricFamily,
+)
 from prometheus_client.registry import Collector
 
 from graphkiln.remote.wire import Cache, State, Target
@@ -21,16 +26,18 @@ class Metrics:
             "graphkiln_request_errors", "Requests refused.", ["code"], registry=registry
         )
         self.uploaded = Counter("graphkiln_uploaded_bytes", "Bytes uploaded.", registry=registry)
+        self.evicted = Counter("graphkiln_evicted_bytes", "Bytes evicted.", registry=registry)
         for cache in Cache:
             self.requests.labels(cache)
 
-    def render(self, counts: Mapping[str, int], targets: Sequence[Target]) -> bytes:
-        return generate_latest(self._registry) + generate_latest(_Shared(counts, targets))
+    def render(self, counts: Mapping[str, int], depth: int, targets: Sequence[Target]) -> bytes:
+        return generate_latest(self._registry) + generate_latest(_Shared(counts, depth, targets))
 
 
 @dataclass
 class _Shared(Collector):
     counts: Mapping[str, int]
+    depth: int
     targets: Sequence[Target]
 
     def collect(self) -> Iterator[Metric]:
@@ -42,6 +49,17 @@ class _Shared(Collector):
             if state.finished:
                 jobs.add_metric([state], self.counts.get(state, 0))
         yield jobs
+        yield GaugeMetricFamily("graphkiln_queue_depth", "Jobs queued or running.", self.depth)
+
+        failures = CounterMetricFamily("graphkiln_failures", "Failed compiles.", labels=["code"])
+        stages = SummaryMetricFamily("graphkiln_stage_seconds", "Compile stages.", labels=["stage"])
+        for name, count in sorted(self.counts.items()):
+            match name.split(":"):
+                case ["failure", code]:
+                    failures.add_metric([code], count)
+                case ["stage", stage, "runs"]:
+                    stages.add_metric([stage], count, self.counts.get(f"stage:{stage}:us", 0) / 1e6)
+        yield from (failures, stages)
 
         workers = GaugeMetricFamily("graphkiln_workers", "Running workers.", labels=["target"])
         for name in sorted({target.name for target in self.targets}):

@@ -14,9 +14,10 @@ from graphkiln.errors import Code, GraphkilnError
 from graphkiln.remote import messages
 from graphkiln.remote.stubs import compiler_pb2 as pb
 from graphkiln.remote.stubs import compiler_pb2_grpc
+from graphkiln.remote.wire import PruneRequest
 from graphkiln_service.core import DEFAULT_PAGE_SIZE, Core
-from graphkiln_service.status import status_of
-from graphkiln_workers.names import DEFAULT_TENANT
+from graphkiln_service.gate import begin_request
+from graphkiln_service.status import RETRY_SECONDS, status_of
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
@@ -33,19 +34,25 @@ class Compiler(compiler_pb2_grpc.CompilerServicer):
     @contextlib.asynccontextmanager
     async def _call(self, context: Context) -> AsyncIterator[str]:
         """Yield the caller's tenant, and turn any exception into the call's status."""
+        given = {key: str(value) for key, value in context.invocation_metadata() or ()}
+        trailer = [("x-request-id", begin_request(given.get("x-request-id")))]
+        context.set_trailing_metadata(tuple(trailer))
         try:
-            yield DEFAULT_TENANT
+            yield await self._core.gate.admit(given.get("authorization"))
         except Exception as error:
             refusal = self._core.refuse(error)
             details = refusal.message.encode()[:_MAX_DETAILS_BYTES].decode(errors="ignore")
             status = status_of(refusal.code).grpc
-            await context.abort(status, details, ((messages.CODE_KEY, refusal.code),))
+            trailer.append((messages.CODE_KEY, refusal.code))
+            if refusal.code in RETRY_SECONDS:
+                trailer.append(("retry-after", str(RETRY_SECONDS[refusal.code])))
+            await context.abort(status, details, tuple(trailer))
 
     async def FindMissingBlobs(
         self, request: pb.FindMissingBlobsRequest, context: Context
     ) -> pb.FindMissingBlobsResponse:
         async with self._call(context) as tenant:
-            missing = await self._core.missing_blobs(tenant, request.digests)
+            missing = await self._core.storage.missing(tenant, request.digests)
             return pb.FindMissingBlobsResponse(digests=missing)
 
     async def UploadBlob(
@@ -63,14 +70,44 @@ class Compiler(compiler_pb2_grpc.CompilerServicer):
                 async for request in request_iterator:
                     yield request.data
 
-            blob = await self._core.put_blob(tenant, chunks(), first.digest)
+            blob = await self._core.storage.put(tenant, chunks(), first.digest)
+            return pb.Blob(digest=blob.digest, size=blob.size)
+
+    async def GetUpload(self, request: pb.GetUploadRequest, context: Context) -> pb.Upload:
+        async with self._call(context) as tenant:
+            return pb.Upload(parts=(await self._core.storage.upload(tenant, request.digest)).parts)
+
+    async def UploadPart(
+        self, request_iterator: AsyncIterator[pb.UploadPartRequest], context: Context
+    ) -> Empty:
+        async with self._call(context) as tenant:
+            first = await anext(request_iterator, None) or pb.UploadPartRequest()
+            self._core.storage.check_size(first.size)
+
+            async def chunks() -> AsyncIterator[bytes]:
+                size = len(first.data)
+                yield first.data
+                async for request in request_iterator:
+                    size += len(request.data)
+                    yield request.data
+                if size != first.size:
+                    message = f"the part has {size} bytes, and its first message says {first.size}"
+                    raise GraphkilnError(Code.INVALID_REQUEST, message)
+
+            await self._core.storage.put_part(tenant, first.digest, first.part, chunks())
+            return Empty()
+
+    async def FinishUpload(self, request: pb.FinishUploadRequest, context: Context) -> pb.Blob:
+        async with self._call(context) as tenant:
+            blob = await self._core.storage.finish_upload(tenant, request.digest, request.parts)
             return pb.Blob(digest=blob.digest, size=blob.size)
 
     async def DownloadBlob(
         self, request: pb.DownloadBlobRequest, context: Context
     ) -> AsyncIterator[pb.DownloadBlobResponse]:
         async with self._call(context) as tenant:
-            async for chunk in (await self._core.open_blob(tenant, request.digest)).chunks:
+            download = await self._core.storage.open(tenant, request.digest, request.offset)
+            async for chunk in download.chunks:
                 yield pb.DownloadBlobResponse(data=chunk)
 
     async def Compile(self, request: pb.CompileRequest, context: Context) -> pb.Compilation:
@@ -129,6 +166,15 @@ class Compiler(compiler_pb2_grpc.CompilerServicer):
         async with self._call(context):
             targets = await self._core.targets()
             return pb.ListTargetsResponse(targets=[pb.Target(**dict(t)) for t in targets])
+
+    async def GetCache(self, request: pb.GetCacheRequest, context: Context) -> pb.CacheUsage:
+        async with self._call(context) as tenant:
+            return pb.CacheUsage(**dict(await self._core.storage.usage(tenant)))
+
+    async def PruneCache(self, request: pb.PruneCacheRequest, context: Context) -> pb.Pruned:
+        async with self._call(context) as tenant:
+            asked = PruneRequest.parse(messages.fields_of(request))
+            return pb.Pruned(**dict(await self._core.storage.prune(tenant, asked)))
 
 
 def create_server() -> grpc.aio.Server:

@@ -6,15 +6,22 @@ import sys
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
-from graphkiln.errors import Code, GraphkilnError
+from obstore.exceptions import BaseError as StoreError
+
+from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln_service import data_folder, ports, private_redis, rpc
 from graphkiln_service.children import Child
 from graphkiln_service.core import open_core
+from graphkiln_service.gate import Gate
+from graphkiln_service.keys import Keys
 from graphkiln_service.rest import listener
 from graphkiln_service.settings import ServiceSettings
+from graphkiln_service.tls import Certificate
 from graphkiln_workers import standalone
 from graphkiln_workers.backend import Backend, open_backend
+from graphkiln_workers.blobs import BlobStore
 from graphkiln_workers.settings import EMBEDDED_URL
+from graphkiln_workers.store import open_store
 from graphkiln_workers.tasks import in_background
 from graphkiln_workers.worker import work
 
@@ -30,6 +37,8 @@ class Ready:
     port: int
     grpc_port: int
     embedded: bool
+    has_tls: bool
+    needs_keys: bool
     targets: list[str]
 
 
@@ -37,13 +46,21 @@ async def serve(settings: ServiceSettings, on_ready: Callable[[Ready], None]) ->
     """Serve until cancelled. Each part starts after those it needs, and stops before them."""
     url = settings.redis_url
     program = private_redis.find_program() if url is None else None
+    certificate = Certificate.of(settings)
     shared = url not in (None, EMBEDDED_URL)
 
     async with contextlib.AsyncExitStack() as parts:
         lock = parts.enter_context(data_folder.locked(settings, shared=shared))
+        gate = Gate(settings, Keys(BlobStore(*open_store(settings))), ports.resolve(settings.host))
+        try:
+            await gate.check_settings()
+        except (StoreError, OSError) as error:
+            raise GraphkilnError(
+                Code.UNAVAILABLE, f"cannot use the store: {one_line(error)}"
+            ) from None
         socket = parts.enter_context(ports.listen(settings.host, settings.port, "--port"))
         grpc_server = rpc.create_server()
-        grpc_port = ports.listen_grpc(grpc_server, settings.host, settings.grpc_port)
+        grpc_port = ports.listen_grpc(grpc_server, settings.host, settings.grpc_port, certificate)
 
         if program:
             redis = private_redis.running(program, settings.folder("redis"), lock)
@@ -52,14 +69,15 @@ async def serve(settings: ServiceSettings, on_ready: Callable[[Ready], None]) ->
         backend = await parts.enter_async_context(open_backend(settings, url))
         workers = await parts.enter_async_context(_workers(backend, settings))
 
-        core = await parts.enter_async_context(open_core(backend, settings.worker_grace))
+        core = await parts.enter_async_context(open_core(backend, settings, gate))
         await parts.enter_async_context(rpc.serving(grpc_server, core, _GRACE_SECONDS))
-        await parts.enter_async_context(listener.serving(socket, core, _GRACE_SECONDS))
+        await parts.enter_async_context(listener.serving(socket, core, _GRACE_SECONDS, certificate))
         parts.callback(core.stop_waiting)
 
         host, port = socket.getsockname()[:2]
         targets = [target.name for target in await core.targets()]
-        on_ready(Ready(host, port, grpc_port, url == EMBEDDED_URL, targets))
+        access = certificate is not None, await gate.needs_keys()
+        on_ready(Ready(host, port, grpc_port, url == EMBEDDED_URL, *access, targets))
 
         # A worker's task ends only by failing.
         never: asyncio.Future[None] = asyncio.Future()
@@ -76,7 +94,12 @@ async def _workers(
     if backend.url != EMBEDDED_URL:
         variables = settings.model_copy(update={"redis_url": backend.url}).as_environment()
         command = [sys.executable, "-P", "-m", standalone.__name__]
-        children = [Child(f"worker {name}", [*command, name], variables) for name in names]
+        children = [
+            Child(
+                f"worker {name}", [*command, name], variables, drain_seconds=settings.drain_seconds
+            )
+            for name in names
+        ]
         running = [child.keep_running() for child in children]
     elif names:
         # The embedded store lives in this process, so its workers must too.

@@ -17,6 +17,8 @@ _STATUS: dict[str, Status] = {
     Code.INVALID_OPTIONS: Status(400, StatusCode.INVALID_ARGUMENT),
     Code.UNKNOWN_TARGET: Status(400, StatusCode.INVALID_ARGUMENT),
     Code.DIGEST_MISMATCH: Status(400, StatusCode.INVALID_ARGUMENT),
+    Code.UNAUTHENTICATED: Status(401, StatusCode.UNAUTHENTICATED),
+    Code.FORBIDDEN: Status(403, StatusCode.PERMISSION_DENIED),
     Code.NOT_FOUND: Status(404, StatusCode.NOT_FOUND),
     Code.METHOD_NOT_ALLOWED: Status(405, StatusCode.UNIMPLEMENTED),
     Code.MISSING_BLOB: Status(409, StatusCode.FAILED_PRECONDITION),
@@ -24,9 +26,16 @@ _STATUS: dict[str, Status] = {
     Code.IDEMPOTENCY_CONFLICT: Status(409, StatusCode.ALREADY_EXISTS),
     Code.TOO_LARGE: Status(413, StatusCode.RESOURCE_EXHAUSTED),
     Code.UNSUPPORTED_MEDIA_TYPE: Status(415, StatusCode.INVALID_ARGUMENT),
+    Code.INVALID_RANGE: Status(416, StatusCode.OUT_OF_RANGE),
+    Code.RATE_LIMITED: Status(429, StatusCode.RESOURCE_EXHAUSTED),
+    Code.QUEUE_FULL: Status(429, StatusCode.RESOURCE_EXHAUSTED),
     Code.INTERNAL: Status(500, StatusCode.INTERNAL),
     Code.UNAVAILABLE: Status(503, StatusCode.UNAVAILABLE),
 }
+
+
+RETRY_SECONDS: dict[str, int] = {Code.UNAVAILABLE: 1, Code.RATE_LIMITED: 1, Code.QUEUE_FULL: 5}
+"""For the refusals that pass: when to try again."""
 
 
 def status_of(code: str) -> Status:

@@ -4,7 +4,6 @@ import http.server
 import json
 import signal
 import socket
-import subprocess
 import threading
 
 import numpy as np
@@ -14,7 +13,7 @@ import graphkiln
 from graphkiln import Client, GraphkilnError
 from tests.service import models
 from tests.service.callers import RestCaller, digest_of
-from tests.service.harness import GRAPHKILN, Service, environment, eventually
+from tests.service.harness import GRAPHKILN, Service, eventually, interruptible
 
 
 @pytest.fixture(scope="module")
@@ -91,18 +90,20 @@ def test_failures_keep_their_codes_and_write_nothing(service, url, model):
     assert failure(url, model).code == "invalid_model"
 
 
-def test_a_damaged_download_is_refused(service, url, model, tmp_path_factory):
+def test_a_damaged_result_is_compiled_again(service, url, model, tmp_path_factory):
     with Client(url) as client:
         files = client.compile(model, tmp_path_factory.mktemp("ok") / "out").compilation.files
     stored = service.blob_path(files["model.onnx"])
     stored.write_bytes(stored.read_bytes()[::-1])
-    assert failure(url, model).code == "digest_mismatch"
+    with Client(url) as client:
+        assert client.compile(model, model.parent / "out").compilation.cache == "miss"
+    assert digest_of((model.parent / "out/model.onnx").read_bytes()) == files["model.onnx"]
 
 
 def test_ctrl_c_cancels_the_compile(service, url, model):
     model.write_bytes(models.endless())
     command = [*GRAPHKILN, "compile", model, "-o", model.parent / "out", "--server", url]
-    with RestCaller(service) as api, subprocess.Popen(command, env=environment()) as process:
+    with RestCaller(service) as api, interruptible(command) as process:
         try:
             eventually(lambda: [c for c in api.page(1).compilations if c.stage], "it is running")
             eventually(service.compile_processes, "it is in its child")
@@ -130,7 +131,7 @@ def test_a_service_that_is_down_is_named(scheme, model):
     assert url in error.message
 
 
-def finished(files):
+def finished(files, content=b""):
     return json.dumps(
         {
             "id": "1",
@@ -138,20 +139,21 @@ def finished(files):
             "cache": "hit",
             "created_at": "2030-01-01T00:00:00Z",
             "a_later_field": 1,
-            "files": dict.fromkeys(files, digest_of(b"")),
+            "files": dict.fromkeys(files, digest_of(content)),
         }
     )
 
 
 @pytest.mark.parametrize(
-    ("answer", "cause"),
+    ("answer", "code", "cause"),
     [
-        (finished(["../escaped"]), "unsafe to write"),
-        (finished(["model.onnx"]), "no readable report.json"),
-        ("<html>Welcome</html>", "did not answer as a graphkiln service does"),
+        (finished(["../escaped"]), "invalid_response", "unsafe to write"),
+        (finished(["model.onnx"]), "invalid_response", "no readable report.json"),
+        (finished(["model.onnx"], b"other"), "digest_mismatch", "arrived damaged"),
+        ("<html>Welcome</html>", "invalid_response", "did not answer as a graphkiln service"),
     ],
 )
-def test_a_wrong_answer_is_refused(model, answer, cause):
+def test_a_wrong_answer_is_refused(model, answer, code, cause):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
             self.rfile.read(int(self.headers["content-length"]))
@@ -168,5 +170,5 @@ def test_a_wrong_answer_is_refused(model, answer, cause):
             error = failure(f"http://127.0.0.1:{server.server_port}", model)
         finally:
             server.shutdown()
-    assert error.code == "invalid_response"
+    assert error.code == code
     assert cause in error.message

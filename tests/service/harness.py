@@ -51,7 +51,17 @@ def environment(**variables):
     """This environment without the developer's own settings, and without a GPU in software."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("GRAPHKILN_")}
     inherited.pop(SOFTWARE_ADAPTER, None)
+    inherited["GRAPHKILN_DRAIN_SECONDS"] = "0"
     return {**inherited, **{name: str(value) for name, value in variables.items()}}
+
+
+def interruptible(command, **details):
+    """Start a command that Ctrl-C reaches, even if these tests run as a background job."""
+
+    def heed():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    return subprocess.Popen(command, env=environment(), preexec_fn=heed, **details)
 
 
 class Program:
@@ -141,8 +151,8 @@ class Service(Program):
             self.__exit__()
             raise
         self.data_dir = data_dir
-        self.rest_url = re.search(r"http://\S+", self.output)[0]
-        self.grpc_url = re.search(r"grpc://\S+", self.output)[0]
+        self.rest_url = re.search(r"https?://\S+", self.output)[0]
+        self.grpc_url = re.search(r"grpcs?://\S+", self.output)[0]
         self.http = httpx.Client(base_url=self.rest_url, timeout=120, trust_env=False)
 
     def metric(self, name, **labels):

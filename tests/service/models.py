@@ -71,3 +71,10 @@ def sample(**inputs):
     file = io.BytesIO()
     np.savez(file, **inputs)
     return file.getvalue()
+
+
+def slow():
+    """Like `endless`, but it ends."""
+    model = onnx.load_from_string(endless())
+    model.graph.initializer[0].int64_data[0] = 30_000
+    return model.SerializeToString()

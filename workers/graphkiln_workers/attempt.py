@@ -30,10 +30,10 @@ async def attempt(
     on_stage: OnStage,
 ) -> Result:
     # A job is delivered again if its worker died between publishing and saying so.
-    if published := await backend.cache.find(tenant, spec.key):
+    request, may_reuse = spec.request, not spec.request.no_cache
+    if may_reuse and (published := await backend.cache.find(tenant, spec.key)):
         return published
 
-    request = spec.request
     root = Path(tempfile.mkdtemp(dir=scratch))
     model, folder = root / "input" / MODEL_NAME, root / "output"
     data = {model.parent / place: digest for place, digest in request.files.items()}
@@ -47,10 +47,14 @@ async def attempt(
         options, key, earlier = Options.parse(request.options), None, None
         if options.tune:
             key = await compiler.tuning_key(model, request.options, list(samples), limits)
-        if key is not None:
+        if key is not None and may_reuse:
             earlier = await tunings.recall(backend.blobs, tenant, key, options.tune_seconds)
         graph_key = graphs.key(tenant, request, options, compiler_version)
-        cached = await graphs.fetch(backend.blobs, tenant, graph_key, root / "cached")
+        cached = (
+            await graphs.fetch(backend.blobs, tenant, graph_key, root / "cached")
+            if may_reuse
+            else None
+        )
         summary = await compiler.compile(
             model, folder, request.options, list(samples), limits, on_stage, earlier, cached
         )
@@ -77,7 +81,7 @@ async def attempt(
         sizes={blob.digest: blob.size for blob in stored.values()},
         summary=summary,
     )
-    return await backend.cache.publish(tenant, spec.key, result)
+    return await backend.cache.publish(tenant, spec.key, result, replace=request.no_cache)
 
 
 def _without(message: str, *folders: Path) -> str:

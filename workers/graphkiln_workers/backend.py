@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from obstore.exceptions import BaseError as StoreError
-from obstore.store import LocalStore
 from redis.exceptions import RedisError
 
 from graphkiln.errors import Code, GraphkilnError, one_line
@@ -15,8 +14,7 @@ from graphkiln_workers.cache import ResultCache
 from graphkiln_workers.jobs import Jobs
 from graphkiln_workers.roster import Roster
 from graphkiln_workers.settings import Settings
-
-STORE_FOLDER = "store"
+from graphkiln_workers.store import open_store
 
 
 @dataclass(frozen=True)
@@ -31,9 +29,13 @@ class Backend:
 
 @contextlib.asynccontextmanager
 async def open_backend(settings: Settings, url: str) -> AsyncIterator[Backend]:
-    blobs = BlobStore(LocalStore(settings.folder(STORE_FOLDER)))
+    blobs = BlobStore(*open_store(settings))
+    try:
+        await blobs.probe()
+    except (StoreError, OSError) as error:
+        raise GraphkilnError(Code.UNAVAILABLE, f"cannot use the store: {one_line(error)}") from None
     async with queue.connect(url) as redis:
-        jobs = Jobs(redis, settings.record_ttl)
+        jobs = Jobs(redis, settings.record_ttl, settings.max_queue)
         try:
             await jobs.counts()
         except RedisError as error:

@@ -1,14 +1,13 @@
-"""The blob store: every file by its SHA-256, and small records by name.
-
-It uses only operations that obstore offers on a folder and on an object store alike.
-"""
+"""The blob store: every file by its SHA-256, and small records by name."""
 
 import asyncio
 import contextlib
+import logging
 import secrets
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import obstore
 from obstore.exceptions import AlreadyExistsError
@@ -18,59 +17,98 @@ from obstore.store import ObjectStore
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.remote import digests
 from graphkiln.remote.wire import Blob
-from graphkiln_workers.names import store_path
+from graphkiln.runtime.manifest import digest_of
+from graphkiln_workers.names import EVERYONE, FORMAT, store_path
 
 # Uploads stay in this folder of a tenant until their digest is known.
 INCOMING = "incoming"
+BLOBS = "blobs"
+# S3 takes 10,000 pieces for one object.
+_PIECE_BYTES = 8 << 20
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Download:
     size: int
+    """Of the whole blob."""
     chunks: AsyncIterator[bytes]
 
 
+class Stored(NamedTuple):
+    path: str
+    size: int
+    modified: float
+
+
 class BlobStore:
-    def __init__(self, store: ObjectStore) -> None:
-        self._store = store
+    """`folder` is where the store is, if it is on this host."""
+
+    def __init__(self, store: ObjectStore, folder: Path | None = None) -> None:
+        self._store, self._folder = store, folder
 
     async def size(self, tenant: str, digest: str) -> int | None:
         """The size of a blob, or None if it is not stored."""
+        found = await self.find(blob_path(tenant, digest))
+        return None if found is None else found.size
+
+    async def find(self, path: str) -> Stored | None:
         try:
-            return (await obstore.head_async(self._store, _blob_path(tenant, digest)))["size"]
+            if self._folder is not None:  # A thread would take ten times as long, on every hit.
+                status = (self._folder / path).stat()
+                return Stored(path, status.st_size, status.st_mtime)
+            meta = await obstore.head_async(self._store, path)
         except FileNotFoundError:
             return None
+        return Stored(path, meta["size"], meta["last_modified"].timestamp())
+
+    async def sizes(self, tenant: str, wanted: Iterable[str]) -> dict[str, int | None]:
+        names = list(dict.fromkeys(map(digests.check, wanted)))
+        if self._folder is not None:
+            return {digest: await self.size(tenant, digest) for digest in names}
+        found: list[int | None] = []
+        for start in range(0, len(names), 32):
+            found += await asyncio.gather(
+                *(self.size(tenant, d) for d in names[start : start + 32])
+            )
+        return dict(zip(names, found, strict=True))
 
     async def missing(self, tenant: str, wanted: Iterable[str]) -> list[str]:
-        return [d for d in dict.fromkeys(wanted) if await self.size(tenant, d) is None]
+        return [d for d, size in (await self.sizes(tenant, wanted)).items() if size is None]
 
     async def put(
         self, tenant: str, chunks: AsyncIterable[bytes], expected: str | None = None
     ) -> Blob:
         """Store a stream in constant memory. Unless all of it arrives intact, nothing is left."""
-        if expected is not None:
-            digests.check(expected)
         hasher = digests.Hasher()
+        blocks = _checked(chunks, hasher, None if expected is None else digests.check(expected))
+        if expected is not None and self._folder is None:
+            await self.write(blob_path(tenant, expected), blocks)
+            return Blob(digest=expected, size=hasher.size)
         incoming = store_path(tenant, INCOMING, secrets.token_hex(16))
         try:
-            await obstore.put_async(
-                self._store, incoming, _hashed(chunks, hasher), max_concurrency=2
-            )
-            if expected not in (None, hasher.digest):
-                message = f"the content has the digest {hasher.digest}, not {expected}"
-                raise GraphkilnError(Code.DIGEST_MISMATCH, message)
-            await obstore.rename_async(self._store, incoming, _blob_path(tenant, hasher.digest))
-        except BaseException:
+            await self.write(incoming, blocks)
+            final = blob_path(tenant, hasher.digest)
+            if self._folder is not None:
+                await obstore.rename_async(self._store, incoming, final)
+            else:  # S3 cannot rename, and copies no more than 5 GB at once.
+                await self.write(final, (await self.read(incoming)).chunks)
+        finally:
             with contextlib.suppress(OSError, StoreError):
-                await obstore.delete_async(self._store, incoming)
-            raise
+                await self.delete(incoming)
         return Blob(digest=hasher.digest, size=hasher.size)
 
-    async def open(self, tenant: str, digest: str) -> Download:
-        try:
-            found = await obstore.get_async(self._store, _blob_path(tenant, digest))
-        except FileNotFoundError:
-            raise GraphkilnError(Code.NOT_FOUND, f"no blob {digest} is stored") from None
+    async def write(self, path: str, chunks: AsyncIterable[bytes]) -> None:
+        """Store a stream under a name. If the stream raises, the name stays as it was."""
+        await obstore.put_async(
+            self._store, path, chunks, chunk_size=_PIECE_BYTES, max_concurrency=2
+        )
+
+    async def read(self, path: str, offset: int = 0) -> Download:
+        found = await obstore.get_async(
+            self._store, path, options={"range": {"offset": offset}} if offset else None
+        )
         size = found.meta["size"]
 
         async def chunks() -> AsyncIterator[bytes]:
@@ -81,29 +119,61 @@ class BlobStore:
 
         return Download(size, chunks())
 
+    async def open(self, tenant: str, digest: str, offset: int = 0) -> Download:
+        """Read a blob. From its start it is checked, and if damaged it is dropped and cut short."""
+        path = blob_path(tenant, digest)
+        try:
+            if offset and (found := await self.find(path)) and not 0 < offset < found.size:
+                message = f"the offset {offset} is outside the blob, which has {found.size} bytes"
+                raise GraphkilnError(Code.INVALID_RANGE, message)
+            download = await self.read(path, offset)
+        except FileNotFoundError:
+            raise GraphkilnError(Code.NOT_FOUND, f"no blob {digest} is stored") from None
+        if offset:
+            return download
+        chunks = self._unless_damaged(path, _checked(download.chunks, digests.Hasher(), digest))
+        # A small blob is then known to be whole before an answer begins.
+        first = await anext(chunks, b"")
+
+        async def all_of_it() -> AsyncIterator[bytes]:
+            yield first
+            async for chunk in chunks:
+                yield chunk
+
+        return Download(download.size, all_of_it())
+
+    async def _unless_damaged(
+        self, path: str, chunks: AsyncIterator[bytes]
+    ) -> AsyncIterator[bytes]:
+        try:
+            async for chunk in chunks:
+                yield chunk
+        except GraphkilnError:
+            log.warning("dropping the damaged blob %s", path)
+            await self.delete(path)
+            message = f"the blob {digest_at(path)} was damaged, and is dropped: submit again"
+            raise GraphkilnError(Code.NOT_FOUND, message) from None
+
     async def put_file(self, tenant: str, path: Path) -> Blob:
         async def chunks() -> AsyncIterator[bytes]:
             with path.open("rb") as file:
                 while chunk := await asyncio.to_thread(file.read, digests.CHUNK_SIZE):
                     yield chunk
 
-        return await self.put(tenant, chunks())
+        expected = None if self._folder is not None else await asyncio.to_thread(digest_of, path)
+        return await self.put(tenant, chunks(), expected)
 
     async def get_file(self, tenant: str, digest: str, path: Path) -> None:
         """Copy a blob to a new file. A damaged blob is dropped, so that it is uploaded again."""
-        hasher = digests.Hasher()
-        if await self.size(tenant, digest) is not None:
+        try:
             download = await self.open(tenant, digest)
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("xb") as file:
-                async for chunk in _hashed(download.chunks, hasher):
+                async for chunk in download.chunks:
                     await asyncio.to_thread(file.write, chunk)
-            if hasher.digest == digest:
-                return
-            with contextlib.suppress(FileNotFoundError):
-                await obstore.delete_async(self._store, _blob_path(tenant, digest))
-        message = f"the blob {digest} is missing from the store or damaged: upload it again"
-        raise GraphkilnError(Code.MISSING_BLOB, message)
+        except GraphkilnError:
+            message = f"the blob {digest} is missing from the store or damaged: upload it again"
+            raise GraphkilnError(Code.MISSING_BLOB, message) from None
 
     async def read_record(self, path: str) -> bytes | None:
         try:
@@ -120,24 +190,62 @@ class BlobStore:
             return False
         return True
 
+    async def under(self, prefix: str) -> list[Stored]:
+        return [
+            Stored(meta["path"], meta["size"], meta["last_modified"].timestamp())
+            async for batch in obstore.list(self._store, prefix, chunk_size=1000)
+            for meta in batch
+        ]
 
-def _blob_path(tenant: str, digest: str) -> str:
+    async def tenants(self) -> list[str]:
+        listed = await obstore.list_with_delimiter_async(self._store, FORMAT)
+        names = (prefix.rpartition("/")[2] for prefix in listed["common_prefixes"])
+        return [name for name in names if name != EVERYONE]
+
+    async def delete(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            await obstore.delete_async(self._store, path)
+
+    async def probe(self) -> None:
+        """Raise an error unless the store can be written to."""
+        await self.write_record(store_path(EVERYONE, "probe"), b"ok", overwrite=True)
+
+    def leftovers(self, tenant: str) -> list[Path]:
+        """A folder's files of writes that are under way or were cut off. No list shows them."""
+        return (
+            [] if self._folder is None else list((self._folder / store_path(tenant)).rglob("*#*"))
+        )
+
+
+def blob_path(tenant: str, digest: str) -> str:
     algorithm, _, digits = digests.check(digest).partition(":")
-    return store_path(tenant, "blobs", algorithm, digits[:2], digits)
+    return store_path(tenant, BLOBS, algorithm, digits[:2], digits)
 
 
-async def _hashed(chunks: AsyncIterable[bytes], hasher: digests.Hasher) -> AsyncIterator[bytes]:
-    """Pass a stream on in large pieces, hashing them off the event loop."""
+def digest_at(path: str) -> str:
+    return "sha256:" + path.rpartition("/")[2]
+
+
+async def _checked(
+    chunks: AsyncIterable[bytes], hasher: digests.Hasher, expected: str | None
+) -> AsyncIterator[bytes]:
+    """Pass a stream on in large pieces, hashing them off the event loop.
+
+    The last piece comes only if the whole has the `expected` digest.
+    """
     pieces: list[bytes] = []
     size = 0
     async for chunk in chunks:
-        pieces.append(chunk)
-        size += len(chunk)
         if size >= digests.CHUNK_SIZE:
             block = b"".join(pieces)
             pieces, size = [], 0
             await asyncio.to_thread(hasher.update, block)
             yield block
-    if block := b"".join(pieces):
-        hasher.update(block)
+        pieces.append(chunk)
+        size += len(chunk)
+    hasher.update(block := b"".join(pieces))
+    if expected not in (None, hasher.digest):
+        message = f"the content has the digest {hasher.digest}, not {expected}"
+        raise GraphkilnError(Code.DIGEST_MISMATCH, message)
+    if block:
         yield block

@@ -10,6 +10,8 @@ from graphkiln_workers.names import hashed, redis_key, store_path
 from graphkiln_workers.queue import Redis
 from graphkiln_workers.roster import Offer
 
+RESULTS = "results"
+
 
 class Result(BaseModel):
     files: dict[str, Digest]
@@ -53,10 +55,12 @@ class ResultCache:
             return result
         return None
 
-    async def publish(self, tenant: str, key: str, result: Result) -> Result:
-        """Record a result and return the one that stands, which is the first to be published."""
+    async def publish(
+        self, tenant: str, key: str, result: Result, *, replace: bool = False
+    ) -> Result:
+        """Record a result and return the one that stands: the first, unless it is replaced."""
         path, record = _record_path(tenant, key), result.model_dump_json().encode()
-        if not await self._blobs.write_record(path, record, overwrite=False):
+        if not await self._blobs.write_record(path, record, overwrite=replace):
             if earlier := await self.find(tenant, key):
                 return earlier
             await self._blobs.write_record(path, record, overwrite=True)
@@ -68,11 +72,8 @@ class ResultCache:
             result = Result.model_validate_json(record)
         except ValidationError:
             return None
-        for digest, size in result.sizes.items():
-            if await self._blobs.size(tenant, digest) != size:
-                return None
-        return result
+        return result if await self._blobs.sizes(tenant, result.sizes) == result.sizes else None
 
 
 def _record_path(tenant: str, key: str) -> str:
-    return store_path(tenant, "results", key[:2], f"{key}.json")
+    return store_path(tenant, RESULTS, key[:2], f"{key}.json")

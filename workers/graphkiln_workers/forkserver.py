@@ -30,6 +30,7 @@ from graphkiln.options import Options
 from graphkiln.report import Tuning
 from graphkiln.tuning.key import tuning_key
 from graphkiln.version import compiler_version
+from graphkiln_workers import model_limits
 
 Message = dict[str, Any]
 
@@ -55,10 +56,13 @@ def _tuning_key(request: Message, send: Callable[[Message], None]) -> object:
 
 
 def _compile(request: Message, send: Callable[[Message], None]) -> object:
+    model, options = Path(request["model"]), Options.parse(request["options"])
+    if request["limits"]:
+        model_limits.check(model, options, *request["limits"])
     report = pipeline.run(
-        Path(request["model"]),
+        model,
         Path(request["folder"]),
-        Options.parse(request["options"]),
+        options,
         [Path(sample) for sample in request["samples"]],
         on_stage=lambda stage: send({"stage": stage}),
         earlier=request["earlier"] and Tuning.model_validate(request["earlier"]),

@@ -32,6 +32,8 @@ class ForkserverLostError(Exception):
 class Limits:
     seconds: float
     memory: int
+    model: tuple[int, int, int] | None = None
+    """The most nodes, levels of nesting, and bytes of one tensor."""
 
 
 class Compiler:
@@ -75,6 +77,7 @@ class Compiler:
             "options": options,
             "samples": [str(sample) for sample in samples],
             "earlier": earlier and earlier.model_dump(mode="json"),
+            "limits": limits.model,
             "cached": cached and str(cached),
         }
         return Summary.model_validate(await self._call(request, limits, on_stage))
@@ -126,13 +129,16 @@ class Compiler:
 
 @contextlib.asynccontextmanager
 async def start_compiler() -> AsyncIterator[Compiler]:
+    # A compile needs no credentials, and a model must not choose its own session options.
+    withheld = ("AWS_", "GRAPHKILN_", "ORT_LOAD_CONFIG_FROM_MODEL")
+    inherited = {name: text for name, text in os.environ.items() if not name.startswith(withheld)}
     process = await asyncio.create_subprocess_exec(
         # -P keeps a stray onnx.py in the working folder from being imported.
         *(sys.executable, "-P", "-m", "graphkiln_workers.forkserver"),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         # Importing numpy would otherwise start threads, in a process that is going to fork.
-        env={**os.environ, "ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"},
+        env={**inherited, "ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"},
         limit=_MAX_MESSAGE_BYTES,
         # Ctrl-C in a terminal must reach only the worker, or it would pass for a crash.
         start_new_session=True,

@@ -13,6 +13,7 @@ the commands that the embedded store has.
 import re
 import secrets
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -29,6 +30,8 @@ from graphkiln_workers.queue import Redis
 # The key of each compilation or job that changes is published here.
 CHANGES = redis_key(EVERYONE, "changes")
 _COUNTS = redis_key(EVERYONE, "counts")
+# The jobs that have not ended, by when their records expire. Each tenant has such a set too.
+_UNFINISHED = redis_key(EVERYONE, "unfinished")
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
@@ -38,6 +41,8 @@ class Spec(BaseModel):
     key: str
     queue: str
     request: CompileRequest
+    request_id: str = ""
+    """Of the request that made the job, for the log."""
 
 
 class Outcome(BaseModel):
@@ -83,6 +88,8 @@ local function finish(job, state, outcome, ttl)
   redis.call('HDEL', job, 'spec')
   redis.call('EXPIRE', job, ttl)
   redis.call('DEL', redis.call('HGET', job, 'flight'))
+  redis.call('ZREM', '{_UNFINISHED}', job)
+  redis.call('ZREM', string.match(job, '^(.*):job:') .. ':unfinished', job)
   redis.call('HINCRBY', '{_COUNTS}', state, 1)
   changed(job)
 end
@@ -92,6 +99,8 @@ _ADMIT = """
 local record, list, flight, result, once = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5]
 local id, score, expired, ttl, prefix = ARGV[1], ARGV[2], ARGV[3], ARGV[4], ARGV[5]
 local request_hash, outcome, spec, queue = ARGV[6], ARGV[7], ARGV[8], ARGV[9]
+local key, now, ends, most, forced = ARGV[10], ARGV[11], ARGV[12], tonumber(ARGV[13]), ARGV[14]
+local queues = {prefix .. ':unfinished', KEYS[6]}
 
 if request_hash ~= '' then
   local earlier = redis.call('HGET', once, 'id')
@@ -107,18 +116,22 @@ if outcome ~= '' then
 else
   cache, job = 'joined', redis.call('GET', flight)
   if not (job and unfinished(prefix .. ':job:' .. job)) then
-    if redis.call('EXISTS', result) == 1 then return {'published', ''} end
+    if forced == '0' and redis.call('EXISTS', result) == 1 then return {'published', ''} end
+    for _, set in ipairs(queues) do redis.call('ZREMRANGEBYSCORE', set, 0, now) end
+    if redis.call('ZCARD', queues[1]) >= most then return {'full', ''} end
     cache, job = 'miss', id
     redis.call('HSET', prefix .. ':job:' .. job,
       'state', 'queued', 'spec', spec, 'queue', queue, 'flight', flight)
   end
   redis.call('HINCRBY', prefix .. ':job:' .. job, 'waiting', 1)
   redis.call('EXPIRE', prefix .. ':job:' .. job, ttl)
+  for _, set in ipairs(queues) do redis.call('ZADD', set, ends, prefix .. ':job:' .. job) end
   redis.call('SET', flight, job, 'EX', ttl)
   redis.call('HSET', record, 'cache', cache, 'job', job)
 end
 redis.call('EXPIRE', record, ttl)
 
+redis.call('ZADD', prefix .. ':used', now, key)
 redis.call('ZADD', list, score, id)
 redis.call('ZREMRANGEBYSCORE', list, expired, '+inf')
 redis.call('EXPIRE', list, ttl)
@@ -196,7 +209,8 @@ def job_key(tenant: str, job: str) -> str:
 
 
 class Jobs:
-    def __init__(self, redis: Redis, ttl: int) -> None:
+    def __init__(self, redis: Redis, ttl: int, max_queue: int) -> None:
+        self._max_queue = max_queue
         self._redis = redis
         self._ttl = ttl
 
@@ -213,9 +227,10 @@ class Jobs:
         keys = [
             compilation_key(tenant, id),
             redis_key(tenant, "compilations"),
-            redis_key(tenant, "flight", spec.key),
+            _flight_key(tenant, spec.key, forced=spec.request.no_cache),
             index_key(tenant, spec.key),
             redis_key(tenant, "idempotency", hashed(once.key) if once else ""),
+            _UNFINISHED,
         ]
         reply = await self._run(
             _ADMIT,
@@ -224,12 +239,16 @@ class Jobs:
             once.request_hash if once else "",
             outcome.model_dump_json() if outcome else "",
             "" if outcome else spec.model_dump_json(),
-            spec.queue,
+            *(spec.queue, spec.key, now / 1e6, now // 10**6 + self._ttl, self._max_queue),
+            int(spec.request.no_cache),
         )
         verdict, id = (part.decode() for part in reply)
         if verdict == "conflict":
             message = "this idempotency key was already used for a different request"
             raise GraphkilnError(Code.IDEMPOTENCY_CONFLICT, message)
+        if verdict == "full":
+            limit = f"{self._max_queue:,} unfinished jobs (GRAPHKILN_MAX_QUEUE)"
+            raise GraphkilnError(Code.QUEUE_FULL, f"the tenant is at its limit of {limit}")
         if outcome and verdict == Cache.HIT:
             return Record(_compilation(id, Cache.HIT, outcome))
         return await self.read(tenant, id)
@@ -292,12 +311,31 @@ class Jobs:
         arguments = (outcome.state, outcome.model_dump_json(), self._ttl)
         await self._run(_FINISH, [job_key(tenant, job)], *arguments)
 
+    async def in_flight(self, tenant: str, key: str) -> list[str]:
+        """The unfinished jobs for a cache key."""
+        keys = (_flight_key(tenant, key, forced=forced) for forced in (False, True))
+        return [job.decode() for job in await self._redis.mget(*keys) if job]
+
+    async def unfinished(self, tenant: str = EVERYONE) -> int:
+        """How many jobs are queued or running."""
+        return int(await self._redis.zcount(redis_key(tenant, "unfinished"), time.time(), 2**53))
+
+    async def count(self, amounts: Mapping[str, int]) -> None:
+        """Add to the totals that `counts` gives."""
+        for name, amount in amounts.items():
+            await self._redis.hincrby(_COUNTS, name, amount)
+
     async def counts(self) -> dict[str, int]:
-        """How many attempts were `started`, and how many jobs ended in each state."""
+        """Attempts `started`, jobs by their last state, `failure:CODE`, and `stage:NAME:UNIT`."""
         return {name.decode(): int(n) for name, n in (await self._redis.hgetall(_COUNTS)).items()}
 
-    async def _run(self, script: str, keys: list[str], *arguments: str | int) -> Any:
+    async def _run(self, script: str, keys: list[str], *arguments: str | float) -> Any:
         return await self._redis.eval(_PRELUDE + script, len(keys), *keys, *map(str, arguments))
+
+
+def _flight_key(tenant: str, key: str, *, forced: bool) -> str:
+    """A forced compile joins no ordinary job, which might end with the cached result."""
+    return redis_key(tenant, "forced" if forced else "flight", key)
 
 
 def _is_id(text: str) -> bool:

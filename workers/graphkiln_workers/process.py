@@ -1,8 +1,7 @@
-"""Running as a program: the log, the event loop, and stopping on a signal."""
+"""Running as a program: the event loop, and stopping on a signal."""
 
 import asyncio
 import contextlib
-import logging
 import signal
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -10,34 +9,38 @@ from typing import Any
 
 import uvloop
 
-from graphkiln_workers.queue import tidy_log
+from graphkiln_workers.logs import start_logging
+from graphkiln_workers.settings import Settings
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # Each subscriber of the embedded store keeps a thread busy, which would starve the default few.
 _THREADS = 256
+_received: set[int] = set()
 
 
-def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
+def is_draining() -> bool:
+    """Whether the process is stopping on SIGTERM, which gives running work time to finish."""
+    return signal.SIGTERM in _received
+
+
+def run_until_signalled(main: Coroutine[Any, Any, None], settings: Settings) -> None:
     """Run `main`. SIGINT or SIGTERM cancels it, and a second signal ends the process at once."""
-    handler = logging.StreamHandler()
-    handler.addFilter(tidy_log)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
-    for package in ("graphkiln_workers", "graphkiln_service"):
-        logging.getLogger(package).setLevel(logging.INFO)
+    start_logging(settings.log_format)
 
     async def supervised() -> None:
         loop = asyncio.get_running_loop()
         loop.set_default_executor(ThreadPoolExecutor(_THREADS))
         task = asyncio.create_task(main)
 
-        def stop() -> None:
+        def stop(received: int) -> None:
+            _received.add(received)
             for number in _SIGNALS:
                 loop.remove_signal_handler(number)
                 signal.signal(number, signal.SIG_DFL)
             task.cancel()
 
         for number in _SIGNALS:
-            loop.add_signal_handler(number, stop)
+            loop.add_signal_handler(number, stop, number)
         with contextlib.suppress(asyncio.CancelledError):
             await task
 

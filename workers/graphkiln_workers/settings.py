@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import ByteSize, Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -27,6 +27,13 @@ class Settings(BaseSettings):
 
     redis_url: str | None = Field(default=None, repr=False)
     data_dir: Path = Field(default_factory=_default_data_dir)
+    store_url: str | None = Field(default=None, pattern=r"^s3://[^/@\s]+(/\S*)?$")
+    log_format: Literal["json", "text"] | None = None
+    drain_seconds: float = Field(default=25, ge=0)
+    max_queue: int = Field(default=10_000, gt=0)
+    max_nodes: int = Field(default=5_000_000, gt=0)
+    max_nesting: int = Field(default=64, gt=0)
+    max_tensor_size: ByteSize = Field(default=ByteSize(64 * 10**9), gt=0)
     compile_timeout: float = Field(default=3600, gt=0)
     compile_memory: ByteSize | None = Field(default=None, gt=0)
     record_ttl: int = Field(default=24 * 3600, gt=0)

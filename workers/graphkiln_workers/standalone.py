@@ -25,7 +25,7 @@ def run(settings: Settings, name: str, targets: Sequence[str] = ()) -> None:
         async with open_backend(settings, url) as backend:
             await work(backend, settings, name, targets)
 
-    run_until_signalled(main())
+    run_until_signalled(main(), settings)
 
 
 if __name__ == "__main__":

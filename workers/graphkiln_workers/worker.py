@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import logging
 import time
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,11 +14,12 @@ import psutil
 from redis.exceptions import RedisError
 
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln_workers import queue
+from graphkiln_workers import logs, queue
 from graphkiln_workers.attempt import attempt
 from graphkiln_workers.backend import Backend, as_error
 from graphkiln_workers.isolation import Compiler, ForkserverLostError, Limits, start_compiler
 from graphkiln_workers.jobs import Outcome, Spec
+from graphkiln_workers.process import is_draining
 from graphkiln_workers.roster import HEARTBEAT_SECONDS, Announcement
 from graphkiln_workers.scratch import scratch_folder
 from graphkiln_workers.settings import Settings
@@ -33,10 +36,11 @@ log = logging.getLogger(__name__)
 async def work(
     backend: Backend, settings: Settings, name: str, targets: Sequence[str] = ()
 ) -> None:
-    """Work until cancelled. A compile that is running then goes back to its queue."""
+    """Work until cancelled. A running compile may then drain, or goes back to its queue."""
     limits = Limits(
         seconds=settings.compile_timeout,
         memory=settings.compile_memory or psutil.virtual_memory().total * 3 // 4,
+        model=(settings.max_nodes, settings.max_nesting, settings.max_tensor_size),
     )
     with scratch_folder(settings.folder("scratch")) as scratch:
         while True:
@@ -48,7 +52,8 @@ async def work(
                     raise GraphkilnError(Code.INTERNAL, message) from None
                 announcement = Announcement(worker=name, started=time.time(), offers=offers)
                 version = offers[0].compiler_version
-                await _Shift(backend, compiler, version, limits, scratch).run(announcement)
+                shift = _Shift(backend, compiler, version, limits, scratch)
+                await shift.run(announcement, settings.drain_seconds)
             log.warning("the forkserver of worker %s exited; starting another", name)
 
 
@@ -65,8 +70,9 @@ class _Shift:
         self._scratch = scratch
         self._turn = asyncio.Lock()
         self._ending = False
+        self._drain_until = 0.0
 
-    async def run(self, announcement: Announcement) -> None:
+    async def run(self, announcement: Announcement, drain_seconds: float) -> None:
         url, name = self._backend.url, announcement.worker
         log.info("worker %s offers %s", name, ", ".join(o.target for o in announcement.offers))
         jobs = [
@@ -81,6 +87,9 @@ class _Shift:
                     done.pop().result()
                 finally:
                     self._ending = True
+                    self._drain_until = time.monotonic() + drain_seconds * is_draining()
+                    if is_draining() and self._turn.locked():
+                        log.info("draining: the running compile has %g s", drain_seconds)
         finally:
             with contextlib.suppress(RedisError):
                 await self._backend.roster.withdraw(name)
@@ -120,6 +129,7 @@ class _Shift:
         if not (started := await jobs.start(tenant, job)):
             return True
         spec, number = started
+        logs.request_id.set(spec.request_id)
         if number > MAX_ATTEMPTS:
             message = f"each of {MAX_ATTEMPTS} workers died while compiling this model"
             outcome: Outcome | None = Outcome.of(GraphkilnError(Code.COMPILE_FAILED, message))
@@ -131,16 +141,17 @@ class _Shift:
         if outcome is None:
             await jobs.give_back(tenant, job)
             return not await jobs.is_wanted(tenant, job)
+        await jobs.count({f"failure:{outcome.error.code}": 1} if outcome.error else {})
         await jobs.finish(tenant, job, outcome)
         cause = f": {outcome.error.message!r}" if outcome.error else ""
-        log.info("job %s %s%s", job, outcome.state, cause)
+        log.info("job %s %s%s", job, outcome.state, cause, extra={"fields": {"tenant": tenant}})
         return True
 
     async def _attempt_while_wanted(self, tenant: str, job: str, spec: Spec) -> Outcome | None:
         """Return None if the attempt was cut short: nobody waits for it, or the shift is ending."""
         running = asyncio.create_task(self._attempt(tenant, job, spec))
         try:
-            while not self._ending:
+            while not self._ending or time.monotonic() < self._drain_until:
                 await asyncio.wait([running], timeout=_CANCEL_CHECK_SECONDS)
                 if running.done():
                     break
@@ -154,26 +165,29 @@ class _Shift:
         return None if running.cancelled() else running.result()
 
     async def _attempt(self, tenant: str, job: str, spec: Spec) -> Outcome:
+        starts: list[tuple[str, float]] = []
+
         async def on_stage(stage: str) -> None:
+            starts.append((stage, time.monotonic()))
             with contextlib.suppress(RedisError):
                 await self._backend.jobs.set_stage(tenant, job, stage)
 
         try:
-            return Outcome.of(
-                await attempt(
-                    self._backend,
-                    self._compiler,
-                    self._limits,
-                    self._scratch,
-                    tenant,
-                    spec,
-                    self._version,
-                    on_stage,
-                )
-            )
+            shared = self._backend, self._compiler, self._limits, self._scratch
+            result = await attempt(*shared, tenant, spec, self._version, on_stage)
+            await self._backend.jobs.count(_stage_totals(starts))
+            return Outcome.of(result)
         except (ForkserverLostError, RedisError):
             raise
         except Exception as error:
             if not isinstance(error, GraphkilnError):
                 log.exception("job %s failed in the worker", job)
             return Outcome.of(as_error(error))
+
+
+def _stage_totals(starts: Sequence[tuple[str, float]]) -> Counter[str]:
+    """Each stage lasts until the next begins, and the last until now."""
+    totals = Counter[str]()
+    for (stage, began), (_, ended) in itertools.pairwise([*starts, ("", time.monotonic())]):
+        totals.update({f"stage:{stage}:runs": 1, f"stage:{stage}:us": round((ended - began) * 1e6)})
+    return totals

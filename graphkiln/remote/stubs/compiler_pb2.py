@@ -27,13 +27,15 @@ from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%graphkiln/remote/stubs/compiler.proto\x12\x0cgraphkiln.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"$\n\x04\x42lob\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x03\"*\n\x17\x46indMissingBlobsRequest\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"+\n\x18\x46indMissingBlobsResponse\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"1\n\x11UploadBlobRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"%\n\x13\x44ownloadBlobRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\"$\n\x14\x44ownloadBlobResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\xef\x01\n\x0e\x43ompileRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x36\n\x05\x66iles\x18\x02 \x03(\x0b\x32\'.graphkiln.v1.CompileRequest.FilesEntry\x12\x0f\n\x07samples\x18\x03 \x03(\t\x12(\n\x07options\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x14\n\x0cwait_seconds\x18\x05 \x01(\x01\x12\x17\n\x0fidempotency_key\x18\x06 \x01(\t\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x9c\x04\n\x0b\x43ompilation\x12\n\n\x02id\x18\x01 \x01(\t\x12.\n\x05state\x18\x02 \x01(\x0e\x32\x1f.graphkiln.v1.Compilation.State\x12.\n\x05\x63\x61\x63he\x18\x03 \x01(\x0e\x32\x1f.graphkiln.v1.Compilation.Cache\x12\x12\n\x05stage\x18\x04 \x01(\tH\x00\x88\x01\x01\x12\x33\n\x05\x66iles\x18\x05 \x03(\x0b\x32$.graphkiln.v1.Compilation.FilesEntry\x12(\n\x07summary\x18\x06 \x01(\x0b\x32\x17.google.protobuf.Struct\x12$\n\x05\x65rror\x18\x07 \x01(\x0b\x32\x15.graphkiln.v1.Failure\x12.\n\ncreated_at\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"a\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\n\n\x06QUEUED\x10\x01\x12\x0b\n\x07RUNNING\x10\x02\x12\r\n\tSUCCEEDED\x10\x03\x12\n\n\x06\x46\x41ILED\x10\x04\x12\r\n\tCANCELLED\x10\x05\"=\n\x05\x43\x61\x63he\x12\x15\n\x11\x43\x41\x43HE_UNSPECIFIED\x10\x00\x12\x08\n\x04MISS\x10\x01\x12\x07\n\x03HIT\x10\x02\x12\n\n\x06JOINED\x10\x03\x42\x08\n\x06_stage\"(\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"9\n\x15GetCompilationRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\x01\"@\n\x17ListCompilationsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"}\n\x18ListCompilationsResponse\x12/\n\x0c\x63ompilations\x18\x01 \x03(\x0b\x32\x19.graphkiln.v1.Compilation\x12\x1c\n\x0fnext_page_token\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x12\n\x10_next_page_token\"%\n\x17WatchCompilationRequest\x12\n\n\x02id\x18\x01 \x01(\t\"&\n\x18\x43\x61ncelCompilationRequest\x12\n\n\x02id\x18\x01 \x01(\t\"&\n\x18\x44\x65leteCompilationRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x14\n\x12ListTargetsRequest\"<\n\x13ListTargetsResponse\x12%\n\x07targets\x18\x01 \x03(\x0b\x32\x14.graphkiln.v1.Target\"\xb1\x01\n\x06Target\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x18\n\x10\x63ompiler_version\x18\x02 \x01(\t\x12:\n\x0b\x66ingerprint\x18\x03 \x03(\x0b\x32%.graphkiln.v1.Target.FingerprintEntry\x12\x0f\n\x07workers\x18\x04 \x01(\x05\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\xdd\x06\n\x08\x43ompiler\x12\x61\n\x10\x46indMissingBlobs\x12%.graphkiln.v1.FindMissingBlobsRequest\x1a&.graphkiln.v1.FindMissingBlobsResponse\x12\x43\n\nUploadBlob\x12\x1f.graphkiln.v1.UploadBlobRequest\x1a\x12.graphkiln.v1.Blob(\x01\x12W\n\x0c\x44ownloadBlob\x12!.graphkiln.v1.DownloadBlobRequest\x1a\".graphkiln.v1.DownloadBlobResponse0\x01\x12\x42\n\x07\x43ompile\x12\x1c.graphkiln.v1.CompileRequest\x1a\x19.graphkiln.v1.Compilation\x12P\n\x0eGetCompilation\x12#.graphkiln.v1.GetCompilationRequest\x1a\x19.graphkiln.v1.Compilation\x12\x61\n\x10ListCompilations\x12%.graphkiln.v1.ListCompilationsRequest\x1a&.graphkiln.v1.ListCompilationsResponse\x12V\n\x10WatchCompilation\x12%.graphkiln.v1.WatchCompilationRequest\x1a\x19.graphkiln.v1.Compilation0\x01\x12V\n\x11\x43\x61ncelCompilation\x12&.graphkiln.v1.CancelCompilationRequest\x1a\x19.graphkiln.v1.Compilation\x12S\n\x11\x44\x65leteCompilation\x12&.graphkiln.v1.DeleteCompilationRequest\x1a\x16.google.protobuf.Empty\x12R\n\x0bListTargets\x12 .graphkiln.v1.ListTargetsRequest\x1a!.graphkiln.v1.ListTargetsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%graphkiln/remote/stubs/compiler.proto\x12\x0cgraphkiln.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"$\n\x04\x42lob\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x03\"*\n\x17\x46indMissingBlobsRequest\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"+\n\x18\x46indMissingBlobsResponse\x12\x0f\n\x07\x64igests\x18\x01 \x03(\t\"1\n\x11UploadBlobRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\"\n\x10GetUploadRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\"f\n\x06Upload\x12.\n\x05parts\x18\x01 \x03(\x0b\x32\x1f.graphkiln.v1.Upload.PartsEntry\x1a,\n\nPartsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"M\n\x11UploadPartRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0c\n\x04part\x18\x02 \x01(\x05\x12\x0c\n\x04size\x18\x03 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"4\n\x13\x46inishUploadRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\r\n\x05parts\x18\x02 \x01(\x05\"5\n\x13\x44ownloadBlobRequest\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x03\"$\n\x14\x44ownloadBlobResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x81\x02\n\x0e\x43ompileRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x36\n\x05\x66iles\x18\x02 \x03(\x0b\x32\'.graphkiln.v1.CompileRequest.FilesEntry\x12\x0f\n\x07samples\x18\x03 \x03(\t\x12(\n\x07options\x18\x04 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x14\n\x0cwait_seconds\x18\x05 \x01(\x01\x12\x17\n\x0fidempotency_key\x18\x06 \x01(\t\x12\x10\n\x08no_cache\x18\x07 \x01(\x08\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x9c\x04\n\x0b\x43ompilation\x12\n\n\x02id\x18\x01 \x01(\t\x12.\n\x05state\x18\x02 \x01(\x0e\x32\x1f.graphkiln.v1.Compilation.State\x12.\n\x05\x63\x61\x63he\x18\x03 \x01(\x0e\x32\x1f.graphkiln.v1.Compilation.Cache\x12\x12\n\x05stage\x18\x04 \x01(\tH\x00\x88\x01\x01\x12\x33\n\x05\x66iles\x18\x05 \x03(\x0b\x32$.graphkiln.v1.Compilation.FilesEntry\x12(\n\x07summary\x18\x06 \x01(\x0b\x32\x17.google.protobuf.Struct\x12$\n\x05\x65rror\x18\x07 \x01(\x0b\x32\x15.graphkiln.v1.Failure\x12.\n\ncreated_at\x18\x08 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"a\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\n\n\x06QUEUED\x10\x01\x12\x0b\n\x07RUNNING\x10\x02\x12\r\n\tSUCCEEDED\x10\x03\x12\n\n\x06\x46\x41ILED\x10\x04\x12\r\n\tCANCELLED\x10\x05\"=\n\x05\x43\x61\x63he\x12\x15\n\x11\x43\x41\x43HE_UNSPECIFIED\x10\x00\x12\x08\n\x04MISS\x10\x01\x12\x07\n\x03HIT\x10\x02\x12\n\n\x06JOINED\x10\x03\x42\x08\n\x06_stage\"(\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"9\n\x15GetCompilationRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x14\n\x0cwait_seconds\x18\x02 \x01(\x01\"@\n\x17ListCompilationsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"}\n\x18ListCompilationsResponse\x12/\n\x0c\x63ompilations\x18\x01 \x03(\x0b\x32\x19.graphkiln.v1.Compilation\x12\x1c\n\x0fnext_page_token\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x12\n\x10_next_page_token\"%\n\x17WatchCompilationRequest\x12\n\n\x02id\x18\x01 \x01(\t\"&\n\x18\x43\x61ncelCompilationRequest\x12\n\n\x02id\x18\x01 \x01(\t\"&\n\x18\x44\x65leteCompilationRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x14\n\x12ListTargetsRequest\"<\n\x13ListTargetsResponse\x12%\n\x07targets\x18\x01 \x03(\x0b\x32\x14.graphkiln.v1.Target\"\xb1\x01\n\x06Target\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x18\n\x10\x63ompiler_version\x18\x02 \x01(\t\x12:\n\x0b\x66ingerprint\x18\x03 \x03(\x0b\x32%.graphkiln.v1.Target.FingerprintEntry\x12\x0f\n\x07workers\x18\x04 \x01(\x05\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x11\n\x0fGetCacheRequest\"o\n\nCacheUsage\x12\x0f\n\x07results\x18\x01 \x01(\x03\x12\x0e\n\x06models\x18\x02 \x01(\x03\x12\r\n\x05\x62lobs\x18\x03 \x01(\x03\x12\r\n\x05\x62ytes\x18\x04 \x01(\x03\x12\x11\n\tmax_bytes\x18\x05 \x01(\x03\x12\x0f\n\x07max_age\x18\x06 \x01(\x01\"y\n\x11PruneCacheRequest\x12\x16\n\tmax_bytes\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x14\n\x07max_age\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05model\x18\x03 \x01(\tH\x02\x88\x01\x01\x42\x0c\n\n_max_bytesB\n\n\x08_max_ageB\x08\n\x06_model\"7\n\x06Pruned\x12\x0f\n\x07results\x18\x01 \x01(\x03\x12\r\n\x05\x62lobs\x18\x02 \x01(\x03\x12\r\n\x05\x62ytes\x18\x03 \x01(\x03\x32\xba\t\n\x08\x43ompiler\x12\x61\n\x10\x46indMissingBlobs\x12%.graphkiln.v1.FindMissingBlobsRequest\x1a&.graphkiln.v1.FindMissingBlobsResponse\x12\x43\n\nUploadBlob\x12\x1f.graphkiln.v1.UploadBlobRequest\x1a\x12.graphkiln.v1.Blob(\x01\x12W\n\x0c\x44ownloadBlob\x12!.graphkiln.v1.DownloadBlobRequest\x1a\".graphkiln.v1.DownloadBlobResponse0\x01\x12\x41\n\tGetUpload\x12\x1e.graphkiln.v1.GetUploadRequest\x1a\x14.graphkiln.v1.Upload\x12G\n\nUploadPart\x12\x1f.graphkiln.v1.UploadPartRequest\x1a\x16.google.protobuf.Empty(\x01\x12\x45\n\x0c\x46inishUpload\x12!.graphkiln.v1.FinishUploadRequest\x1a\x12.graphkiln.v1.Blob\x12\x42\n\x07\x43ompile\x12\x1c.graphkiln.v1.CompileRequest\x1a\x19.graphkiln.v1.Compilation\x12P\n\x0eGetCompilation\x12#.graphkiln.v1.GetCompilationRequest\x1a\x19.graphkiln.v1.Compilation\x12\x61\n\x10ListCompilations\x12%.graphkiln.v1.ListCompilationsRequest\x1a&.graphkiln.v1.ListCompilationsResponse\x12V\n\x10WatchCompilation\x12%.graphkiln.v1.WatchCompilationRequest\x1a\x19.graphkiln.v1.Compilation0\x01\x12V\n\x11\x43\x61ncelCompilation\x12&.graphkiln.v1.CancelCompilationRequest\x1a\x19.graphkiln.v1.Compilation\x12S\n\x11\x44\x65leteCompilation\x12&.graphkiln.v1.DeleteCompilationRequest\x1a\x16.google.protobuf.Empty\x12R\n\x0bListTargets\x12 .graphkiln.v1.ListTargetsRequest\x1a!.graphkiln.v1.ListTargetsResponse\x12\x43\n\x08GetCache\x12\x1d.graphkiln.v1.GetCacheRequest\x1a\x18.graphkiln.v1.CacheUsage\x12\x43\n\nPruneCache\x12\x1f.graphkiln.v1.PruneCacheRequest\x1a\x14.graphkiln.v1.Prunedb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'graphkiln.remote.stubs.compiler_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_UPLOAD_PARTSENTRY']._loaded_options = None
+  _globals['_UPLOAD_PARTSENTRY']._serialized_options = b'8\001'
   _globals['_COMPILEREQUEST_FILESENTRY']._loaded_options = None
   _globals['_COMPILEREQUEST_FILESENTRY']._serialized_options = b'8\001'
   _globals['_COMPILATION_FILESENTRY']._loaded_options = None
@@ -48,44 +50,62 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FINDMISSINGBLOBSRESPONSE']._serialized_end=272
   _globals['_UPLOADBLOBREQUEST']._serialized_start=274
   _globals['_UPLOADBLOBREQUEST']._serialized_end=323
-  _globals['_DOWNLOADBLOBREQUEST']._serialized_start=325
-  _globals['_DOWNLOADBLOBREQUEST']._serialized_end=362
-  _globals['_DOWNLOADBLOBRESPONSE']._serialized_start=364
-  _globals['_DOWNLOADBLOBRESPONSE']._serialized_end=400
-  _globals['_COMPILEREQUEST']._serialized_start=403
-  _globals['_COMPILEREQUEST']._serialized_end=642
-  _globals['_COMPILEREQUEST_FILESENTRY']._serialized_start=598
-  _globals['_COMPILEREQUEST_FILESENTRY']._serialized_end=642
-  _globals['_COMPILATION']._serialized_start=645
-  _globals['_COMPILATION']._serialized_end=1185
-  _globals['_COMPILATION_FILESENTRY']._serialized_start=598
-  _globals['_COMPILATION_FILESENTRY']._serialized_end=642
-  _globals['_COMPILATION_STATE']._serialized_start=1015
-  _globals['_COMPILATION_STATE']._serialized_end=1112
-  _globals['_COMPILATION_CACHE']._serialized_start=1114
-  _globals['_COMPILATION_CACHE']._serialized_end=1175
-  _globals['_FAILURE']._serialized_start=1187
-  _globals['_FAILURE']._serialized_end=1227
-  _globals['_GETCOMPILATIONREQUEST']._serialized_start=1229
-  _globals['_GETCOMPILATIONREQUEST']._serialized_end=1286
-  _globals['_LISTCOMPILATIONSREQUEST']._serialized_start=1288
-  _globals['_LISTCOMPILATIONSREQUEST']._serialized_end=1352
-  _globals['_LISTCOMPILATIONSRESPONSE']._serialized_start=1354
-  _globals['_LISTCOMPILATIONSRESPONSE']._serialized_end=1479
-  _globals['_WATCHCOMPILATIONREQUEST']._serialized_start=1481
-  _globals['_WATCHCOMPILATIONREQUEST']._serialized_end=1518
-  _globals['_CANCELCOMPILATIONREQUEST']._serialized_start=1520
-  _globals['_CANCELCOMPILATIONREQUEST']._serialized_end=1558
-  _globals['_DELETECOMPILATIONREQUEST']._serialized_start=1560
-  _globals['_DELETECOMPILATIONREQUEST']._serialized_end=1598
-  _globals['_LISTTARGETSREQUEST']._serialized_start=1600
-  _globals['_LISTTARGETSREQUEST']._serialized_end=1620
-  _globals['_LISTTARGETSRESPONSE']._serialized_start=1622
-  _globals['_LISTTARGETSRESPONSE']._serialized_end=1682
-  _globals['_TARGET']._serialized_start=1685
-  _globals['_TARGET']._serialized_end=1862
-  _globals['_TARGET_FINGERPRINTENTRY']._serialized_start=1812
-  _globals['_TARGET_FINGERPRINTENTRY']._serialized_end=1862
-  _globals['_COMPILER']._serialized_start=1865
-  _globals['_COMPILER']._serialized_end=2726
+  _globals['_GETUPLOADREQUEST']._serialized_start=325
+  _globals['_GETUPLOADREQUEST']._serialized_end=359
+  _globals['_UPLOAD']._serialized_start=361
+  _globals['_UPLOAD']._serialized_end=463
+  _globals['_UPLOAD_PARTSENTRY']._serialized_start=419
+  _globals['_UPLOAD_PARTSENTRY']._serialized_end=463
+  _globals['_UPLOADPARTREQUEST']._serialized_start=465
+  _globals['_UPLOADPARTREQUEST']._serialized_end=542
+  _globals['_FINISHUPLOADREQUEST']._serialized_start=544
+  _globals['_FINISHUPLOADREQUEST']._serialized_end=596
+  _globals['_DOWNLOADBLOBREQUEST']._serialized_start=598
+  _globals['_DOWNLOADBLOBREQUEST']._serialized_end=651
+  _globals['_DOWNLOADBLOBRESPONSE']._serialized_start=653
+  _globals['_DOWNLOADBLOBRESPONSE']._serialized_end=689
+  _globals['_COMPILEREQUEST']._serialized_start=692
+  _globals['_COMPILEREQUEST']._serialized_end=949
+  _globals['_COMPILEREQUEST_FILESENTRY']._serialized_start=905
+  _globals['_COMPILEREQUEST_FILESENTRY']._serialized_end=949
+  _globals['_COMPILATION']._serialized_start=952
+  _globals['_COMPILATION']._serialized_end=1492
+  _globals['_COMPILATION_FILESENTRY']._serialized_start=905
+  _globals['_COMPILATION_FILESENTRY']._serialized_end=949
+  _globals['_COMPILATION_STATE']._serialized_start=1322
+  _globals['_COMPILATION_STATE']._serialized_end=1419
+  _globals['_COMPILATION_CACHE']._serialized_start=1421
+  _globals['_COMPILATION_CACHE']._serialized_end=1482
+  _globals['_FAILURE']._serialized_start=1494
+  _globals['_FAILURE']._serialized_end=1534
+  _globals['_GETCOMPILATIONREQUEST']._serialized_start=1536
+  _globals['_GETCOMPILATIONREQUEST']._serialized_end=1593
+  _globals['_LISTCOMPILATIONSREQUEST']._serialized_start=1595
+  _globals['_LISTCOMPILATIONSREQUEST']._serialized_end=1659
+  _globals['_LISTCOMPILATIONSRESPONSE']._serialized_start=1661
+  _globals['_LISTCOMPILATIONSRESPONSE']._serialized_end=1786
+  _globals['_WATCHCOMPILATIONREQUEST']._serialized_start=1788
+  _globals['_WATCHCOMPILATIONREQUEST']._serialized_end=1825
+  _globals['_CANCELCOMPILATIONREQUEST']._serialized_start=1827
+  _globals['_CANCELCOMPILATIONREQUEST']._serialized_end=1865
+  _globals['_DELETECOMPILATIONREQUEST']._serialized_start=1867
+  _globals['_DELETECOMPILATIONREQUEST']._serialized_end=1905
+  _globals['_LISTTARGETSREQUEST']._serialized_start=1907
+  _globals['_LISTTARGETSREQUEST']._serialized_end=1927
+  _globals['_LISTTARGETSRESPONSE']._serialized_start=1929
+  _globals['_LISTTARGETSRESPONSE']._serialized_end=1989
+  _globals['_TARGET']._serialized_start=1992
+  _globals['_TARGET']._serialized_end=2169
+  _globals['_TARGET_FINGERPRINTENTRY']._serialized_start=2119
+  _globals['_TARGET_FINGERPRINTENTRY']._serialized_end=2169
+  _globals['_GETCACHEREQUEST']._serialized_start=2171
+  _globals['_GETCACHEREQUEST']._serialized_end=2188
+  _globals['_CACHEUSAGE']._serialized_start=2190
+  _globals['_CACHEUSAGE']._serialized_end=2301
+  _globals['_PRUNECACHEREQUEST']._serialized_start=2303
+  _globals['_PRUNECACHEREQUEST']._serialized_end=2424
+  _globals['_PRUNED']._serialized_start=2426
+  _globals['_PRUNED']._serialized_end=2481
+  _globals['_COMPILER']._serialized_start=2484
+  _globals['_COMPILER']._serialized_end=3694
 # @@protoc_insertion_point(module_scope)

@@ -28,7 +28,9 @@ if _version_not_supported:
 
 class CompilerStub:
     """Files are blobs, named by a digest: "sha256:" and 64 lower-case hexadecimal digits.
-    A call that fails carries its stable error code in the trailing metadata `graphkiln-code`.
+    A call that fails carries its stable error code in the trailing metadata `graphkiln-code`, and
+    in `retry-after` the seconds after which it may work. An API key goes in the metadata
+    `authorization`, as "Bearer KEY".
     """
 
     def __init__(self, channel):
@@ -51,6 +53,21 @@ class CompilerStub:
                 '/graphkiln.v1.Compiler/DownloadBlob',
                 request_serializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.DownloadBlobRequest.SerializeToString,
                 response_deserializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.DownloadBlobResponse.FromString,
+                _registered_method=True)
+        self.GetUpload = channel.unary_unary(
+                '/graphkiln.v1.Compiler/GetUpload',
+                request_serializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.GetUploadRequest.SerializeToString,
+                response_deserializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.Upload.FromString,
+                _registered_method=True)
+        self.UploadPart = channel.stream_unary(
+                '/graphkiln.v1.Compiler/UploadPart',
+                request_serializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.UploadPartRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
+        self.FinishUpload = channel.unary_unary(
+                '/graphkiln.v1.Compiler/FinishUpload',
+                request_serializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.FinishUploadRequest.SerializeToString,
+                response_deserializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.Blob.FromString,
                 _registered_method=True)
         self.Compile = channel.unary_unary(
                 '/graphkiln.v1.Compiler/Compile',
@@ -87,11 +104,23 @@ class CompilerStub:
                 request_serializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.ListTargetsRequest.SerializeToString,
                 response_deserializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.ListTargetsResponse.FromString,
                 _registered_method=True)
+        self.GetCache = channel.unary_unary(
+                '/graphkiln.v1.Compiler/GetCache',
+                request_serializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.GetCacheRequest.SerializeToString,
+                response_deserializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.CacheUsage.FromString,
+                _registered_method=True)
+        self.PruneCache = channel.unary_unary(
+                '/graphkiln.v1.Compiler/PruneCache',
+                request_serializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.PruneCacheRequest.SerializeToString,
+                response_deserializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.Pruned.FromString,
+                _registered_method=True)
 
 
 class CompilerServicer:
     """Files are blobs, named by a digest: "sha256:" and 64 lower-case hexadecimal digits.
-    A call that fails carries its stable error code in the trailing metadata `graphkiln-code`.
+    A call that fails carries its stable error code in the trailing metadata `graphkiln-code`, and
+    in `retry-after` the seconds after which it may work. An API key goes in the metadata
+    `authorization`, as "Bearer KEY".
     """
 
     def FindMissingBlobs(self, request, context):
@@ -107,6 +136,25 @@ class CompilerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def DownloadBlob(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetUpload(self, request, context):
+        """A large blob can come in parts, so that an upload that breaks need not start again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UploadPart(self, request_iterator, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FinishUpload(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -156,6 +204,18 @@ class CompilerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetCache(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PruneCache(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CompilerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -173,6 +233,21 @@ def add_CompilerServicer_to_server(servicer, server):
                     servicer.DownloadBlob,
                     request_deserializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.DownloadBlobRequest.FromString,
                     response_serializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.DownloadBlobResponse.SerializeToString,
+            ),
+            'GetUpload': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUpload,
+                    request_deserializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.GetUploadRequest.FromString,
+                    response_serializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.Upload.SerializeToString,
+            ),
+            'UploadPart': grpc.stream_unary_rpc_method_handler(
+                    servicer.UploadPart,
+                    request_deserializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.UploadPartRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'FinishUpload': grpc.unary_unary_rpc_method_handler(
+                    servicer.FinishUpload,
+                    request_deserializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.FinishUploadRequest.FromString,
+                    response_serializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.Blob.SerializeToString,
             ),
             'Compile': grpc.unary_unary_rpc_method_handler(
                     servicer.Compile,
@@ -209,6 +284,16 @@ def add_CompilerServicer_to_server(servicer, server):
                     request_deserializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.ListTargetsRequest.FromString,
                     response_serializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.ListTargetsResponse.SerializeToString,
             ),
+            'GetCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetCache,
+                    request_deserializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.GetCacheRequest.FromString,
+                    response_serializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.CacheUsage.SerializeToString,
+            ),
+            'PruneCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.PruneCache,
+                    request_deserializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.PruneCacheRequest.FromString,
+                    response_serializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.Pruned.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'graphkiln.v1.Compiler', rpc_method_handlers)
@@ -219,7 +304,9 @@ def add_CompilerServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Compiler:
     """Files are blobs, named by a digest: "sha256:" and 64 lower-case hexadecimal digits.
-    A call that fails carries its stable error code in the trailing metadata `graphkiln-code`.
+    A call that fails carries its stable error code in the trailing metadata `graphkiln-code`, and
+    in `retry-after` the seconds after which it may work. An API key goes in the metadata
+    `authorization`, as "Bearer KEY".
     """
 
     @staticmethod
@@ -293,6 +380,87 @@ class Compiler:
             '/graphkiln.v1.Compiler/DownloadBlob',
             graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.DownloadBlobRequest.SerializeToString,
             graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.DownloadBlobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUpload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/graphkiln.v1.Compiler/GetUpload',
+            graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.GetUploadRequest.SerializeToString,
+            graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.Upload.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UploadPart(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/graphkiln.v1.Compiler/UploadPart',
+            graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.UploadPartRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FinishUpload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/graphkiln.v1.Compiler/FinishUpload',
+            graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.FinishUploadRequest.SerializeToString,
+            graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.Blob.FromString,
             options,
             channel_credentials,
             insecure,
@@ -482,6 +650,60 @@ class Compiler:
             '/graphkiln.v1.Compiler/ListTargets',
             graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.ListTargetsRequest.SerializeToString,
             graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.ListTargetsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/graphkiln.v1.Compiler/GetCache',
+            graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.GetCacheRequest.SerializeToString,
+            graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.CacheUsage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PruneCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/graphkiln.v1.Compiler/PruneCache',
+            graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.PruneCacheRequest.SerializeToString,
+            graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.Pruned.FromString,
             options,
             channel_credentials,
             insecure,

@@ -31,7 +31,9 @@ GRPC_VERSION: str
 
 class CompilerStub:
     """Files are blobs, named by a digest: "sha256:" and 64 lower-case hexadecimal digits.
-    A call that fails carries its stable error code in the trailing metadata `graphkiln-code`.
+    A call that fails carries its stable error code in the trailing metadata `graphkiln-code`, and
+    in `retry-after` the seconds after which it may work. An API key goes in the metadata
+    `authorization`, as "Bearer KEY".
     """
 
     @_typing.overload
@@ -41,6 +43,10 @@ class CompilerStub:
     FindMissingBlobs: _grpc.UnaryUnaryMultiCallable[_compiler_pb2.FindMissingBlobsRequest, _compiler_pb2.FindMissingBlobsResponse]
     UploadBlob: _grpc.StreamUnaryMultiCallable[_compiler_pb2.UploadBlobRequest, _compiler_pb2.Blob]
     DownloadBlob: _grpc.UnaryStreamMultiCallable[_compiler_pb2.DownloadBlobRequest, _compiler_pb2.DownloadBlobResponse]
+    GetUpload: _grpc.UnaryUnaryMultiCallable[_compiler_pb2.GetUploadRequest, _compiler_pb2.Upload]
+    """A large blob can come in parts, so that an upload that breaks need not start again."""
+    UploadPart: _grpc.StreamUnaryMultiCallable[_compiler_pb2.UploadPartRequest, _empty_pb2.Empty]
+    FinishUpload: _grpc.UnaryUnaryMultiCallable[_compiler_pb2.FinishUploadRequest, _compiler_pb2.Blob]
     Compile: _grpc.UnaryUnaryMultiCallable[_compiler_pb2.CompileRequest, _compiler_pb2.Compilation]
     """A compile that fails is still a call that succeeds: read `state` and `error`."""
     GetCompilation: _grpc.UnaryUnaryMultiCallable[_compiler_pb2.GetCompilationRequest, _compiler_pb2.Compilation]
@@ -50,17 +56,25 @@ class CompilerStub:
     CancelCompilation: _grpc.UnaryUnaryMultiCallable[_compiler_pb2.CancelCompilationRequest, _compiler_pb2.Compilation]
     DeleteCompilation: _grpc.UnaryUnaryMultiCallable[_compiler_pb2.DeleteCompilationRequest, _empty_pb2.Empty]
     ListTargets: _grpc.UnaryUnaryMultiCallable[_compiler_pb2.ListTargetsRequest, _compiler_pb2.ListTargetsResponse]
+    GetCache: _grpc.UnaryUnaryMultiCallable[_compiler_pb2.GetCacheRequest, _compiler_pb2.CacheUsage]
+    PruneCache: _grpc.UnaryUnaryMultiCallable[_compiler_pb2.PruneCacheRequest, _compiler_pb2.Pruned]
 
 @_typing.type_check_only
 class CompilerAsyncStub(CompilerStub):
     """Files are blobs, named by a digest: "sha256:" and 64 lower-case hexadecimal digits.
-    A call that fails carries its stable error code in the trailing metadata `graphkiln-code`.
+    A call that fails carries its stable error code in the trailing metadata `graphkiln-code`, and
+    in `retry-after` the seconds after which it may work. An API key goes in the metadata
+    `authorization`, as "Bearer KEY".
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     FindMissingBlobs: _aio.UnaryUnaryMultiCallable[_compiler_pb2.FindMissingBlobsRequest, _compiler_pb2.FindMissingBlobsResponse]  # type: ignore[assignment]
     UploadBlob: _aio.StreamUnaryMultiCallable[_compiler_pb2.UploadBlobRequest, _compiler_pb2.Blob]  # type: ignore[assignment]
     DownloadBlob: _aio.UnaryStreamMultiCallable[_compiler_pb2.DownloadBlobRequest, _compiler_pb2.DownloadBlobResponse]  # type: ignore[assignment]
+    GetUpload: _aio.UnaryUnaryMultiCallable[_compiler_pb2.GetUploadRequest, _compiler_pb2.Upload]  # type: ignore[assignment]
+    """A large blob can come in parts, so that an upload that breaks need not start again."""
+    UploadPart: _aio.StreamUnaryMultiCallable[_compiler_pb2.UploadPartRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    FinishUpload: _aio.UnaryUnaryMultiCallable[_compiler_pb2.FinishUploadRequest, _compiler_pb2.Blob]  # type: ignore[assignment]
     Compile: _aio.UnaryUnaryMultiCallable[_compiler_pb2.CompileRequest, _compiler_pb2.Compilation]  # type: ignore[assignment]
     """A compile that fails is still a call that succeeds: read `state` and `error`."""
     GetCompilation: _aio.UnaryUnaryMultiCallable[_compiler_pb2.GetCompilationRequest, _compiler_pb2.Compilation]  # type: ignore[assignment]
@@ -70,10 +84,14 @@ class CompilerAsyncStub(CompilerStub):
     CancelCompilation: _aio.UnaryUnaryMultiCallable[_compiler_pb2.CancelCompilationRequest, _compiler_pb2.Compilation]  # type: ignore[assignment]
     DeleteCompilation: _aio.UnaryUnaryMultiCallable[_compiler_pb2.DeleteCompilationRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     ListTargets: _aio.UnaryUnaryMultiCallable[_compiler_pb2.ListTargetsRequest, _compiler_pb2.ListTargetsResponse]  # type: ignore[assignment]
+    GetCache: _aio.UnaryUnaryMultiCallable[_compiler_pb2.GetCacheRequest, _compiler_pb2.CacheUsage]  # type: ignore[assignment]
+    PruneCache: _aio.UnaryUnaryMultiCallable[_compiler_pb2.PruneCacheRequest, _compiler_pb2.Pruned]  # type: ignore[assignment]
 
 class CompilerServicer(metaclass=_abc_1.ABCMeta):
     """Files are blobs, named by a digest: "sha256:" and 64 lower-case hexadecimal digits.
-    A call that fails carries its stable error code in the trailing metadata `graphkiln-code`.
+    A call that fails carries its stable error code in the trailing metadata `graphkiln-code`, and
+    in `retry-after` the seconds after which it may work. An API key goes in the metadata
+    `authorization`, as "Bearer KEY".
     """
 
     @_abc_1.abstractmethod
@@ -96,6 +114,28 @@ class CompilerServicer(metaclass=_abc_1.ABCMeta):
         request: _compiler_pb2.DownloadBlobRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_compiler_pb2.DownloadBlobResponse], _abc.AsyncIterator[_compiler_pb2.DownloadBlobResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def GetUpload(
+        self,
+        request: _compiler_pb2.GetUploadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_compiler_pb2.Upload, _abc.Awaitable[_compiler_pb2.Upload]]:
+        """A large blob can come in parts, so that an upload that breaks need not start again."""
+
+    @_abc_1.abstractmethod
+    def UploadPart(
+        self,
+        request_iterator: _MaybeAsyncIterator[_compiler_pb2.UploadPartRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]: ...
+
+    @_abc_1.abstractmethod
+    def FinishUpload(
+        self,
+        request: _compiler_pb2.FinishUploadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_compiler_pb2.Blob, _abc.Awaitable[_compiler_pb2.Blob]]: ...
 
     @_abc_1.abstractmethod
     def Compile(
@@ -147,5 +187,19 @@ class CompilerServicer(metaclass=_abc_1.ABCMeta):
         request: _compiler_pb2.ListTargetsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_compiler_pb2.ListTargetsResponse, _abc.Awaitable[_compiler_pb2.ListTargetsResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def GetCache(
+        self,
+        request: _compiler_pb2.GetCacheRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_compiler_pb2.CacheUsage, _abc.Awaitable[_compiler_pb2.CacheUsage]]: ...
+
+    @_abc_1.abstractmethod
+    def PruneCache(
+        self,
+        request: _compiler_pb2.PruneCacheRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_compiler_pb2.Pruned, _abc.Awaitable[_compiler_pb2.Pruned]]: ...
 
 def add_CompilerServicer_to_server(servicer: CompilerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -4,7 +4,7 @@ from fastapi import FastAPI
 
 from graphkiln.version import __version__
 from graphkiln_service.core import Core
-from graphkiln_service.rest import problems, routes, schema
+from graphkiln_service.rest import problems, routes, schema, storage
 
 
 def create_app(core: Core) -> FastAPI:
@@ -17,6 +17,7 @@ def create_app(core: Core) -> FastAPI:
     )
     app.state.core = core
     app.include_router(routes.router)
+    app.include_router(storage.router)
     problems.install(app, core)
     schema.complete(app)
     return app

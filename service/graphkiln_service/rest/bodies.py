@@ -19,7 +19,25 @@ from graphkiln_service.rest import multipart
 MAX_JSON_BYTES = 4 << 20
 
 # The fields of the form, and how often each may come.
-_FIELDS = {"model": 1, "files": MAX_FILES, "samples": MAX_SAMPLES, "options": 1, "patterns": 1}
+_FIELDS = {
+    "model": 1,
+    "files": MAX_FILES,
+    "samples": MAX_SAMPLES,
+    "options": 1,
+    "patterns": 1,
+    "no_cache": 1,
+}
+
+
+def upload(core: Core, request: Request) -> AsyncIterator[bytes]:
+    """The body, unless its declared length is already too much."""
+    if (length := request.headers.get("content-length", "")).isdecimal():
+        core.storage.check_size(int(length))
+    return request.stream()
+
+
+async def json_body(request: Request) -> Any:
+    return await _read_json(request.stream(), "the body", Code.INVALID_REQUEST)
 
 
 async def read_request(core: Core, tenant: str, request: Request) -> CompileRequest:
@@ -30,10 +48,9 @@ async def read_request(core: Core, tenant: str, request: Request) -> CompileRequ
     content_type = request.headers.get("content-type", "")
     media_type = content_type.partition(";")[0].strip().lower()
     if media_type == "application/json":
-        body = await _read_json(request.stream(), "the body", Code.INVALID_REQUEST)
-        return CompileRequest.parse(body)
+        return CompileRequest.parse(await json_body(request))
     if media_type == "multipart/form-data":
-        return await _read_form(core, tenant, multipart.parts(content_type, request.stream()))
+        return await _read_form(core, tenant, multipart.parts(content_type, upload(core, request)))
     message = (
         f"the Content-Type is {media_type[:100]!r}: send multipart/form-data "
         "(curl -F model=@FILE) or application/json"
@@ -54,6 +71,8 @@ async def _read_form(
             raise _invalid(f"the form has more than {limit} of the field {part.name!r}")
         if part.name == "options":
             found["options"].append(await _read_options(part))
+        elif part.name == "no_cache":
+            found["no_cache"].append(await _read_json(part.chunks, part.name, Code.INVALID_REQUEST))
         elif part.name == "patterns":
             content = b"".join([chunk async for chunk in _bounded(part.chunks, part.name)])
             if content or part.filename:
@@ -66,7 +85,7 @@ async def _read_form(
             if part.name == "files":
                 check_data_paths([part.filename])
                 places.append(part.filename)
-            found[part.name].append((await core.put_blob(tenant, part.chunks)).digest)
+            found[part.name].append((await core.storage.put(tenant, part.chunks)).digest)
 
     if not found["model"]:
         raise _invalid("the form has no model: with curl, -F model=@FILE")
@@ -76,11 +95,10 @@ async def _read_form(
         if "patterns" in options:
             raise _invalid("patterns are given twice: as a field, and in the options")
         options["patterns"] = found["patterns"][0]
-    return CompileRequest(
-        model=found["model"][0],
-        files=dict(zip(places, found["files"], strict=True)),
-        samples=found["samples"],
-        options=options,
+    data = dict(zip(places, found["files"], strict=True))
+    request = {"model": found["model"][0], "files": data, "samples": found["samples"]}
+    return CompileRequest.parse(
+        request | {"options": options, "no_cache": next(iter(found["no_cache"]), False)}
     )
 
 

@@ -9,6 +9,8 @@ import uvicorn
 
 from graphkiln_service.core import Core
 from graphkiln_service.rest.app import create_app
+from graphkiln_service.rest.front import Front
+from graphkiln_service.tls import Certificate
 
 
 class _Server(uvicorn.Server):
@@ -19,9 +21,14 @@ class _Server(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def serving(listener: socket.socket, core: Core, grace: int) -> AsyncIterator[None]:
+async def serving(
+    listener: socket.socket, core: Core, grace: int, certificate: Certificate | None
+) -> AsyncIterator[None]:
     config = uvicorn.Config(
-        create_app(core),
+        Front(create_app(core), core),
+        ssl_certfile=certificate.chain if certificate else None,
+        ssl_keyfile=certificate.key if certificate else None,
+        proxy_headers=False,
         lifespan="off",
         ws="none",
         log_config=None,

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.remote.wire import Problem, invalid_request
 from graphkiln_service.core import Core
-from graphkiln_service.status import status_of
+from graphkiln_service.status import RETRY_SECONDS, status_of
 
 MEDIA_TYPE = "application/problem+json"
 
@@ -33,7 +33,7 @@ _HANDLED = (
 def install(app: FastAPI, core: Core) -> None:
     async def handle(request: Request, error: Exception) -> Response:
         headers = error.headers if isinstance(error, HTTPException) else None
-        return _respond(core.refuse(_translate(request, error)), headers or {})
+        return respond(core.refuse(_translate(request, error)), headers or {})
 
     for kind in _HANDLED:
         app.add_exception_handler(kind, handle)
@@ -46,6 +46,8 @@ def problem(error: GraphkilnError) -> Problem:
 
 def _translate(request: Request, error: Exception) -> Exception:
     """Give the framework's own errors our codes."""
+    if isinstance(error, RuntimeError) and isinstance(error.__cause__, Exception):
+        return error.__cause__  # Starlette wraps what is raised once an answer has begun.
     if isinstance(error, RequestValidationError):
         return invalid_request(error.errors())
     if isinstance(error, ClientDisconnect):
@@ -60,8 +62,10 @@ def _translate(request: Request, error: Exception) -> Exception:
     return GraphkilnError(Code.INVALID_REQUEST, error.detail)
 
 
-def _respond(error: GraphkilnError, headers: Mapping[str, str]) -> Response:
+def respond(error: GraphkilnError, headers: Mapping[str, str] = {}) -> Response:
     document = problem(error)
-    if error.code == Code.UNAVAILABLE:
-        headers = {**headers, "Retry-After": "1"}
+    if error.code in RETRY_SECONDS:
+        headers = {**headers, "Retry-After": str(RETRY_SECONDS[error.code])}
+    if error.code == Code.UNAUTHENTICATED:
+        headers = {**headers, "WWW-Authenticate": "Bearer"}
     return Response(document.model_dump_json(), document.status, headers, MEDIA_TYPE)

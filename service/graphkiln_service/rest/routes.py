@@ -5,31 +5,16 @@ import functools
 from collections.abc import AsyncIterator
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln.remote.wire import Blob, Compilation, CompilationPage, TargetList
-from graphkiln_service.core import DEFAULT_PAGE_SIZE, MAX_WAIT_SECONDS, Core
-from graphkiln_service.rest import archive, bodies, problems, schema
-from graphkiln_workers.blobs import Download
-from graphkiln_workers.names import DEFAULT_TENANT
+from graphkiln.remote.wire import Compilation, CompilationPage, TargetList
+from graphkiln_service.core import DEFAULT_PAGE_SIZE, MAX_WAIT_SECONDS
+from graphkiln_service.rest import archive, bodies, problems, schema, storage
+from graphkiln_service.rest.callers import Tenant, TheCore
 
-_BYTES = "application/octet-stream"
-
-
-async def _core(request: Request) -> Core:
-    core: Core = request.app.state.core
-    return core
-
-
-async def _tenant() -> str:
-    return DEFAULT_TENANT
-
-
-TheCore = Annotated[Core, Depends(_core)]
-Tenant = Annotated[str, Depends(_tenant)]
 Wait = Annotated[
     float,
     Query(description=f"Seconds to wait for the compile to finish, up to {MAX_WAIT_SECONDS}."),
@@ -119,15 +104,17 @@ async def watch_compilation(core: TheCore, tenant: Tenant, id: str) -> Response:
     "/v1/compilations/{id}/files/{path:path}",
     tags=["results"],
     response_class=StreamingResponse,
-    responses=schema.streams(_BYTES),
+    responses=schema.streams(storage.BYTES),
 )
-async def download_file(core: TheCore, tenant: Tenant, id: str, path: str) -> Response:
+async def download_file(
+    core: TheCore, tenant: Tenant, id: str, path: str, range: storage.Range = None
+) -> Response:
     """Download one file of the result."""
     files = await core.result_files(tenant, id)
     if path not in files:
         message = f"the result has no file {path[:200]!r}: it has {', '.join(files)}"
         raise GraphkilnError(Code.NOT_FOUND, message)
-    return _send(await core.open_blob(tenant, files[path].digest), files[path].digest)
+    return await storage.send(core, tenant, files[path].digest, range)
 
 
 @router.get(
@@ -140,39 +127,14 @@ async def download_bundle(core: TheCore, tenant: Tenant, id: str) -> Response:
     """Download every file of the result."""
     files = await core.result_files(tenant, id)
     return StreamingResponse(
-        archive.zipped(files, functools.partial(core.open_blob, tenant)),
+        archive.zipped(files, functools.partial(core.storage.open, tenant)),
         headers={"Content-Disposition": 'attachment; filename="bundle.zip"'},
         media_type="application/zip",
     )
 
 
-@router.head("/v1/blobs/{digest}", tags=["blobs"], response_class=Response)
-async def find_blob(core: TheCore, tenant: Tenant, digest: str) -> Response:
-    """Ask whether a blob is stored."""
-    if (size := await core.blob_size(tenant, digest)) is None:
-        raise GraphkilnError(Code.NOT_FOUND, f"no blob {digest} is stored")
-    return Response(headers=_blob_headers(digest, size), media_type=_BYTES)
-
-
-@router.put("/v1/blobs/{digest}", tags=["blobs"], status_code=201, openapi_extra=schema.BLOB_BODY)
-async def upload_blob(core: TheCore, tenant: Tenant, digest: str, request: Request) -> Blob:
-    """Store a file under its digest, `sha256:` and 64 hexadecimal digits."""
-    return await core.put_blob(tenant, request.stream(), digest)
-
-
-@router.get(
-    "/v1/blobs/{digest}",
-    tags=["blobs"],
-    response_class=StreamingResponse,
-    responses=schema.streams(_BYTES),
-)
-async def download_blob(core: TheCore, tenant: Tenant, digest: str) -> Response:
-    """Download a blob."""
-    return _send(await core.open_blob(tenant, digest), digest)
-
-
 @router.get("/v1/targets", tags=["service"])
-async def list_targets(core: TheCore) -> TargetList:
+async def list_targets(core: TheCore, tenant: Tenant) -> TargetList:
     """List the targets that running workers offer."""
     return TargetList(targets=await core.targets())
 
@@ -196,13 +158,3 @@ async def readiness(core: TheCore) -> dict[str, str]:
 async def metrics(core: TheCore) -> Response:
     """Metrics for Prometheus."""
     return Response(await core.metrics(), media_type=CONTENT_TYPE_LATEST)
-
-
-def _send(download: Download, digest: str) -> Response:
-    headers = _blob_headers(digest, download.size)
-    return StreamingResponse(download.chunks, headers=headers, media_type=_BYTES)
-
-
-def _blob_headers(digest: str, size: int) -> dict[str, str]:
-    # A blob is whatever someone uploaded, so a browser must not take it for a page.
-    return {"Content-Length": str(size), "ETag": f'"{digest}"', "X-Content-Type-Options": "nosniff"}

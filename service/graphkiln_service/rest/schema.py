@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
 from graphkiln.options import Options
-from graphkiln.remote.wire import CompileRequest, Problem
+from graphkiln.remote.wire import CompileRequest, Problem, PruneRequest
 from graphkiln_service.rest import problems
 
 _REFERENCE = "#/components/schemas/{model}"
@@ -31,6 +31,7 @@ _FORM = {
         "samples": {"type": "array", "items": _FILE, "description": ".npz files of inputs."},
         "options": _ref(Options),
         "patterns": _FILE | {"description": "JSON or YAML, in place of the option `patterns`."},
+        "no_cache": {"type": "boolean", "description": "Compile anew."},
     },
 }
 
@@ -51,6 +52,13 @@ BLOB_BODY: dict[str, Any] = {
     "requestBody": {"required": True, "content": {"application/octet-stream": {"schema": _FILE}}}
 }
 
+PRUNE_BODY: dict[str, Any] = {
+    "requestBody": {
+        "required": True,
+        "content": {"application/json": {"schema": _ref(PruneRequest)}},
+    }
+}
+
 # A default response also keeps FastAPI from describing a validation error that we never send.
 PROBLEMS: dict[int | str, dict[str, Any]] = {
     "default": {
@@ -68,8 +76,11 @@ def streams(media_type: str) -> dict[int | str, dict[str, Any]]:
 def complete(app: FastAPI) -> None:
     """Add the models that the fragments above refer to. FastAPI keeps the document it made."""
     _, found = models_json_schema(
-        [(model, "validation") for model in (CompileRequest, Options, Problem)],
+        [(model, "validation") for model in (CompileRequest, Options, Problem, PruneRequest)],
         ref_template=_REFERENCE,
     )
     found["$defs"][CompileRequest.__name__]["properties"]["options"] = _ref(Options)
-    app.openapi()["components"]["schemas"].update(found["$defs"])
+    document = app.openapi()
+    document["components"]["schemas"].update(found["$defs"])
+    document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    document["security"] = [{"key": []}, {}]

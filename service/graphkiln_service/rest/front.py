@@ -1,0 +1,43 @@
+"""What happens round every REST request. It is plain ASGI, which costs next to nothing."""
+
+import logging
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from graphkiln.errors import GraphkilnError, one_line
+from graphkiln_service.core import Core
+from graphkiln_service.gate import begin_request
+from graphkiln_service.rest import problems
+
+log = logging.getLogger(__name__)
+
+
+class Front:
+    """Gives the request an id, keeps other sites out, and ends an answer that cannot go on."""
+
+    def __init__(self, app: ASGIApp, core: Core) -> None:
+        self._app, self._core = app, core
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = {name: value.decode("latin-1") for name, value in scope["headers"]}
+        id, has_begun = begin_request(headers.get(b"x-request-id")), False
+
+        async def sending(message: Message) -> None:
+            nonlocal has_begun
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), (b"x-request-id", id.encode())]
+                has_begun = True
+            await send(message)
+
+        try:
+            self._core.gate.check_browser(headers.get(b"host", ""), headers.get(b"origin"))
+        except GraphkilnError as error:
+            await problems.respond(self._core.refuse(error))(scope, receive, sending)
+            return
+        try:
+            await self._app(scope, receive, sending)
+        except Exception as error:
+            if not has_begun:
+                raise
+            # The connection is closed, and the caller sees a body that is too short.
+            log.warning("an answer was cut short: %s", one_line(error.__cause__ or error))

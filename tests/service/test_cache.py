@@ -1,0 +1,84 @@
+"""Eviction, purging and forced compiles."""
+
+import json
+import subprocess
+
+import numpy as np
+
+from graphkiln.remote.wire import PruneRequest
+from tests.service import models
+from tests.service.callers import WAIT, RestCaller
+from tests.service.harness import GRAPHKILN, Service, eventually
+
+
+def test_the_least_recently_used_goes_first(api):
+    api.prune(PruneRequest(max_bytes=0))
+    old, new = api.request(models.small()), api.request(models.small())
+    assert [api.submit(each, WAIT).cache for each in (old, new, old)] == ["miss", "miss", "hit"]
+    usage = api.cache()
+    assert (usage.results, usage.models) == (2, 2)
+    removed = api.prune(PruneRequest(max_bytes=usage.bytes - 1))
+    assert (removed.results, api.cache().bytes) == (1, usage.bytes - removed.bytes)
+    assert api.find_missing([old.model, new.model]) == [new.model]
+    assert api.submit(old).cache == "hit"
+
+
+def test_clearing_spares_what_a_job_needs(api, service):
+    api.compile(models.small())
+    with api.busy():
+        waiting = api.submit(api.request(models.small()))
+        assert api.prune(PruneRequest(max_bytes=0)).results >= 1
+    assert api.get(waiting.id, WAIT).state == "succeeded"
+    api.prune(PruneRequest(max_bytes=0))
+    assert service.stored("blobs") == service.stored("results") == set()
+
+
+def test_a_purge_takes_all_of_one_model_and_nothing_of_another(api):
+    data, weights = models.external("w.bin"), np.random.default_rng().random((4, 1024), "f")
+    shared, own = (models.sample(x=np.random.default_rng().random((n, 4), "f")) for n in (1, 2))
+    files = {"w.bin": weights.tobytes()}
+    done = api.compile(data, files=files, samples=[shared])
+    failed = api.request(data, files=files, samples=[own], keep=["nothing"])
+    assert api.submit(failed, WAIT).state == "failed"
+    other = api.request(models.small(), samples=[shared])
+    api.submit(other, WAIT)
+    with api.busy():
+        waiting = api.submit(api.request(data, files=files, threads=1))
+        assert api.prune(PruneRequest(model=failed.model)).results == 1
+        assert api.get(waiting.id).state == "cancelled"
+    gone = [*failed.blobs(), done.files["model.onnx.data"], done.files["report.json"]]
+    assert set(api.find_missing([*gone, *other.blobs()])) == set(gone)
+    assert api.submit(other).cache == "hit"
+
+
+def test_a_forced_compile_replaces_the_result(api, service):
+    request = api.request(models.small())
+    first = api.submit(request, WAIT)
+    forced = api.submit(request.model_copy(update={"no_cache": True}), WAIT)
+    assert (forced.cache, forced.state) == ("miss", "succeeded")
+    assert not json.loads(api.fetch(forced.files["report.json"]))["graph_reused"]
+    assert first.files != forced.files == api.submit(request).files
+
+
+def test_the_service_holds_itself_to_its_age_limit(tmp_path):
+    variables = {f"GRAPHKILN_CACHE_{k}": v for k, v in {"AGE": 3, "GRACE": 3, "SWEEP": 0.2}.items()}
+    with Service(tmp_path, **variables) as service, RestCaller(service) as api:
+        assert api.compile(models.small()).state == "succeeded"
+        with api.busy():
+            eventually(lambda: len(service.stored("blobs")) == 1, "only the running job's is left")
+        eventually(lambda: not service.stored("blobs"), "that has gone too")
+        assert service.metric("graphkiln_evicted_bytes_total") > 0
+
+
+def test_the_commands(services, tmp_path):
+    def printed(*arguments):
+        line = [*GRAPHKILN, *map(str, arguments), "--server", services("redis").rest_url]
+        return subprocess.check_output(line, text=True)
+
+    (model := tmp_path / "m.onnx").write_bytes(models.small())
+    printed("cache", "clear")
+    for flags in ([], ["--no-cache"]):
+        assert "miss" in printed("compile", model, "-o", tmp_path / "out", *flags)
+    assert json.loads(printed("cache", "--json"))["results"] == 1
+    assert "removed  0 results" in printed("cache", "prune", "--max-size", "1GB")
+    assert "removed  1 result," in printed("cache", "purge", model)

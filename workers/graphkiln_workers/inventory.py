@@ -1,0 +1,98 @@
+"""What a tenant has in the store, as entries that are evicted whole."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from pydantic import BaseModel, ValidationError
+
+from graphkiln.remote.wire import CompileRequest, Digest
+from graphkiln_workers.blobs import BLOBS, BlobStore, Stored, digest_at
+from graphkiln_workers.cache import RESULTS, Result
+from graphkiln_workers.names import redis_key, store_path
+from graphkiln_workers.queue import Redis
+
+_REQUESTS = "requests"
+
+
+class _Request(BaseModel):
+    model: Digest
+    blobs: list[Digest]
+
+
+@dataclass(eq=False)
+class Entry:
+    """A compile with its uploads and its result, under its cache key; or one blob of none."""
+
+    tenant: str
+    name: str
+    used: float = 0
+    model: str | None = None
+    has_result: bool = False
+    blobs: dict[str, int] = field(default_factory=dict)
+    """The size of each that is stored."""
+    records: list[str] = field(default_factory=list)
+
+
+def used_key(tenant: str) -> str:
+    """When each cache key and each blob was last asked for."""
+    return redis_key(tenant, "used")
+
+
+async def touch(redis: Redis, tenant: str, names: Iterable[str]) -> None:
+    if times := dict.fromkeys(names, time.time()):
+        await redis.zadd(used_key(tenant), times)
+
+
+async def note_request(blobs: BlobStore, tenant: str, key: str, request: CompileRequest) -> None:
+    """Record which uploads belong to a compile, whether or not it will succeed."""
+    record = _Request(model=request.model, blobs=request.blobs()).model_dump_json().encode()
+    path = store_path(tenant, _REQUESTS, key[:2], f"{key}.json")
+    await blobs.write_record(path, record, overwrite=True)
+
+
+class Inventory:
+    """It keeps the records that it has read, and reads again only those that have changed."""
+
+    def __init__(self, redis: Redis, blobs: BlobStore) -> None:
+        self._redis, self._blobs = redis, blobs
+        self._known: dict[str, dict[Stored, _Request | Result | None]] = {}
+
+    async def entries(self, tenant: str) -> list[Entry]:
+        # Blobs come first: one that is stored later is not listed, and so is not taken as loose.
+        stored = {digest_at(s.path): s for s in await self._blobs.under(store_path(tenant, BLOBS))}
+        entries: dict[str, Entry] = {}
+        for place, record in (await self._records(tenant)).items():
+            key = place.path.rpartition("/")[2].removesuffix(".json")
+            entry = entries.setdefault(key, Entry(tenant, key))
+            entry.records.append(place.path)
+            entry.used = max(entry.used, place.modified)
+            own: Iterable[str] = ()
+            if isinstance(record, Result):
+                entry.has_result, own = True, record.sizes
+            elif record is not None:
+                entry.model, own = record.model, record.blobs
+            entry.blobs |= {digest: stored[digest].size for digest in own if digest in stored}
+        owned = {digest for entry in entries.values() for digest in entry.blobs}
+        for digest in stored.keys() - owned:
+            blob = stored[digest]
+            entries[digest] = Entry(tenant, digest, blob.modified, blobs={digest: blob.size})
+        for name, when in await self._redis.zrange(used_key(tenant), 0, -1, withscores=True):
+            if touched := entries.get(name.decode()):
+                touched.used = max(touched.used, when)
+        return list(entries.values())
+
+    async def _records(self, tenant: str) -> dict[Stored, _Request | Result | None]:
+        known, found = self._known.get(tenant, {}), {}
+        kinds: dict[str, type[_Request | Result]] = {_REQUESTS: _Request, RESULTS: Result}
+        for folder, kind in kinds.items():
+            for place in await self._blobs.under(store_path(tenant, folder)):
+                found[place] = known.get(place) or await self._read(place, kind)
+        self._known[tenant] = found
+        return found
+
+    async def _read(self, place: Stored, kind: type[_Request | Result]) -> _Request | Result | None:
+        try:
+            return kind.model_validate_json(await self._blobs.read_record(place.path) or b"")
+        except ValidationError:
+            return None

@@ -1,0 +1,36 @@
+"""Opening the object store: a folder, or a bucket of S3."""
+
+import os
+from datetime import timedelta
+from pathlib import Path
+
+from obstore.exceptions import BaseError as StoreError
+from obstore.store import LocalStore, ObjectStore, S3Store
+
+from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln_workers.settings import Settings
+
+STORE_FOLDER = "store"
+
+
+def open_store(settings: Settings) -> tuple[ObjectStore, Path | None]:
+    """The store, and its folder if it is one. S3's endpoint and credentials come from `AWS_*`."""
+    if settings.store_url is None:
+        folder = settings.folder(STORE_FOLDER)
+        return LocalStore(folder), folder
+    try:
+        store = S3Store.from_url(
+            settings.store_url,
+            client_options={
+                # The default would cut off the download of a large blob after 30 seconds.
+                "timeout": timedelta(hours=6),
+                "connect_timeout": timedelta(seconds=5),
+                # With options of our own, obstore no longer reads this variable.
+                "allow_http": os.environ.get("AWS_ALLOW_HTTP", "").lower() in ("1", "true", "yes"),
+            },
+            retry_config={"max_retries": 4, "retry_timeout": timedelta(seconds=20)},
+        )
+    except (StoreError, ValueError) as error:
+        message = f"setting store_url (GRAPHKILN_STORE_URL): {one_line(error)}"
+        raise GraphkilnError(Code.INVALID_SETTINGS, message) from None
+    return store, None
