@@ -48,7 +48,7 @@ def _under_faults(running: Cluster, folder: Path) -> list[object]:
     done, rng, faults = threading.Event(), random.Random(0), Counter[str]()
 
     def disturb() -> None:
-        while not done.wait(rng.uniform(2, 5)):
+        while not done.wait(rng.uniform(1, 3)):
             is_redis = faults.total() % 3 == 1
             victim = running.redis if is_redis else rng.choice(running.workers)
             victim.kill()

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from graphkiln.errors import Code, GraphkilnError, one_line
-from graphkiln.model import kernels, walk
+from graphkiln.model import kernels, protos, walk
 from graphkiln.model.load import Loaded
+from graphkiln.model.read import invalid, read_proto
 from graphkiln.model.save import data_path
 from graphkiln.options import Options
 from graphkiln.partitioning import Sessions
@@ -31,6 +32,8 @@ def explaining_faults(model: Path, folder: Path | None = None) -> Iterator[None]
     try:
         yield
     except GraphkilnError as error:
+        if "'utf-8' codec" in error.message:
+            _blame_bad_text(model)
         if folder is None or f"{folder}/" not in error.message:
             raise
         raise GraphkilnError(error.code, error.message.replace(f"{folder}/", "")) from None
@@ -38,6 +41,7 @@ def explaining_faults(model: Path, folder: Path | None = None) -> Iterator[None]
         cause = "out of memory" if isinstance(error, MemoryError) else one_line(error)
         raise GraphkilnError(Code.COMPILE_FAILED, f"{model.name}: {cause}") from error
     except Exception as error:
+        _blame_bad_text(model)
         # Passes trust that operators are used as the standard says. If not, that is the cause.
         try:
             kernels.open_plain(model)
@@ -45,6 +49,11 @@ def explaining_faults(model: Path, folder: Path | None = None) -> Iterator[None]
             kernels.explain_refusal(refusal, model.name)
         fault = f"{type(error).__name__}: {one_line(error)}"
         raise GraphkilnError(Code.INTERNAL, f"{model.name}: a bug in graphkiln: {fault}") from error
+
+
+def _blame_bad_text(model: Path) -> None:
+    if text := protos.first_bad_text(read_proto(model)):
+        raise invalid(model, f"the file is damaged: {text} is not UTF-8") from None
 
 
 class Outcome:

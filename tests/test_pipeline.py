@@ -215,3 +215,13 @@ def test_optimisers_that_fail_on_rare_inputs_are_always_off(tmp_path):
     graphkiln.compile(write(tmp_path / "m.onnx", text), tmp_path / "out", samples=[sample])
     (y,) = graphkiln.load_session(tmp_path / "out").run(None, {"x": x, "a": np.array(-2)})
     assert y.tolist() == [4, 5, 0, 1]
+
+
+@pytest.mark.parametrize("text", [b"title", b"Relu"])
+def test_a_name_that_is_not_text_is_blamed_on_the_file(tmp_path, text):
+    source = '<ir_version: 9, opset_import: ["": 17]> title (float[4] x) => (float[4] y) {'
+    data = onnx.parser.parse_model(source + "y = Relu(x) }").SerializeToString()
+    (tmp_path / "m.onnx").write_bytes(data.replace(text, b"\xff" + text[1:]))
+    with pytest.raises(graphkiln.GraphkilnError, match="is not UTF-8") as caught:
+        graphkiln.compile(tmp_path / "m.onnx", tmp_path / "out")
+    assert caught.value.code == "invalid_model"

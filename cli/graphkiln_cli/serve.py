@@ -1,5 +1,6 @@
 """`graphkiln serve`."""
 
+import gc
 import ipaddress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -60,6 +61,9 @@ def serve(
         tls_cert=tls_cert,
         tls_key=tls_key,
     )
+    # Requests make many short-lived objects, and the modules that are loaded by now stay.
+    gc.freeze()
+    gc.set_threshold(50_000)
     run_until_signalled(
         server.serve(settings, lambda ready: _greet(ready, settings.data_dir)), settings
     )

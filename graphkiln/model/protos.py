@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import onnx
+from google.protobuf.message import Message
 
 from graphkiln.model.wire import Span
 
@@ -97,6 +98,17 @@ def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
             sparse += attribute.sparse_tensors
         for tensor in sparse:
             yield from (tensor.values, tensor.indices)
+
+
+def first_bad_text(message: Message) -> str | None:
+    """Name a field that should be text but is not UTF-8, which protobuf hands over as bytes."""
+    for field, value in message.ListFields():
+        for each in [value] if isinstance(value, Message | str | bytes | int | float) else value:
+            if field.type == field.TYPE_STRING and isinstance(each, bytes):
+                return f"the {field.name} {each[:100]!r}"
+            if field.type == field.TYPE_MESSAGE and (found := first_bad_text(each)):
+                return found
+    return None
 
 
 def is_external(tensor: onnx.TensorProto) -> bool:

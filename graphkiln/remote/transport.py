@@ -1,5 +1,6 @@
 """What the client needs of a connection, whether it is REST or gRPC."""
 
+import functools
 import ipaddress
 import math
 import time
@@ -80,6 +81,7 @@ def no_answer(service: str, cause: str) -> GraphkilnError:
     return GraphkilnError(Code.UNAVAILABLE, f"no answer from the service at {service}: {cause}")
 
 
+@functools.lru_cache(64)
 def is_loopback(host: str) -> bool:
     """Whether `host` is this machine, which a proxy named in the environment cannot reach."""
     try:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import secrets
 from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from dataclasses import dataclass
@@ -55,8 +56,8 @@ class BlobStore:
 
     async def find(self, path: str) -> Stored | None:
         try:
-            if self._folder is not None:  # A thread would take ten times as long, on every hit.
-                status = (self._folder / path).stat()
+            if self._folder is not None:  # Every hit does this: a thread or a Path would slow it.
+                status = os.stat(f"{self._folder}/{path}")  # noqa: PTH116
                 return Stored(path, status.st_size, status.st_mtime)
             meta = await obstore.head_async(self._store, path)
         except FileNotFoundError:

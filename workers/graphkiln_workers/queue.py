@@ -15,6 +15,7 @@ from docket import Docket, Retry, Worker
 from docket.dependencies import ForcedRetry
 from redis.exceptions import RedisError
 
+from graphkiln_workers.batching import BatchingRedis
 from graphkiln_workers.names import EVERYONE, redis_key
 from graphkiln_workers.settings import EMBEDDED_URL
 
@@ -42,7 +43,7 @@ async def connect(url: str) -> AsyncIterator[Redis]:
         pool = redis.asyncio.BlockingConnectionPool.from_url(
             url, max_connections=_CONNECTIONS, socket_connect_timeout=5, socket_timeout=30
         )
-        async with redis.asyncio.Redis.from_pool(pool) as client:
+        async with BatchingRedis.from_pool(pool) as client:
             yield client
 
 

@@ -7,14 +7,14 @@ from fastapi import Depends, Request
 from graphkiln_service.core import Core
 
 
-async def _core(request: Request) -> Core:
+async def core_of(request: Request) -> Core:
     core: Core = request.app.state.core
     return core
 
 
-async def _tenant(request: Request) -> str:
-    return await (await _core(request)).gate.admit(request.headers.get("authorization"))
+async def tenant_of(request: Request) -> str:
+    return await (await core_of(request)).gate.admit(request.headers.get("authorization"))
 
 
-TheCore = Annotated[Core, Depends(_core)]
-Tenant = Annotated[str, Depends(_tenant)]
+TheCore = Annotated[Core, Depends(core_of)]
+Tenant = Annotated[str, Depends(tenant_of)]

@@ -13,7 +13,7 @@ from graphkiln.errors import Code, GraphkilnError
 from graphkiln.remote.wire import Compilation, CompilationPage, TargetList
 from graphkiln_service.core import DEFAULT_PAGE_SIZE, MAX_WAIT_SECONDS
 from graphkiln_service.rest import archive, bodies, problems, schema, storage
-from graphkiln_service.rest.callers import Tenant, TheCore
+from graphkiln_service.rest.callers import Tenant, TheCore, core_of, tenant_of
 
 Wait = Annotated[
     float,
@@ -27,25 +27,25 @@ router = APIRouter(responses=schema.PROBLEMS)
     "/v1/compilations",
     tags=["compilations"],
     openapi_extra=schema.COMPILE_BODY,
+    response_model=Compilation,
     response_description="The compile has finished: `state` says whether it succeeded.",
     responses={202: {"model": Compilation, "description": "The compile is queued or running."}},
 )
 async def compile(
-    core: TheCore,
-    tenant: Tenant,
     request: Request,
-    response: Response,
     wait: Wait = 0,
     idempotency_key: Annotated[
         str | None, Header(description="A repeat with the same key gets the same compilation.")
     ] = None,
-) -> Compilation:
+) -> Response:
     """Compile a model, sent as a form or named by the digests of blobs."""
+    # As dependencies, these two would take much of a hit's time.
+    core, tenant = await core_of(request), await tenant_of(request)
     asked = await bodies.read_request(core, tenant, request)
     compilation = await core.submit(tenant, asked, wait, idempotency_key)
-    response.status_code = 200 if compilation.state.finished else 202
-    response.headers["Location"] = f"/v1/compilations/{compilation.id}"
-    return compilation
+    status = 200 if compilation.state.finished else 202
+    headers = {"Location": f"/v1/compilations/{compilation.id}"}
+    return Response(compilation.model_dump_json(), status, headers, "application/json")
 
 
 @router.get("/v1/compilations", tags=["compilations"])
