@@ -10,6 +10,8 @@ x-graphkiln: &graphkiln
   stop_grace_period: 40s
   environment:
     GRAPHKILN_REDIS_URL: redis://:${REDIS_PASSWORD:?set REDIS_PASSWORD to letters and digits}@redis:6379/0
+    # The API reaches hosted sessions over the Compose network.
+    GRAPHKILN_SESSION_HOST: 0.0.0.0
   volumes:
     - data:/data
   depends_on:
@@ -28,7 +30,7 @@ services:
   worker:
     <<: *graphkiln
     command: ["worker"]
-    # A worker has no port. The API's /readyz fails when none is running.
+    # A worker has no health check. The API's /readyz fails when none is running.
     healthcheck:
       disable: true
 

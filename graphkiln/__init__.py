@@ -15,11 +15,13 @@ if TYPE_CHECKING:
     from graphkiln.api import compile, verify
     from graphkiln.editing import defuse, extract, fuse, replace, structural_equal
     from graphkiln.options import Options
+    from graphkiln.remote.async_client import AsyncClient
     from graphkiln.remote.client import Client
     from graphkiln.report import Report
     from graphkiln.runtime.session import HostMismatchWarning, load_session
 
 __all__ = [
+    "AsyncClient",
     "Client",
     "GraphkilnError",
     "HostMismatchWarning",
@@ -38,6 +40,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "AsyncClient": "graphkiln.remote.async_client",
     "Client": "graphkiln.remote.client",
     "HostMismatchWarning": "graphkiln.runtime.session",
     "Options": "graphkiln.options",

@@ -1,13 +1,17 @@
 """The public functions that run in this process."""
 
+import contextlib
 import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from graphkiln import output, pipeline
+from graphkiln.arguments import OnProgress, OptionValues
+from graphkiln.model import sources
 from graphkiln.report import Report, Verification
+from graphkiln.runtime.manifest import MANIFEST
 from graphkiln.verification.samples import Sample, pack
 
 
@@ -16,25 +20,28 @@ def compile(
     out: str | os.PathLike[str],
     *,
     samples: Sequence[Sample] = (),
-    **options: Any,
+    on_progress: OnProgress | None = None,
+    **options: Unpack[OptionValues],
 ) -> Report:
     """Compile a model here, without a service or a cache.
 
     Args:
-        model: An ONNX file, with any external data beside it.
+        model: An ONNX file with any external data beside it, or a folder or zip that has one.
         out: A folder for the bundle, or a path ending in `.onnx` for the portable graph alone.
         samples: Inputs to verify on: `.npz` files, `name:file.npy`, `test_data_set` folders, or
             dictionaries of arrays. Without any, inputs are generated.
+        on_progress: Called with each stage's name as it begins, 0 and None.
         **options: The fields of `Options`. `patterns` may also name files.
 
     Raises:
         GraphkilnError: With a `code` and a message that names the cause. Nothing is written.
     """
-    source, parsed = output.model_path(model), output.options_for(Path(out), options)
-    with tempfile.TemporaryDirectory() as scratch:
+    parsed = output.options_for(Path(out), options)
+    on_stage = None if on_progress is None else lambda stage: on_progress(stage, 0, None)
+    with sources.opened(model) as source, tempfile.TemporaryDirectory() as scratch:
         packed = pack(samples, Path(scratch))
         with output.staged(Path(out), parsed, source) as folder:
-            return pipeline.run(source, folder, parsed, packed)
+            return pipeline.run(source, folder, parsed, packed, on_stage)
 
 
 def verify(
@@ -58,7 +65,11 @@ def verify(
     """
     from graphkiln.verification.pair import verify_pair
 
-    paths = output.model_path(a), output.model_path(b)
-    with tempfile.TemporaryDirectory() as scratch:
+    is_bundle = isinstance(b, str | os.PathLike) and Path(b, MANIFEST).exists()
+    with (
+        sources.opened(a) as original,
+        contextlib.nullcontext(Path(b)) if is_bundle else sources.opened(b) as other,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
         work = Path(scratch)
-        return verify_pair(*paths, pack(samples, work), work, num_tests, rtol, atol)
+        return verify_pair(original, other, pack(samples, work), work, num_tests, rtol, atol)

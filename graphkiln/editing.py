@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from graphkiln import finish, outlining, output
-from graphkiln.model import inline, prepare, regions
+from graphkiln.model import inline, prepare, regions, sources
 from graphkiln.model.equality import first_difference
 from graphkiln.model.load import Loaded, load
 from graphkiln.model.read import invalid
@@ -27,8 +27,8 @@ File = str | os.PathLike[str]
 @contextlib.contextmanager
 def _edited(model: File, out: File) -> Iterator[tuple[Loaded, Path]]:
     """Yield the model as it is written and a scratch folder, and save it if nothing is raised."""
-    source = output.model_path(model)
     with (
+        sources.opened(model) as source,
         output.staged(Path(out), Options(emit="graph"), source) as folder,
         finish.explaining_faults(source),
         tempfile.TemporaryDirectory(dir=folder) as work,
@@ -98,8 +98,8 @@ def replace(
 
     They are given in the order of the replacement's own, and by default have the same names.
     """
-    with _edited(model, out) as (loaded, work):
-        other = load(output.model_path(replacement), work, as_written=True).model
+    with _edited(model, out) as (loaded, work), sources.opened(replacement) as source:
+        other = load(source, work, as_written=True).model
         ends = (None if names is None else _names(names) for names in (inputs, outputs))
         regions.replace(loaded.model, other, *ends)
 
@@ -113,12 +113,12 @@ def structural_equal(a: File | onnx.ModelProto, b: File | onnx.ModelProto) -> Eq
 
     The result is true if they are the same. If not, its `difference` says where they first differ.
     """
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as held:
 
         def opened(model: File | onnx.ModelProto, name: str) -> ir.Model:
             if isinstance(model, onnx.ModelProto):
                 Path(scratch, name).write_bytes(model.SerializeToString())
                 model = Path(scratch, name)
-            return load(output.model_path(model), Path(scratch)).model
+            return load(held.enter_context(sources.opened(model)), Path(scratch)).model
 
         return Equality(difference=first_difference(opened(a, "a"), opened(b, "b")))

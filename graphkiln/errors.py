@@ -38,6 +38,7 @@ class Code(enum.StrEnum):
     TOO_LARGE = "too_large"
     IDEMPOTENCY_CONFLICT = "idempotency_conflict"
     NO_RESULT = "no_result"
+    IN_USE = "in_use"
     TIME_LIMIT = "time_limit"
     MEMORY_LIMIT = "memory_limit"
     CANCELLED = "cancelled"

@@ -17,6 +17,7 @@ from graphkiln.report import (
     UNVERIFIED,
     VERIFIED,
     Report,
+    Source,
     Summary,
     Verification,
 )
@@ -24,6 +25,7 @@ from graphkiln.runtime import manifest
 from graphkiln.runtime.manifest import PORTABLE, REPORT, Interface, Manifest, SessionSpec
 from graphkiln.targets import Target
 from graphkiln.version import compiler_version
+from graphkiln.views import drawing
 
 
 @contextlib.contextmanager
@@ -76,6 +78,12 @@ class Outcome:
         self._operators["after"] = operators
         self._add_check("graph", checked)
 
+    def describe(self, model: Path, folder: Path, work: Path, progress: Progress) -> None:
+        """Add what `bench` finds the original by, and what a page draws."""
+        progress.source = Source(digest=manifest.digest_of(model), bytes=model.stat().st_size)
+        if sum(self._operators["after"].values()) <= drawing.MAX_NODES:
+            progress.drawing = drawing.draw(folder / PORTABLE, work, progress.placement)
+
     def add_session(
         self, target: Target, sessions: Sessions, fallback: SessionSpec, checked: Verification
     ) -> None:
@@ -121,6 +129,7 @@ class Outcome:
             bytes_after=sum(path.stat().st_size for path in portable if path.exists()),
             seconds=progress.seconds,
             relative_error=None if progress.precision is None else progress.precision.error,
+            speed_up=None if progress.timing is None else progress.timing.speed_up,
         )
         return Report(
             summary=summary,
@@ -139,4 +148,7 @@ class Outcome:
             fusion=progress.fusion,
             tuning=progress.tuning,
             precision=progress.precision,
+            timing=progress.timing,
+            source=progress.source,
+            drawing=progress.drawing,
         )

@@ -23,7 +23,10 @@ _FOR_SESSIONS = (
     *("threads", "tune", "precision", "provider_options", "place", "fallback", "segments"),
     "memory_budget",
 )
-_FOR_OTHER_STAGES = ("target", "emit", "verify", "require_verified", "tune_seconds", "max_error")
+_FOR_OTHER_STAGES = (
+    *("target", "emit", "verify", "require_verified", "tune_seconds", "max_error"),
+    "measure",
+)
 
 
 class Options(BaseModel):
@@ -70,6 +73,10 @@ class Options(BaseModel):
     require_verified: bool = Field(
         default=False,
         description="Fail if the verdict is `unverified`.",
+    )
+    measure: bool = Field(
+        default=True,
+        description="Time a verified session briefly against the original, for the report.",
     )
     input_shapes: dict[str, tuple[Annotated[int, Field(ge=-1, lt=2**31)], ...]] = Field(
         default={},

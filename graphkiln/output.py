@@ -22,14 +22,6 @@ from graphkiln.runtime.manifest import (
 )
 
 
-def model_path(model: object) -> Path:
-    """The path of the model that a caller gave."""
-    if not isinstance(model, str | os.PathLike):
-        message = f"a model is given as a path, not as {type(model).__name__}; save it to a file"
-        raise GraphkilnError(Code.INVALID_MODEL, message)
-    return Path(model)
-
-
 def with_patterns_read(values: Mapping[str, Any]) -> dict[str, Any]:
     """Options hold no paths, so files of patterns are read on the caller's side."""
     given = values.get("patterns", ())

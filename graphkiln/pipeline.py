@@ -2,7 +2,7 @@
 
 load -> simplify -> patterns -> recognise -> fuse -> fusion groups -> verify => the portable graph
      -> partition -> build session -> verify session -> tune -> precision
-     -> cut stages -> plan memory -> segments                                => the bundle
+     -> cut stages -> plan memory -> segments -> measure -> describe         => the bundle
 """
 
 import tempfile
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from graphkiln import finish, targets
+from graphkiln import finish, measuring, targets
 from graphkiln.assembly import Assembler
 from graphkiln.candidates import Workshop
 from graphkiln.device_session import DeviceSession
@@ -23,7 +23,7 @@ from graphkiln.partition import pins
 from graphkiln.partitioning import Segmenter, Sessions, placer_for
 from graphkiln.portable import PortableGraph
 from graphkiln.progress import Progress
-from graphkiln.report import Report, Tuning
+from graphkiln.report import UNVERIFIED, Report, Tuning
 from graphkiln.targets.build import SessionBuilder, rule_names
 from graphkiln.verification.reference import Reference
 from graphkiln.verification.samples import check_can_hold_out, read_samples
@@ -82,4 +82,9 @@ def run(
             if best.specs:
                 sessions = Segmenter(workshop, best, options, progress, known).finish()
             outcome.add_session(target, sessions, fallback, best.result)
+            if options.measure and reference and best.result.verdict != UNVERIFIED:
+                with progress.stage("measure"):
+                    progress.timing = measuring.measure(best, reference, typical, work)
+            with progress.stage("describe"):
+                outcome.describe(model, folder, work, progress)
     return outcome.write(folder, progress)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from graphkiln.report import (
     Blame,
     BudgetRecord,
+    DrawnNode,
     Fusion,
     Memory,
     PatternRecord,
@@ -14,8 +15,10 @@ from graphkiln.report import (
     Precision,
     RuleRecord,
     SegmentRecord,
+    Source,
     StageFile,
     StageRecord,
+    Timing,
     Tuning,
 )
 from graphkiln.rewrite.trace import Trace
@@ -38,6 +41,9 @@ class Progress:
         self.stage_files: list[StageFile] = []
         self.memory: Memory | None = None
         self.budgets: list[BudgetRecord] = []
+        self.timing: Timing | None = None
+        self.source: Source | None = None
+        self.drawing: list[DrawnNode] | None = None
         self._on_stage = on_stage
         self._started = time.perf_counter()
 

@@ -24,6 +24,9 @@ class Summary(BaseModel):
     relative_error: float | None = Field(
         default=None, description="If `approximate`: the relative L2 error on held-out samples."
     )
+    speed_up: float | None = Field(
+        default=None, description="Over ONNX Runtime's default session of the original, on the CPU."
+    )
 
 
 class OutputCheck(BaseModel):
@@ -293,6 +296,38 @@ class Precision(BaseModel):
     mixes: list[MixRecord] = []
 
 
+class Timing(BaseModel):
+    """A race of the session against ONNX Runtime's default session of the original."""
+
+    speed_up: float = Field(description="In the median round.")
+    low: float = Field(description="A quarter of the rounds had a lower speed-up.")
+    high: float = Field(description="A quarter of the rounds had a higher one.")
+    original_ms: float
+    compiled_ms: float
+    rounds: int
+    input_shapes: dict[str, list[int]]
+    is_sample: bool = Field(description="Whether the inputs were the user's, and not generated.")
+    time_by_operator: dict[str, float] = Field(default={}, description="Shares of the session's.")
+
+
+class Source(BaseModel):
+    """The original's file, without its external data."""
+
+    digest: str
+    bytes: int
+
+
+class DrawnNode(BaseModel):
+    """A node, or an input or output of the graph, which has `input` or `output` as its operator."""
+
+    name: str
+    operator: str
+    reads: list[int] = Field(description="The numbers of the nodes that it depends on.")
+    makes: str = Field(description="Its tensors, with their types and shapes.")
+    device: str | None = None
+    group: int | None = Field(default=None, description="The fusion group that it has or could.")
+
+
 class Report(BaseModel):
     """The contents of `report.json`. Fields that this release does not know are ignored."""
 
@@ -313,3 +348,6 @@ class Report(BaseModel):
     fusion: Fusion | None = None
     tuning: Tuning | None = None
     precision: Precision | None = None
+    timing: Timing | None = None
+    source: Source | None = None
+    drawing: list[DrawnNode] | None = Field(default=None, description="The portable graph.")

@@ -1,6 +1,5 @@
 """Arguments that several commands share, and how they are spelled."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,7 +17,10 @@ Samples = Annotated[
         "Repeatable. Without any, inputs are generated.",
     ),
 ]
-Model = Annotated[Path, typer.Argument(help="An ONNX file, with any external data beside it.")]
+Model = Annotated[
+    Path, typer.Argument(help="An ONNX file with its data beside it, or a folder or zip.")
+]
+Bundle = Annotated[Path, typer.Argument(help="The folder that a compile wrote.")]
 Patterns = Annotated[
     list[Path] | None,
     typer.Option(
@@ -59,12 +61,10 @@ StoreUrl = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
-_SIZES = re.compile(r"\[?\s*(-?[0-9]+(\s*[,x]\s*-?[0-9]+)*)?\s*\]?")
 
-
-def repeatable(flag: str, metavar: str, text: str) -> Any:
+def repeatable(flag: str, metavar: str, text: str, *aliases: str) -> Any:
     """An option that may be given several times."""
-    return typer.Option(flag, metavar=metavar, help=f"{text} Repeatable.")
+    return typer.Option(flag, *aliases, metavar=metavar, help=f"{text} Repeatable.")
 
 
 def parse_pairs(flag: str, form: str, entries: Sequence[str] | None) -> dict[str, str]:
@@ -79,15 +79,11 @@ def parse_pairs(flag: str, form: str, entries: Sequence[str] | None) -> dict[str
     return pairs
 
 
-def parse_shapes(flag: str, entries: Sequence[str] | None) -> dict[str, list[int]]:
-    """Read entries such as `image:1,3,224,224`. The name may hold colons itself."""
-    shapes: dict[str, list[int]] = {}
-    for entry in entries or ():
-        name, _, sizes = entry.rpartition(":")
-        if not name or not _SIZES.fullmatch(sizes):
-            message = f"{flag}: expected NAME:SIZES, such as x:1,3,224,224, not {entry!r}"
-            raise GraphkilnError(Code.INVALID_OPTIONS, message)
-        if name in shapes:
-            raise GraphkilnError(Code.INVALID_OPTIONS, f"{flag}: {name!r} is given twice")
-        shapes[name] = [int(size) for size in re.findall(r"-?[0-9]+", sizes)]
-    return shapes
+def read_options(path: Path) -> dict[str, Any]:
+    """Read a file of options, as REST takes them."""
+    from graphkiln import documents
+
+    values, _ = documents.parse(documents.read(path, "options"), path.name)
+    if not isinstance(values, dict):
+        raise documents.fault(path.name, 'expected names and values, such as {"threads": 1}')
+    return {str(name): value for name, value in values.items()}

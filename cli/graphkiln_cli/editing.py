@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 import graphkiln
-from graphkiln_cli.arguments import AsJson, MaxGroupSize, Model, Patterns, parse_shapes, repeatable
+from graphkiln_cli.arguments import AsJson, MaxGroupSize, Model, Patterns, repeatable
+from graphkiln_cli.shapes import parse_shapes
 from graphkiln_cli.startup import prepare_short_run
 from graphkiln_cli.terminal import counted, outline_rows, say_rows
 
@@ -28,7 +29,7 @@ def fuse(
     """Make a local function of each fusion group, and change nothing else."""
     prepare_short_run()
     limit = {} if max_group_size is None else {"max_group_size": max_group_size}
-    shapes = parse_shapes("--test-shape", test_shape)
+    shapes = parse_shapes("--test-shape", test_shape, model)
     made = graphkiln.fuse(model, out, patterns=patterns or (), test_shapes=shapes, **limit)
     if as_json:
         print(made.model_dump_json(indent=2, ensure_ascii=True))

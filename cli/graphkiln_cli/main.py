@@ -1,5 +1,6 @@
 """The entry point. Commands import what is heavy only when they run, so `--help` is quick."""
 
+import json
 import sys
 from typing import Annotated
 
@@ -7,10 +8,13 @@ import typer
 
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.version import __version__
-from graphkiln_cli import keys
+from graphkiln_cli import keys, shapes
+from graphkiln_cli.bench import bench
 from graphkiln_cli.cache import cache
 from graphkiln_cli.compile import compile
 from graphkiln_cli.editing import defuse, extract, fuse
+from graphkiln_cli.export import export
+from graphkiln_cli.inspect import inspect
 from graphkiln_cli.rules import rules
 from graphkiln_cli.serve import serve
 from graphkiln_cli.startup import prepare_process
@@ -28,7 +32,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (compile, verify, fuse, defuse, extract, rules, targets, cache, serve, worker):
+for _command in (
+    *(compile, inspect, bench, verify, export, fuse, defuse, extract),
+    *(rules, targets, cache, serve, worker),
+):
     app.command()(_command)
 app.add_typer(keys.app, name="keys")
 
@@ -48,7 +55,7 @@ def _graphkiln(
 ) -> None:
     """Compile ONNX models into verified graphs and ONNX Runtime sessions.
 
-    Exit status: 0 done, 1 failed or different, 2 wrong usage.
+    Exit status: 0 done, 1 failed or different, 2 wrong usage, 130 interrupted.
     """
 
 
@@ -56,7 +63,9 @@ def main() -> None:
     """Run the command line."""
     prepare_process()
     try:
-        app(prog_name="graphkiln")
+        app(shapes.spread(sys.argv[1:]), prog_name="graphkiln")
     except GraphkilnError as error:
         say(f"error: {error.message}", error=True)
+        if "--json" in sys.argv:
+            print(json.dumps({"error": {"code": error.code, "message": error.message}}))
         sys.exit(2 if error.code in _USAGE_ERRORS else 1)

@@ -81,7 +81,7 @@ def _greet(ready: "Ready", data_dir: Path) -> None:
         "graphkiln is ready",
         f"  REST     {rest}",
         f"  gRPC     grpc{secure}://{authority(host, ready.grpc_port)}",
-        f"  API docs {rest}/docs",
+        f"  web page {rest}/",
         f"  targets  {', '.join(ready.targets) or 'none until a worker joins'}",
         f"  data     {typer.format_filename(data_dir)}",
         "",

@@ -8,14 +8,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from graphkiln.report import Outlines, Report, Verification
+    from graphkiln.report import Outlines, Report, Timing, Verification
+
+
+def printable(line: str) -> str:
+    """The text with control characters spelled out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
 
 
 def say(line: str, *, error: bool = False) -> None:
-    """Print one line, with control characters spelled out."""
+    """Print one line as text."""
     stream = sys.stderr if error else sys.stdout
-    text = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
-    encoding = stream.encoding or "ascii"
+    text, encoding = printable(line), stream.encoding or "ascii"
     print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
 
 
@@ -34,6 +38,7 @@ def summary_rows(report: Report) -> list[tuple[str, str]]:
         ("verdict", f"{summary.verdict}: {summary.reason}" if summary.reason else summary.verdict)
     ]
     rows += [("target", summary.target)] if summary.target else []
+    rows += [("speed", spell_timing(report.timing))] if report.timing else []
     rows += [
         ("nodes", f"{summary.nodes_before:,} -> {summary.nodes_after:,}"),
         ("size", f"{spell_size(summary.bytes_before)} -> {spell_size(summary.bytes_after)}"),
@@ -56,6 +61,13 @@ def summary_rows(report: Report) -> list[tuple[str, str]]:
         place = f" at {blame.tensor!r}" if blame.tensor else ""
         rows.append(("left out", f"{blame.owner}'s {blame.rule} went wrong{place}: {blame.reason}"))
     return rows + [("warning", warning) for warning in report.warnings]
+
+
+def spell_timing(timing: Timing) -> str:
+    """The speed-up, with the times and inputs behind it."""
+    times = f"{spell_time(timing.original_ms)} -> {spell_time(timing.compiled_ms)}"
+    inputs = "a sample" if timing.is_sample else "generated inputs"
+    return f"{timing.speed_up:.2f}x ({times}, on {inputs}{_at(timing.input_shapes)})"
 
 
 def _placement_rows(report: Report) -> list[tuple[str, str]]:
@@ -142,6 +154,10 @@ def counted(count: int, noun: str) -> str:
 
 def _number(value: float | None) -> str:
     return "not finite" if value is None else f"{value:.2g}"
+
+
+def spell_time(milliseconds: float) -> str:
+    return f"{milliseconds / 1000:.2f} s" if milliseconds > 999 else f"{milliseconds:.3g} ms"
 
 
 def spell_size(count: int) -> str:

@@ -106,7 +106,7 @@ def first_bad_text(message: Message) -> str | None:
         for each in [value] if isinstance(value, Message | str | bytes | int | float) else value:
             if field.type == field.TYPE_STRING and isinstance(each, bytes):
                 return f"the {field.name} {each[:100]!r}"
-            if field.type == field.TYPE_MESSAGE and (found := first_bad_text(each)):
+            if isinstance(each, Message) and (found := first_bad_text(each)):
                 return found
     return None
 

@@ -1,6 +1,8 @@
 """Parse a model file, leaving its large tensors where they are."""
 
+import json
 import mmap
+import re
 import secrets
 from pathlib import Path
 
@@ -8,7 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from graphkiln.errors import Code, GraphkilnError, one_line
-from graphkiln.model import protos, wire
+from graphkiln.model import foreign, protos, wire
 
 LARGE_BYTES = 1024
 """Tensors of at least this size stay on disk."""
@@ -16,7 +18,13 @@ LARGE_BYTES = 1024
 OWN_FILE = f"own-file-{secrets.token_hex(16)}"
 """The location given to data inside the model file. It is random so that no model can claim it."""
 
-TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
+TEXT_SUFFIXES = (".onnxtxt", ".onnxtext", ".textproto", ".txtpb", ".pbtxt", ".prototxt")
+# How ONNX's own syntax, and protobuf's text and JSON, begin.
+_TEXT_STARTS = {
+    "onnxtxt": r"<\s*(ir_version|opset_import|producer_name)\s*:",
+    "textproto": r"ir_version\s*:",
+    "json": r'\{\s*"ir_?[vV]ersion"',
+}
 LFS_POINTER = b"version https://git-lfs"
 _RAW_DATA = 9
 # Packed floats and doubles have the same bytes as raw data.
@@ -37,19 +45,39 @@ def read_proto(path: Path) -> onnx.ModelProto:
                 raise invalid(path, "the file is empty")
             if head.startswith(LFS_POINTER):
                 raise invalid(path, "this is a Git LFS pointer, not the model; run `git lfs pull`")
-            if path.suffix in TEXT_SUFFIXES:
-                return _parse_text(path)
+            if syntax := text_syntax(path):
+                return _parse_text(path, syntax)
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
-                return _parse_binary(path, buffer)
+                try:
+                    return _parse_binary(path, buffer)
+                except GraphkilnError:
+                    if hint := foreign.explain(path):
+                        raise invalid(path, hint) from None
+                    raise
     except OSError as error:
         reason = f"cannot read {str(path)!r}: {error.strerror or error}"
         raise GraphkilnError(Code.INVALID_MODEL, reason) from None
 
 
-def _parse_text(path: Path) -> onnx.ModelProto:
+def text_syntax(path: Path) -> str | None:
+    """Which text a model is written in, if any. Its content decides, as a service has no name."""
+    with path.open("rb") as file:
+        head = file.read(1 << 14)
+    text = head.decode(json.detect_encoding(head), "replace")
+    for syntax, start in _TEXT_STARTS.items():
+        if re.match(rf"(\s|#.*\n)*{start}", text):
+            return syntax
+    return "onnxtxt" if path.suffix in TEXT_SUFFIXES[:2] else None
+
+
+def _parse_text(path: Path, syntax: str) -> onnx.ModelProto:
+    content = path.read_bytes()
     try:
-        return onnx.parser.parse_model(path.read_text(encoding="utf-8-sig"))
-    except (onnx.parser.ParseError, ValueError) as error:
+        text = content.decode(json.detect_encoding(content))
+        if syntax == "onnxtxt":
+            return onnx.parser.parse_model(text)
+        return onnx.load_model_from_string(text, syntax)
+    except Exception as error:  # Each parser has its own.
         raise invalid(path, f"not valid ONNX text: {one_line(error)}") from None
 
 
@@ -79,7 +107,9 @@ def _parse_binary(path: Path, buffer: mmap.mmap) -> onnx.ModelProto:
         if buffer[0] != 0x08:
             raise invalid(path, "not an ONNX model") from None
         fault = "truncated" if isinstance(error, wire.TruncatedError) else "damaged"
-        raise invalid(path, f"the file is {fault}: {one_line(error)}") from None
+        other = ", or it nests subgraphs deeper than the 32 levels that protobuf reads"
+        reason = f"the file is {fault}: {one_line(error)}{other * (fault == 'damaged')}"
+        raise invalid(path, reason) from None
     if not model.ir_version:
         raise invalid(path, "not an ONNX model: it has no IR version")
     if not model.HasField("graph"):

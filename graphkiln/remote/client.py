@@ -1,47 +1,46 @@
 """Compile on a service, with the same call as a local compile."""
 
 import contextlib
-import functools
 import math
 import os
 import posixpath
-import secrets
-import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from pydantic import TypeAdapter
 
 from graphkiln import output
+from graphkiln.arguments import OnProgress, OptionValues
 from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.model import sources
 from graphkiln.model.external import data_files
-from graphkiln.remote import paths, transfers
 from graphkiln.remote.connect import connect
+from graphkiln.remote.exchange import Exchange
 from graphkiln.remote.retries import retrying
 from graphkiln.remote.wire import (
     CacheUsage,
     Compilation,
     CompileRequest,
+    NamedModel,
     Pruned,
     PruneRequest,
-    State,
     Target,
 )
 from graphkiln.report import Report
+from graphkiln.runtime.host import host_isa
 from graphkiln.runtime.manifest import digest_of
 from graphkiln.verification.samples import Sample, pack
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
 
-# Short enough that a gateway does not take the connection for idle.
-_WAIT_SECONDS = 25
-_CANCEL_SECONDS = 2
-# With these, the service has lost something that a new request makes again.
-_LOST = (Code.NOT_FOUND, Code.MISSING_BLOB, Code.UNAVAILABLE)
-_MAX_SUBMISSIONS = 4
+    from graphkiln.runtime.chain import Chain
+
+T = TypeVar("T")
 
 
 class RemoteReport(Report):
@@ -78,21 +77,23 @@ class Client:
         *,
         samples: Sequence[Sample] = (),
         no_cache: bool = False,
-        **options: Any,
+        on_progress: OnProgress | None = None,
+        **options: Unpack[OptionValues],
     ) -> RemoteReport:
         """Compile `model` on the service and write the result to `out`, whole or not at all.
 
         Only files that the service lacks are uploaded. With `no_cache` it compiles even if it has
-        the result, which it then replaces. Raises `GraphkilnError`.
+        the result, which it then replaces. `on_progress` gets `upload`, `queued`, `running`, the
+        stages and `download`, each perhaps many times. Raises `GraphkilnError`.
         """
-        source, destination = output.model_path(model), Path(out)
-        parsed = output.options_for(destination, options)
-        data = {posixpath.normpath(place): file for place, file in data_files(source).items()}
+        parsed = output.options_for(destination := Path(out), options)
         with (
-            self._timed(self._timeout),
+            self._timed(),
+            sources.opened(model) as source,
             tempfile.TemporaryDirectory(prefix="graphkiln-") as scratch,
             output.staged(destination, parsed, source) as folder,
         ):
+            data = {posixpath.normpath(place): file for place, file in data_files(source).items()}
             packed = pack(samples, Path(scratch))
             digest = {file: _digest(file) for file in [source, *data.values(), *packed]}
             request = CompileRequest.parse(
@@ -102,10 +103,50 @@ class Client:
                     "samples": [digest[file] for file in packed],
                     "options": parsed.model_dump(mode="json", exclude_defaults=True),
                     "no_cache": no_cache,
+                    "label": Path(model).absolute().name.encode(errors="replace").decode(),
                 }
             )
-            compilation = self._obtain(request, {d: f for f, d in digest.items()}, folder)
+            exchange = Exchange(self._transport, self._link, on_progress)
+            compilation = exchange.run(request, {d: f for f, d in digest.items()}, folder)
             return _read_report(folder, compilation)
+
+    def session(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        samples: Sequence[Sample] = (),
+        no_cache: bool = False,
+        on_progress: OnProgress | None = None,
+        **options: Unpack[OptionValues],
+    ) -> "InferenceSession | Chain":
+        """Compile `model` on the service, and open its session in this process.
+
+        Without a `target` it takes the CPU variant on offer that suits this host. The bundle is in
+        a temporary folder for as long as the session lives; to keep one, use `compile`.
+        """
+        from graphkiln.runtime.session import load_session
+
+        if options.get("target", "cpu") == "cpu":
+            options["target"] = _suited(self.targets())
+        with contextlib.ExitStack() as cleanup:
+            bundle = Path(
+                cleanup.enter_context(tempfile.TemporaryDirectory(prefix="graphkiln-")), "b"
+            )
+            self.compile(
+                model,
+                bundle,
+                samples=samples,
+                no_cache=no_cache,
+                on_progress=on_progress,
+                **options,
+            )
+            session = load_session(bundle)
+            weakref.finalize(session, cleanup.pop_all().close)
+        return session
+
+    def bind(self, name: str, compilation: str) -> NamedModel:
+        """Host the compilation with this id under `name`, in place of whatever had that."""
+        return self._call(lambda: self._transport.bind(name, compilation))
 
     def targets(self) -> list[Target]:
         """The targets that the service's running workers offer."""
@@ -123,7 +164,10 @@ class Client:
     def purge(self, model: str | os.PathLike[str]) -> Pruned:
         """Remove a model, given as a file or a digest, with its uploads, samples and results."""
         is_digest = isinstance(model, str) and model.startswith("sha256:")
-        request = PruneRequest.parse({"model": model if is_digest else _digest(Path(model))})
+        if not is_digest:
+            with sources.opened(model) as source:
+                model = _digest(source)
+        request = PruneRequest.parse({"model": model})
         return self._call(lambda: self._transport.prune(request))
 
     def close(self) -> None:
@@ -136,76 +180,29 @@ class Client:
         self.close()
 
     @contextlib.contextmanager
-    def _timed(self, seconds: float | None) -> Iterator[None]:
-        self._link.deadline = math.inf if seconds is None else time.monotonic() + seconds
+    def _timed(self) -> Iterator[None]:
+        self._link.deadline = time.monotonic() + (self._timeout or math.inf)
         try:
             yield
         finally:
             self._link.deadline = math.inf
 
     def _call(self, action: Callable[[], T]) -> T:
-        with self._timed(self._timeout):
+        with self._timed():
             return retrying(self._link, action)
 
-    def _obtain(
-        self, request: CompileRequest, files: Mapping[str, Path], folder: Path
-    ) -> Compilation:
-        """Submit, wait and download; and start again if the service loses the job or a file."""
-        for left in reversed(range(_MAX_SUBMISSIONS)):
-            compilation = self._submit(request, files)
-            try:
-                compilation = self._finish(compilation)
-                if compilation.error is None:
-                    self._download(compilation.files, folder)
-                    break
-            except GraphkilnError as error:
-                if error.code != Code.NOT_FOUND or not left:
-                    raise
-                shutil.rmtree(folder)
-                folder.mkdir()
-            else:
-                if compilation.error.code not in _LOST or not left:
-                    raise GraphkilnError(compilation.error.code, compilation.error.message)
-        return compilation
 
-    def _submit(self, request: CompileRequest, files: Mapping[str, Path]) -> Compilation:
-        # With the key, a retry whose first answer was lost makes no second compilation.
-        submit = functools.partial(self._transport.submit, request, 0, secrets.token_hex(16))
-        # Asking first means that neither a cache hit nor a refused request costs an upload.
-        for _ in range(_MAX_SUBMISSIONS - 1):
-            try:
-                return retrying(self._link, submit)
-            except GraphkilnError as error:
-                if error.code != Code.MISSING_BLOB:
-                    raise
-            missing = retrying(self._link, lambda: self._transport.find_missing(request.blobs()))
-            for digest in filter(files.__contains__, missing):
-                transfers.upload(self._transport, self._link, digest, files[digest])
-        return retrying(self._link, submit)
+def _suited(targets: Sequence[Target]) -> str:
+    """A variant that this host opens as it is; or else the one that needs no particular CPU."""
+    import onnxruntime
 
-    def _finish(self, compilation: Compilation) -> Compilation:
-        id = compilation.id
-
-        def news() -> Compilation:
-            return self._transport.get(id, self._link.seconds(_WAIT_SECONDS))
-
-        try:
-            while not compilation.state.finished:
-                compilation = retrying(self._link, news)
-        except (KeyboardInterrupt, GraphkilnError) as error:
-            if not isinstance(error, GraphkilnError) or error.code == Code.DEADLINE_EXCEEDED:
-                with self._timed(_CANCEL_SECONDS), contextlib.suppress(GraphkilnError):
-                    self._transport.cancel(id)
-            raise
-        if compilation.state is State.CANCELLED:
-            raise GraphkilnError(Code.CANCELLED, f"compilation {id!r} was cancelled")
-        return compilation
-
-    def _download(self, files: Mapping[str, str], folder: Path) -> None:
-        if fault := paths.find_fault(files):
-            raise GraphkilnError(Code.INVALID_RESPONSE, f"the result is unsafe to write: {fault}")
-        for place, digest in files.items():
-            transfers.download(self._transport, self._link, digest, folder / place, place)
+    offered = {
+        (target.name, target.fingerprint.get("onnxruntime") == onnxruntime.__version__)
+        for target in targets
+    }
+    if (own := f"cpu:{host_isa()}", True) in offered:
+        return own
+    return "cpu:generic" if any(name == "cpu:generic" for name, _ in offered) else "cpu"
 
 
 def _digest(path: Path) -> str:

@@ -27,7 +27,7 @@ def fields_of(message: Message) -> dict[str, Any]:
 
 def encode_request(request: wire.CompileRequest) -> pb.CompileRequest:
     message = pb.CompileRequest(model=request.model, files=request.files, samples=request.samples)
-    message.no_cache = request.no_cache
+    message.no_cache, message.label = request.no_cache, request.label
     message.options.update(request.options)
     return message
 
@@ -44,6 +44,7 @@ def decode_request(message: pb.CompileRequest) -> wire.CompileRequest:
             "samples": list(message.samples),
             "options": options,
             "no_cache": message.no_cache,
+            "label": message.label,
         }
     )
 
@@ -55,6 +56,9 @@ def encode_compilation(compilation: wire.Compilation) -> pb.Compilation:
         cache=pb.Compilation.Cache.Value(compilation.cache.name),
         stage=compilation.stage,
         files=compilation.files,
+        model=compilation.model,
+        label=compilation.label,
+        bytes=compilation.bytes,
     )
     message.created_at.FromDatetime(compilation.created_at)
     if compilation.summary:
@@ -80,4 +84,19 @@ def decode_compilation(message: pb.Compilation) -> wire.Compilation:
         summary=summary,
         error=error,
         created_at=message.created_at.ToDatetime(UTC),
+        model=message.model or None,
+        label=message.label,
+        bytes=message.bytes if message.HasField("bytes") else None,
     )
+
+
+def encode_named(named: wire.NamedModel) -> pb.NamedModel:
+    message = pb.NamedModel(**named.model_dump(exclude={"summary", "bound_at"}))
+    message.summary.update(named.summary.model_dump(mode="json"))
+    message.bound_at.FromDatetime(named.bound_at)
+    return message
+
+
+def decode_named(message: pb.NamedModel) -> wire.NamedModel:
+    fields = json_format.MessageToDict(message, preserving_proto_field_name=True)
+    return wire.NamedModel.model_validate(fields)

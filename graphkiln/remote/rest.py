@@ -17,6 +17,7 @@ from graphkiln.remote.wire import (
     CacheUsage,
     Compilation,
     CompileRequest,
+    NamedModel,
     Problem,
     Pruned,
     PruneRequest,
@@ -26,6 +27,8 @@ from graphkiln.remote.wire import (
 )
 
 M = TypeVar("M", bound=BaseModel)
+
+_BY_STATUS = {401: Code.UNAUTHENTICATED, 403: Code.FORBIDDEN, 429: Code.RATE_LIMITED}
 
 
 class RestTransport:
@@ -97,6 +100,10 @@ class RestTransport:
         body = request.model_dump(mode="json")
         return self._answer(Pruned, "POST", "/v1/cache/prune", seconds=LONG_SECONDS, json=body)
 
+    def bind(self, name: str, compilation: str) -> NamedModel:
+        path = f"/v1/models/{quote(name, safe='')}"
+        return self._answer(NamedModel, "PUT", path, json={"compilation": compilation})
+
     def close(self) -> None:
         self._http.close()
 
@@ -142,6 +149,8 @@ class RestTransport:
     def _foreign(self, response: httpx.Response) -> GraphkilnError:
         """Explain an answer that is not ours: a gateway's, or another program's."""
         status = response.status_code
+        if code := _BY_STATUS.get(status):  # The answer to HEAD has no body to say more.
+            return GraphkilnError(code, f"{self._name} refused the request (HTTP {status})")
         if status in (502, 503, 504):
             return GraphkilnError(Code.UNAVAILABLE, f"{self._name} is unavailable (HTTP {status})")
         message = f"{self._name} did not answer as a graphkiln service does (HTTP {status})"

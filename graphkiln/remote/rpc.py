@@ -17,6 +17,7 @@ from graphkiln.remote.wire import (
     CacheUsage,
     Compilation,
     CompileRequest,
+    NamedModel,
     Pruned,
     PruneRequest,
     Target,
@@ -132,6 +133,11 @@ class GrpcTransport:
         with self._errors():
             removed = self._stub.PruneCache(message, **self._terms(LONG_SECONDS))
         return Pruned.model_validate(messages.fields_of(removed))
+
+    def bind(self, name: str, compilation: str) -> NamedModel:
+        request = pb.BindModelRequest(name=name, compilation=compilation)
+        with self._errors():
+            return messages.decode_named(self._stub.BindModel(request, **self._terms()))
 
     def close(self) -> None:
         self._channel.close()

@@ -13,6 +13,7 @@ from graphkiln.remote.wire import (
     CacheUsage,
     Compilation,
     CompileRequest,
+    NamedModel,
     Pruned,
     PruneRequest,
     Target,
@@ -33,10 +34,12 @@ class Link:
     ca_file: str | None = None
     deadline: float = math.inf
     has_answered: bool = False
+    is_abandoned: bool = False
+    """Set from another thread, to end the call as its deadline would."""
 
     def seconds(self, wanted: float = PATIENCE_SECONDS) -> float:
         """How long a step may take. Raises `deadline_exceeded` if no time is left."""
-        if (left := self.deadline - time.monotonic()) <= 0:
+        if (left := self.deadline - time.monotonic()) <= 0 or self.is_abandoned:
             raise GraphkilnError(Code.DEADLINE_EXCEEDED, "the timeout has passed")
         return min(wanted, left)
 
@@ -69,6 +72,8 @@ class Transport(Protocol):
     def cache(self) -> CacheUsage: ...
 
     def prune(self, request: PruneRequest) -> Pruned: ...
+
+    def bind(self, name: str, compilation: str) -> NamedModel: ...
 
     def close(self) -> None: ...
 

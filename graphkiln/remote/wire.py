@@ -13,6 +13,8 @@ from graphkiln.report import Summary
 
 MAX_FILES = 10_000
 MAX_SAMPLES = 1_000
+MAX_LABEL = 255
+MAX_REQUEST_BYTES = 4 << 20
 
 Digest = Annotated[str, Field(pattern=digests.PATTERN)]
 
@@ -65,6 +67,9 @@ class CompileRequest(_Request):
     )
     options: dict[str, Any] = Field(default={}, description="How to compile the model.")
     no_cache: bool = Field(default=False, description="Compile anew, and replace a cached result.")
+    label: str = Field(
+        default="", max_length=MAX_LABEL, description="For lists; not for the cache."
+    )
 
     def blobs(self) -> list[str]:
         """The digests of all that the compile reads, each once."""
@@ -89,6 +94,9 @@ class Compilation(BaseModel):
     summary: Summary | None = None
     error: Failure | None = None
     created_at: datetime
+    model: Digest | None = Field(default=None, description="The digest of the original.")
+    label: str = ""
+    bytes: int | None = Field(default=None, description="The size of the result's files.")
 
 
 class CompilationPage(BaseModel):
@@ -96,6 +104,29 @@ class CompilationPage(BaseModel):
 
     compilations: list[Compilation]
     next_page_token: str | None = Field(default=None, description="Null on the last page.")
+
+
+class BindRequest(_Request):
+    """What a name is to mean."""
+
+    compilation: str = Field(description="The id of one that has succeeded with a bundle.")
+
+
+class NamedModel(BaseModel):
+    """A result that is hosted under a name, and is not evicted."""
+
+    name: str
+    compilation: str = Field(description="The id that was bound. The name outlives its record.")
+    model: Digest | None = Field(default=None, description="The digest of the original.")
+    files: dict[str, Digest]
+    summary: Summary
+    bound_at: datetime
+
+
+class NamedModelList(BaseModel):
+    """A tenant's names, in order."""
+
+    models: list[NamedModel]
 
 
 class Blob(BaseModel):

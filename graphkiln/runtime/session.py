@@ -41,7 +41,18 @@ def load_session(
             object with the same `run`, `get_inputs` and `get_outputs`, which runs one at a time.
             The default is `whole`, or `segments` if no one session can honour the placement.
     """
-    folder = Path(bundle)
+    return open_bundle(Path(bundle), threads, fallback=fallback, mode=mode)
+
+
+def open_bundle(
+    folder: Path,
+    threads: int | None,
+    *,
+    fallback: bool = True,
+    mode: Mode | None = None,
+    takes_turns: bool = False,
+) -> ort.InferenceSession | Chain:
+    """As `load_session`. The threads of a session that `takes_turns` do not spin between runs."""
     if threads is not None and (not isinstance(threads, int) or threads < 1):
         raise GraphkilnError(Code.INVALID_OPTIONS, f"threads must be 1 or more, not {threads!r}")
     if mode is not None and mode not in _MODES:
@@ -49,6 +60,9 @@ def load_session(
         raise GraphkilnError(Code.INVALID_OPTIONS, message)
     manifest = Manifest.read(folder)
     mode = mode or ("segments" if manifest.session is None else "whole")
+    if takes_turns:
+        whole = manifest.session and _yielding(manifest.session)
+        manifest = replace(manifest, session=whole, fallback=_yielding(manifest.fallback))
     specs = _compiled(manifest, mode)
     needs = sorted({need for spec in specs for need in spec.needs if not has_feature(need)})
     lacking = [f"it needs {need}, which this CPU lacks" for need in needs]
@@ -65,11 +79,15 @@ def load_session(
         "load: it opens more slowly, may run more slowly and in more memory, and that result has "
         "not been verified.",
         HostMismatchWarning,
-        stacklevel=2,
+        stacklevel=3,
     )
     files = manifest.stages if mode == "segments" else []
     specs = [replace(manifest.fallback, model=file) for file in files] or [manifest.fallback]
     return _open(folder, manifest, specs, mode, threads)
+
+
+def _yielding(spec: SessionSpec) -> SessionSpec:
+    return replace(spec, config={**spec.config, "session.force_spinning_stop": "1"})
 
 
 def _compiled(manifest: Manifest, mode: Mode) -> list[SessionSpec]:

@@ -60,7 +60,22 @@ def race(holder: Runner, challenger: Runner) -> Race:
 
 
 def _heat(*runs: Callable[[], object]) -> Race:
-    """Run both in turn, so that a change in the machine's speed hits them alike."""
+    counts = range(_MIN_ROUNDS, 10**6)
+    return rounds(runs, counts, _MIN_SECONDS, _TURN_SECONDS, until_clear=True)
+
+
+def rounds(
+    runs: Sequence[Callable[[], object]],
+    counts: range,
+    seconds: float,
+    turn_seconds: float = _TURN_SECONDS,
+    *,
+    until_clear: bool = False,
+) -> Race:
+    """Run both in turn, so that a change in the machine's speed hits them alike.
+
+    It goes on for `seconds`, as far as the least and the most of `counts` allow.
+    """
 
     def turn(run: Callable[[], object], repeats: int) -> float:
         started = time.perf_counter()
@@ -69,13 +84,16 @@ def _heat(*runs: Callable[[], object]) -> Race:
         return (time.perf_counter() - started) / repeats
 
     warm = [turn(run, 1) for _ in range(2) for run in runs]
-    repeats = max(1, round(_TURN_SECONDS / min(warm)))
+    # By the slower one too, or a turn of it could take very long.
+    repeats = max(1, round(min(turn_seconds / min(warm), 20 * turn_seconds / max(warm[2:]))))
     times: tuple[list[float], list[float]] = [], []
-    started = time.perf_counter()
-    while len(times[0]) < _MIN_ROUNDS or time.perf_counter() - started < _MIN_SECONDS:
-        for index in (0, 1) if len(times[0]) % 2 else (1, 0):
+    end = time.perf_counter() + seconds
+    for done in range(counts.stop):
+        if done >= counts.start and time.perf_counter() > end:
+            break
+        for index in (0, 1) if done % 2 else (1, 0):
             times[index].append(turn(runs[index], repeats))
-        if Race(*times).is_clear:
+        if until_clear and Race(*times).is_clear:
             break
     return Race(*times)
 

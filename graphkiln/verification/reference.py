@@ -11,7 +11,7 @@ import numpy as np
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.model import kernels, prepare
 from graphkiln.model.load import Loaded, load
-from graphkiln.model.read import TEXT_SUFFIXES
+from graphkiln.model.read import text_syntax
 from graphkiln.model.save import save
 from graphkiln.model.tensors import Array
 from graphkiln.report import DIFFERENT, UNVERIFIED, VERIFIED, OutputCheck, Verification
@@ -95,6 +95,11 @@ class Reference:
             session = self._open(self._path)
             self._expected = [session.run(self._names, feed) for feed in self.feeds]
 
+    @property
+    def file(self) -> Path | None:
+        """The original as ONNX Runtime reads it, unless it is too large to open in one piece."""
+        return None if self._is_large else self._path
+
     def _open(self, path: Path, weights: Mapping[str, Array] = {}) -> Session:
         if self._is_large:
             return SessionInParts(path, self._work, weights)
@@ -104,7 +109,7 @@ class Reference:
         """The original's own file where possible, so that our loader is checked too."""
         home = original.path.parent.resolve()
         is_linked = not all(file.is_relative_to(home) for file in original.data_files)
-        if keep or self.seeds or is_linked or original.path.suffix in TEXT_SUFFIXES:
+        if keep or self.seeds or is_linked or text_syntax(original.path):
             return self._copy(original.path, keep)
         return original.path
 
@@ -118,7 +123,7 @@ class Reference:
 
     def seeded(self, path: Path) -> Path:
         """The model at `path`, or a copy of it that draws the same numbers as the original."""
-        return self._copy(path) if self.seeds or path.suffix in TEXT_SUFFIXES else path
+        return self._copy(path) if self.seeds or text_syntax(path) else path
 
     def _record(self, session: Session, feed: Feed) -> bool:
         try:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.remote.wire import Target
-from graphkiln_workers.roster import Member, Offer, Roster
+from graphkiln_workers.roster import Announcement, Member, Offer, Roster
 
 # Reading the roster for every request would cost more than the rest of a cache hit.
 _FRESH_SECONDS = 1.0
@@ -36,6 +36,7 @@ class Catalogue:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
         self._offers: list[Offer] = []
+        self._members: list[Member] = []
         self._read_at = float("-inf")
 
     async def resolve(self, name: str) -> Offer:
@@ -55,6 +56,10 @@ class Catalogue:
             return True
         return any(offer.queue == queue for offer in await self._fresh())
 
+    async def running(self, *, fresh: bool) -> list[Announcement]:
+        await (self._fresh() if fresh else self._recent())
+        return [member.announcement for member in self._members if member.alive]
+
     async def targets(self) -> list[Target]:
         running = [member for member in await self._roster.members() if member.alive]
         workers = Counter(offer.queue for m in running for offer in m.announcement.offers)
@@ -73,7 +78,8 @@ class Catalogue:
         return self._offers if fresh_enough else await self._fresh()
 
     async def _fresh(self) -> list[Offer]:
-        self._offers = ranked(await self._roster.members())
+        self._members = await self._roster.members()
+        self._offers = ranked(self._members)
         self._read_at = time.monotonic()
         return self._offers
 

@@ -23,8 +23,11 @@ from graphkiln.remote.wire import (
 )
 from graphkiln_service.catalogue import Catalogue
 from graphkiln_service.changes import Changes
+from graphkiln_service.forwarding import Forwarder
 from graphkiln_service.gate import Gate
+from graphkiln_service.hosted import Hosted
 from graphkiln_service.metrics import Metrics
+from graphkiln_service.naming import Names
 from graphkiln_service.settings import ServiceSettings
 from graphkiln_service.storage import Storage
 from graphkiln_workers import inventory, logs, names
@@ -62,6 +65,10 @@ class Core:
         self._metrics = Metrics()
         self.gate = gate
         self.storage = Storage(backend, settings, self._metrics)
+        self.names = Names(backend)
+        self.forwarder = Forwarder(backend.blobs, self._catalogue)
+        hosting = self.forwarder, self._metrics, settings.max_inference
+        self.hosted = Hosted(self.names, self._succeeded, *hosting)
         # After an outage of everything, workers get the full grace period to come back.
         self._grace = settings.worker_grace
         self._patient_until = time.monotonic() + self._grace
@@ -95,7 +102,7 @@ class Core:
             hit = None if request.no_cache else await self._backend.cache.find(tenant, spec.key)
             if not hit:
                 await self.storage.claim(tenant, request.blobs())
-                await inventory.note_request(self._blobs, tenant, spec.key, request)
+                await inventory.note(self._blobs, tenant, spec.key, request.model, request.blobs())
             record = await self._jobs.admit(tenant, spec, hit, once)
         self._metrics.requests.labels(record.compilation.cache).inc()
         fields = {"tenant": tenant, "compilation": record.compilation.id, "job": record.job}
@@ -138,7 +145,14 @@ class Core:
 
     async def result_files(self, tenant: str, id: str) -> dict[str, Blob]:
         """The files of a compilation that succeeded, each checked to be still stored."""
-        compilation = await self.get(tenant, id)
+        return await self._stored_files(tenant, await self.get(tenant, id))
+
+    async def _succeeded(self, tenant: str, id: str) -> Compilation:
+        await self._stored_files(tenant, compilation := await self.get(tenant, id))
+        return compilation
+
+    async def _stored_files(self, tenant: str, compilation: Compilation) -> dict[str, Blob]:
+        id = compilation.id
         if compilation.state is not State.SUCCEEDED:
             cause = f": {compilation.error.message}" if compilation.error else ""
             message = f"compilation {id} has no result, as its state is {compilation.state}{cause}"
@@ -244,7 +258,10 @@ async def open_core(backend: Backend, settings: ServiceSettings, gate: Gate) -> 
         contextlib.aclosing(Queues(backend.url)) as queues,
     ):
         core = Core(backend, queues, changes, settings, gate)
-        async with in_background([core.storage.keep_within_limits()]):
+        async with (
+            in_background([core.storage.keep_within_limits()]),
+            contextlib.aclosing(core.forwarder),
+        ):
             yield core
 
 

@@ -3,12 +3,13 @@
 import asyncio
 import hashlib
 import hmac
+import logging
 import re
 import secrets
 import time
 from datetime import UTC, datetime, timedelta
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln_workers.blobs import BlobStore, Stored
@@ -18,6 +19,8 @@ _FOLDER = store_path(EVERYONE, "keys")
 _TENANT = re.compile(r"[a-z0-9][a-z0-9-]{0,62}")
 _KEY = re.compile(r"gk_([0-9a-f]{12})_[0-9a-f]{48}")
 _FRESH_SECONDS = 1.0
+
+log = logging.getLogger(__name__)
 
 
 class Key(BaseModel):
@@ -45,23 +48,32 @@ class Keys:
         self._records: dict[Stored, Key] = {}
         self._keys: dict[str, Key] = {}
         self._read_at = float("-inf")
-        self._reading = asyncio.Lock()
+        self._reading: asyncio.Task[None] | None = None
 
     async def all(self) -> dict[str, Key]:
         """By id, as they were at most a second ago."""
         if time.monotonic() - self._read_at > _FRESH_SECONDS:
-            async with self._reading:
-                if time.monotonic() - self._read_at > _FRESH_SECONDS:
-                    await self._read()
+            if self._reading is None or self._reading.done():
+                self._reading = asyncio.create_task(self._read())
+            await asyncio.shield(self._reading)  # Callers share one reading, and its failure.
         return self._keys
 
     async def _read(self) -> None:
         records = {}
         for place in await self._blobs.under(_FOLDER):
-            text = None if place in self._records else await self._blobs.read_record(place.path)
-            records[place] = self._records.get(place) or Key.model_validate_json(text or b"")
+            records[place] = self._records.get(place) or await self._read_one(place)
         self._records, self._read_at = records, time.monotonic()
         self._keys = {key.id: key for key in sorted(records.values(), key=lambda k: k.created_at)}
+
+    async def _read_one(self, place: Stored) -> Key:
+        """A damaged record counts as a revoked key, so that the service stays closed."""
+        try:
+            return Key.model_validate_json(await self._blobs.read_record(place.path) or b"")
+        except ValidationError:
+            log.warning("the key record %s is damaged, and admits nobody", place.path)
+            id = place.path.rpartition("/")[2].removesuffix(".json")
+            when = datetime.fromtimestamp(0, UTC)
+            return Key(id=id, tenant="(damaged)", sha256="", created_at=when, expires_at=when)
 
     async def tenant_of(self, text: str) -> str | None:
         """Whose key this is, if it is a valid one."""

@@ -3,7 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from prometheus_client import CollectorRegistry, Counter, ProcessCollector, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -27,6 +33,9 @@ class Metrics:
         )
         self.uploaded = Counter("graphkiln_uploaded_bytes", "Bytes uploaded.", registry=registry)
         self.evicted = Counter("graphkiln_evicted_bytes", "Bytes evicted.", registry=registry)
+        self.inference = Histogram(
+            "graphkiln_inference_seconds", "Inference that succeeded.", registry=registry
+        )
         for cache in Cache:
             self.requests.labels(cache)
 

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from obstore.exceptions import BaseError as StoreError
 
 from graphkiln.errors import Code, GraphkilnError, one_line
-from graphkiln_service import data_folder, ports, private_redis, rpc
+from graphkiln_service import data_folder, ports, private_redis
 from graphkiln_service.children import Child
 from graphkiln_service.core import open_core
 from graphkiln_service.gate import Gate
 from graphkiln_service.keys import Keys
 from graphkiln_service.rest import listener
+from graphkiln_service.rpc import listener as rpc
 from graphkiln_service.settings import ServiceSettings
 from graphkiln_service.tls import Certificate
 from graphkiln_workers import standalone
@@ -59,7 +60,7 @@ async def serve(settings: ServiceSettings, on_ready: Callable[[Ready], None]) ->
                 Code.UNAVAILABLE, f"cannot use the store: {one_line(error)}"
             ) from None
         socket = parts.enter_context(ports.listen(settings.host, settings.port, "--port"))
-        grpc_server = rpc.create_server()
+        grpc_server = rpc.create_server(int(settings.max_inference))
         grpc_port = ports.listen_grpc(grpc_server, settings.host, settings.grpc_port, certificate)
 
         if program:

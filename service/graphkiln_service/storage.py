@@ -1,9 +1,12 @@
 """The service's operations on blobs and on the cache as a whole."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Sequence
+
+from redis.exceptions import RedisError
 
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.remote.wire import (
@@ -21,7 +24,7 @@ from graphkiln_workers import inventory, uploads
 from graphkiln_workers.backend import Backend
 from graphkiln_workers.blobs import Download
 from graphkiln_workers.collector import Collector
-from graphkiln_workers.names import EVERYONE, redis_key
+from graphkiln_workers.names import EVERYONE, hashed, redis_key
 
 _PROBE_SECONDS = 2.0
 _SWEEPER = redis_key(EVERYONE, "sweeper")
@@ -67,8 +70,24 @@ class Storage:
         self.check_size(sum((await self.upload(tenant, digest)).parts.values()))
         return await uploads.finish(self._blobs, tenant, digest, count)
 
+    async def note_uploads(self, tenant: str, model: str, digests: Sequence[str]) -> None:
+        """Let a purge of `model` find these, even if the request that brought them is refused."""
+        await inventory.note(self._blobs, tenant, hashed(model), model, digests)
+
     async def open(self, tenant: str, digest: str, offset: int = 0) -> Download:
-        return await self._blobs.open(tenant, digest, offset)
+        """While it is read, the collector spares the blob and the entries that have it."""
+        download = await self._blobs.open(tenant, digest, offset)
+
+        async def chunks() -> AsyncIterator[bytes]:
+            due = 0.0
+            async for chunk in download.chunks:
+                if time.monotonic() >= due:
+                    due = time.monotonic() + min(self._settings.cache_grace / 4, 60)
+                    with contextlib.suppress(RedisError):
+                        await inventory.touch(self._redis, tenant, [digest])
+                yield chunk
+
+        return Download(download.size, chunks())
 
     async def size(self, tenant: str, digest: str) -> int | None:
         return await self._blobs.size(tenant, digest)

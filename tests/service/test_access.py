@@ -181,3 +181,10 @@ def test_a_password_stays_out_of_the_log():
     )
     logged = subprocess.run([GRAPHKILN[0], "-c", script], capture_output=True, text=True).stderr
     assert json.loads(logged)["message"] == "at redis://***@queue and gk_0123456789ab_***"
+
+
+def test_a_damaged_key_record_keeps_the_service_closed(tmp_path):
+    (tmp_path / "store/v1/_all/keys").mkdir(parents=True)
+    (tmp_path / "store/v1/_all/keys/abc.json").touch()
+    with Service(tmp_path) as service:
+        assert service.http.get("/v1/targets").status_code == 401

@@ -1,11 +1,15 @@
 """Eviction, purging and forced compiles."""
 
+import io
 import json
 import subprocess
+import time
+import zipfile
 
 import numpy as np
 
 from graphkiln.remote.wire import PruneRequest
+from tests.graphs import write
 from tests.service import models
 from tests.service.callers import WAIT, RestCaller
 from tests.service.harness import GRAPHKILN, Service, eventually
@@ -82,3 +86,42 @@ def test_the_commands(services, tmp_path):
     assert json.loads(printed("cache", "--json"))["results"] == 1
     assert "removed  0 results" in printed("cache", "prune", "--max-size", "1GB")
     assert "removed  1 result," in printed("cache", "purge", model)
+
+
+def test_a_purge_at_any_moment_leaves_nothing(services):
+    service = services("redis")
+    with RestCaller(service) as api:
+        api.prune(PruneRequest(max_bytes=0))
+        for step in range(12):
+            request = api.request(models.small())
+            api.submit(request)
+            time.sleep(0.02 * step)
+            api.prune(PruneRequest(model=request.model))
+        data = models.small()
+        again = api.request(data)
+        for no_cache in (False, True):  # This also waits for the worker to be done with the others.
+            assert api.submit(again.model_copy(update={"no_cache": no_cache}), WAIT).files
+        parts = {"model": ("m", data), "files": ("w", b"secret")}
+        assert service.http.post(
+            "/v1/compilations", files=parts, data={"options": '{"target": "tpu"}'}
+        ).is_client_error
+        api.prune(PruneRequest(model=again.model))
+    assert [service.stored(kind) for kind in ("blobs", "results", "graphs")] == [set()] * 3
+
+
+def test_a_result_stays_while_it_is_downloaded(tmp_path):
+    variables = {
+        f"GRAPHKILN_CACHE_{k}": v for k, v in {"SIZE": 1, "GRACE": 3, "SWEEP": 0.2}.items()
+    }
+    weights = np.random.default_rng().random((8, 1_000_000), "f")
+    model = write(
+        tmp_path / "m.onnx", "g (float[1,8] x) => (float[1,?] y) { y = MatMul(x, w) }", w=weights
+    )
+    with Service(tmp_path / "data", **variables) as service, RestCaller(service) as api:
+        done, received = api.compile(model.read_bytes()), io.BytesIO()
+        with service.http.stream("GET", f"/v1/compilations/{done.id}/bundle.zip") as answer:
+            for chunk in answer.iter_bytes(1 << 20):
+                received.write(chunk)
+                time.sleep(0.15 * (received.tell() < 32 << 20))
+        assert sorted(zipfile.ZipFile(received).namelist()) == sorted(done.files)
+        eventually(lambda: not service.stored("blobs"), "it is evicted afterwards")

@@ -6,6 +6,7 @@ import resource
 import signal
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
@@ -156,3 +157,17 @@ def test_transfers_go_on_where_they_broke(services, tmp_path, kind, monkeypatch)
     assert graphkiln.verify(model, tmp_path / "out.onnx")
     assert all(model.stat().st_size < total < 2 * model.stat().st_size for total in totals)
     assert service.stored("parts") == set()
+
+
+def test_a_long_outage_of_redis_does_not_start_a_running_job_again(cluster):
+    redis, serve, work = cluster
+    service, workers, server = serve(), [work(), work()], redis.info()["process_id"]
+    with RestCaller(service) as api:
+        api.start_endless()
+        os.kill(server, signal.SIGSTOP)
+        time.sleep(10)  # Longer than the lease and than a heartbeat lasts.
+        os.kill(server, signal.SIGCONT)
+        time.sleep(7)
+        assert api.compile(models.small()).state == "succeeded"
+    assert sum(len(worker.compile_processes()) for worker in workers) == 1
+    assert service.metric("graphkiln_attempts_total") == 2

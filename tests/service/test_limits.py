@@ -1,10 +1,11 @@
 import re
 import uuid
 
+import numpy as np
 import onnx
 import pytest
 
-from graphkiln import GraphkilnError
+from graphkiln import Client, GraphkilnError
 from tests.graphs import parse
 from tests.service import models
 from tests.service.callers import GrpcCaller, RestCaller, digest_of
@@ -97,3 +98,17 @@ def test_the_rate_of_requests_is_limited_with_a_hint(tmp_path):
         assert service.http.get("/readyz").status_code == 200
         with GrpcCaller(service) as api, pytest.raises(GraphkilnError, match="MAX_RATE"):
             [api.targets() for _ in range(20)]
+
+
+def test_a_client_waits_out_the_rate_limit(tmp_path):
+    (model := tmp_path / "m.onnx").write_bytes(models.small())
+    samples = [{"x": np.full((1, 4), n, "f")} for n in range(1, 5)]
+    with (
+        Service(tmp_path / "data", GRAPHKILN_MAX_RATE=4) as service,
+        Client(service.rest_url) as client,
+    ):
+        assert (
+            client.compile(model, tmp_path / "o.onnx", samples=samples).summary.verdict
+            == "verified"
+        )
+        assert service.metric("graphkiln_request_errors_total", code="rate_limited") > 0

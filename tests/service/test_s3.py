@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 
 import boto3
 import pytest
@@ -69,3 +70,18 @@ def test_hosts_share_a_bucket_and_no_disk(s3, tmp_path, monkeypatch):
             assert client.prune(max_bytes=0).results == 2
         assert keys("") == []
     assert not list(tmp_path.glob("?/store"))
+
+
+def test_a_store_that_stalls_is_reported(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        variables = {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{silent.getsockname()[1]}",
+            "AWS_ALLOW_HTTP": "true",
+            "AWS_ACCESS_KEY_ID": "test",
+            "AWS_SECRET_ACCESS_KEY": "test",
+        }
+        with Program(
+            "serve", "--store-url", "s3://kiln", "--data-dir", tmp_path, **variables
+        ) as run:
+            assert run.process.wait(60) == 1
+            assert "the store gave no answer" in run.output

@@ -63,10 +63,10 @@ def test_attempts_are_bounded(run, lost, state):
             record = await backend.jobs.admit(
                 "a", Spec(key="k", queue=queue, request=request), None
             )
-            for _ in range(lost):
-                await backend.jobs.start("a", record.job)
+            for number in range(lost):
+                await backend.jobs.start("a", record.job, f"dead-{number}")
             # An attempt that a stopping worker gives back does not count.
-            await backend.jobs.start("a", record.job)
+            await backend.jobs.start("a", record.job, "stopping")
             await backend.jobs.give_back("a", record.job)
 
             async def finished():

@@ -8,8 +8,8 @@ from pathlib import Path
 from graphkiln.errors import GraphkilnError
 from graphkiln.options import Options
 from graphkiln.report import Report
-from graphkiln.runtime.manifest import REPORT
-from graphkiln_workers import graphs, tunings
+from graphkiln.runtime.manifest import MANIFEST, REPORT, Manifest, digest_of, files_in
+from graphkiln_workers import graphs, inventory, tunings
 from graphkiln_workers.backend import Backend
 from graphkiln_workers.cache import Result
 from graphkiln_workers.isolation import Compiler, Limits, OnStage
@@ -60,16 +60,15 @@ async def attempt(
         )
 
         await on_stage("store")
+        digests = await asyncio.to_thread(_digests, folder)
+        hints = [graphs.path(tenant, graph_key), *([tunings.path(tenant, key)] if key else [])]
+        belongings = [*request.blobs(), *digests.values()]
+        await inventory.note(backend.blobs, tenant, spec.key, request.model, belongings, hints)
         if key is not None:
             tuning = Report.model_validate_json((folder / REPORT).read_bytes()).tuning
             if tuning is not None and not tuning.reused:
                 await tunings.remember(backend.blobs, tenant, key, options.tune_seconds, tuning)
-        stored = {
-            path.relative_to(folder).as_posix(): await backend.blobs.put_file(tenant, path)
-            for path in sorted(folder.rglob("*"))
-            if path.is_file()
-        }
-        digests = {place: blob.digest for place, blob in stored.items()}
+        stored = [await backend.blobs.put_file(tenant, folder / p, d) for p, d in digests.items()]
         await graphs.remember(backend.blobs, tenant, graph_key, digests)
     except GraphkilnError as error:
         raise GraphkilnError(error.code, _without(error.message, model.parent, root)) from None
@@ -78,10 +77,15 @@ async def attempt(
 
     result = Result(
         files=digests,
-        sizes={blob.digest: blob.size for blob in stored.values()},
+        sizes={blob.digest: blob.size for blob in stored},
         summary=summary,
     )
     return await backend.cache.publish(tenant, spec.key, result, replace=request.no_cache)
+
+
+def _digests(folder: Path) -> dict[str, str]:
+    known = Manifest.read(folder).files if (folder / MANIFEST).exists() else {}
+    return {place: known.get(place) or digest_of(folder / place) for place in files_in(folder)}
 
 
 def _without(message: str, *folders: Path) -> str:

@@ -5,10 +5,10 @@ import contextlib
 import logging
 import os
 import secrets
-from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import obstore
 from obstore.exceptions import AlreadyExistsError
@@ -18,7 +18,6 @@ from obstore.store import ObjectStore
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.remote import digests
 from graphkiln.remote.wire import Blob
-from graphkiln.runtime.manifest import digest_of
 from graphkiln_workers.names import EVERYONE, FORMAT, store_path
 
 # Uploads stay in this folder of a tenant until their digest is known.
@@ -26,6 +25,10 @@ INCOMING = "incoming"
 BLOBS = "blobs"
 # S3 takes 10,000 pieces for one object.
 _PIECE_BYTES = 8 << 20
+# For all but streams, which the store's own timeouts end.
+_PATIENCE_SECONDS = 10
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +62,7 @@ class BlobStore:
             if self._folder is not None:  # Every hit does this: a thread or a Path would slow it.
                 status = os.stat(f"{self._folder}/{path}")  # noqa: PTH116
                 return Stored(path, status.st_size, status.st_mtime)
-            meta = await obstore.head_async(self._store, path)
+            meta = await _promptly(obstore.head_async(self._store, path))
         except FileNotFoundError:
             return None
         return Stored(path, meta["size"], meta["last_modified"].timestamp())
@@ -155,14 +158,13 @@ class BlobStore:
             message = f"the blob {digest_at(path)} was damaged, and is dropped: submit again"
             raise GraphkilnError(Code.NOT_FOUND, message) from None
 
-    async def put_file(self, tenant: str, path: Path) -> Blob:
+    async def put_file(self, tenant: str, path: Path, digest: str) -> Blob:
         async def chunks() -> AsyncIterator[bytes]:
             with path.open("rb") as file:
                 while chunk := await asyncio.to_thread(file.read, digests.CHUNK_SIZE):
                     yield chunk
 
-        expected = None if self._folder is not None else await asyncio.to_thread(digest_of, path)
-        return await self.put(tenant, chunks(), expected)
+        return await self.put(tenant, chunks(), digest)
 
     async def get_file(self, tenant: str, digest: str, path: Path) -> None:
         """Copy a blob to a new file. A damaged blob is dropped, so that it is uploaded again."""
@@ -178,7 +180,8 @@ class BlobStore:
 
     async def read_record(self, path: str) -> bytes | None:
         try:
-            return bytes(await (await obstore.get_async(self._store, path)).bytes_async())
+            found = await _promptly(obstore.get_async(self._store, path))
+            return bytes(await _promptly(found.bytes_async()))
         except FileNotFoundError:
             return None
 
@@ -186,26 +189,25 @@ class BlobStore:
         """Write a record atomically, and say whether it was written."""
         try:
             mode: obstore.PutMode = "overwrite" if overwrite else "create"
-            await obstore.put_async(self._store, path, record, mode=mode)
+            await _promptly(obstore.put_async(self._store, path, record, mode=mode))
         except AlreadyExistsError:
             return False
         return True
 
     async def under(self, prefix: str) -> list[Stored]:
-        return [
-            Stored(meta["path"], meta["size"], meta["last_modified"].timestamp())
-            async for batch in obstore.list(self._store, prefix, chunk_size=1000)
-            for meta in batch
-        ]
+        batches, found = aiter(obstore.list(self._store, prefix, chunk_size=1000)), list[Stored]()
+        while batch := await _promptly(anext(batches, None)):
+            found += (Stored(m["path"], m["size"], m["last_modified"].timestamp()) for m in batch)
+        return found
 
     async def tenants(self) -> list[str]:
-        listed = await obstore.list_with_delimiter_async(self._store, FORMAT)
+        listed = await _promptly(obstore.list_with_delimiter_async(self._store, FORMAT))
         names = (prefix.rpartition("/")[2] for prefix in listed["common_prefixes"])
         return [name for name in names if name != EVERYONE]
 
     async def delete(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
-            await obstore.delete_async(self._store, path)
+            await _promptly(obstore.delete_async(self._store, path))
 
     async def probe(self) -> None:
         """Raise an error unless the store can be written to."""
@@ -216,6 +218,14 @@ class BlobStore:
         return (
             [] if self._folder is None else list((self._folder / store_path(tenant)).rglob("*#*"))
         )
+
+
+async def _promptly(call: Awaitable[T]) -> T:
+    try:
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            return await call
+    except TimeoutError:
+        raise TimeoutError(f"the store gave no answer in {_PATIENCE_SECONDS} s") from None
 
 
 def blob_path(tenant: str, digest: str) -> str:

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
+from graphkiln.errors import Code, GraphkilnError
 from graphkiln.remote.wire import CacheUsage, Pruned, State
 from graphkiln_workers import uploads
 from graphkiln_workers.backend import Backend
@@ -54,15 +55,34 @@ class Collector:
 
     async def purge(self, tenant: str, model: str) -> Pruned:
         """Remove a model with its data, samples and results, and cancel its compiles."""
-        await uploads.discard(self._blobs, tenant, model)
+        found = [e for e in await self._inventory.entries(tenant) if e.model == model]
+        if names := ", ".join(repr(entry.name) for entry in found if entry.is_name):
+            message = f"the model is hosted as {names}: delete that under /v1/models first"
+            raise GraphkilnError(Code.IN_USE, message)
+        await self._stop_compiles(found)
         entries = await self._inventory.entries(tenant)
         holders, removed = _holders(entries), Pruned()
-        for entry in entries:
-            if model in (entry.model, entry.name):
-                for job in await self._jobs.in_flight(tenant, entry.name):
-                    await self._jobs.finish(tenant, job, Outcome(state=State.CANCELLED))
-                await self._remove(entry, holders, removed, math.inf)
+        own = [
+            entry for entry in entries if model in (entry.model, entry.name) and not entry.is_name
+        ]
+        for entry in own:
+            await self._remove(entry, holders, removed, math.inf)
+        for path in {path for entry in own for path in entry.hints}:
+            await self._blobs.delete(path)
+        for digest in {model, *(d for entry in own for d in (*entry.blobs, *entry.expected))}:
+            await uploads.discard(self._blobs, tenant, digest)
         return removed
+
+    async def _stop_compiles(self, entries: Sequence[Entry]) -> None:
+        """Cancel their jobs, and wait until workers have let go."""
+        jobs = [
+            (e.tenant, job) for e in entries for job in await self._jobs.in_flight(e.tenant, e.name)
+        ]
+        for tenant, job in jobs:
+            await self._jobs.finish(tenant, job, Outcome(state=State.CANCELLED))
+        for tenant, job in jobs:
+            while await self._jobs.is_held(tenant, job):  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
 
     async def _prune(
         self, tenants: Sequence[str], max_bytes: int, max_age: float, grace: float
@@ -71,13 +91,12 @@ class Collector:
         entries = [entry for tenant in tenants for entry in await self._inventory.entries(tenant)]
         holders = _holders(entries)
         total = sum({(e.tenant, d): size for e in entries for d, size in e.blobs.items()}.values())
-        for entry in sorted(entries, key=lambda each: each.used):
+        for entry in sorted((e for e in entries if not e.is_name), key=lambda each: each.used):
             if total - removed.bytes <= max_bytes and entry.used >= now - max_age:
                 break
-            # While a job runs, a blob of no entry may be a part of the result that it is storing.
-            may_be_new = not entry.records and await self._jobs.unfinished(entry.tenant)
-            cutoff = now - (max(grace, self._grace) if may_be_new else grace)
-            is_idle = max(entry.used, await self._last_asked(entry.tenant, entry.name)) < cutoff
+            cutoff = now - grace
+            asked = [await self._last_asked(entry.tenant, n) for n in (entry.name, *entry.blobs)]
+            is_idle = max(entry.used, *asked) < cutoff
             if is_idle and not await self._jobs.in_flight(entry.tenant, entry.name):
                 await self._remove(entry, holders, removed, cutoff)
         for tenant in tenants:
@@ -111,14 +130,21 @@ class Collector:
         ages = dict.fromkeys(_HINTS, max_age)
         ages |= dict.fromkeys((INCOMING, uploads.PARTS), _ABANDONED_SECONDS)
         for folder, age in ages.items():
-            for each in await self._blobs.under(store_path(tenant, folder)):
-                if each.modified < now - age:
+            listed = await self._blobs.under(store_path(tenant, folder))
+            # The early parts of an upload stay for as long as later ones arrive.
+            active = {_upload_of(each.path) for each in listed if each.modified >= now - age}
+            for each in listed:
+                if _upload_of(each.path) not in active:
                     await self._blobs.delete(each.path)
         for path in await asyncio.to_thread(self._blobs.leftovers, tenant):
             with contextlib.suppress(OSError):
                 if path.stat().st_mtime < now - _ABANDONED_SECONDS:
                     path.unlink()
         await self._redis.zremrangebyscore(used_key(tenant), 0, now - self._max_age - self._grace)
+
+
+def _upload_of(path: str) -> str:
+    return path.rpartition("/")[0] if path.split("/")[2] == uploads.PARTS else path
 
 
 def _holders(entries: Sequence[Entry]) -> Counter[tuple[str, str]]:

@@ -11,6 +11,7 @@ multiprocessing's forkserver would leave it to the child to notice that its work
 child stuck in native code cannot, and would import the worker's main module again in each child.
 """
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -19,13 +20,14 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from io import FileIO
 from pathlib import Path
 from typing import Any, NoReturn
 
 from graphkiln import pipeline, targets
 from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.model import sources
 from graphkiln.options import Options
 from graphkiln.report import Tuning
 from graphkiln.tuning.key import tuning_key
@@ -47,27 +49,40 @@ def _offers(request: Message, send: Callable[[Message], None]) -> object:
     ]
 
 
+@contextlib.contextmanager
+def _admitted(request: Message) -> Iterator[tuple[Path, Options]]:
+    """The model and its options, once it is unpacked and known to be within the limits."""
+    sent, options, limits = (
+        Path(request["model"]),
+        Options.parse(request["options"]),
+        request["limits"],
+    )
+    with sources.opened(sent, sent.parent, limits and limits[2]) as model:
+        if limits:
+            model_limits.check(model, options, *limits)
+        yield model, options
+
+
 def _tuning_key(request: Message, send: Callable[[Message], None]) -> object:
     samples = [Path(sample) for sample in request["samples"]]
     try:
-        return tuning_key(Path(request["model"]), samples, Options.parse(request["options"]))
+        with _admitted(request) as (model, options):
+            return tuning_key(model, samples, options)
     except Exception:  # The compile says what is wrong with the files.
         return None
 
 
 def _compile(request: Message, send: Callable[[Message], None]) -> object:
-    model, options = Path(request["model"]), Options.parse(request["options"])
-    if request["limits"]:
-        model_limits.check(model, options, *request["limits"])
-    report = pipeline.run(
-        model,
-        Path(request["folder"]),
-        options,
-        [Path(sample) for sample in request["samples"]],
-        on_stage=lambda stage: send({"stage": stage}),
-        earlier=request["earlier"] and Tuning.model_validate(request["earlier"]),
-        cached=request["cached"] and Path(request["cached"]),
-    )
+    with _admitted(request) as (model, options):
+        report = pipeline.run(
+            model,
+            Path(request["folder"]),
+            options,
+            [Path(sample) for sample in request["samples"]],
+            on_stage=lambda stage: send({"stage": stage}),
+            earlier=request["earlier"] and Tuning.model_validate(request["earlier"]),
+            cached=request["cached"] and Path(request["cached"]),
+        )
     return report.summary.model_dump(mode="json")
 
 

@@ -31,7 +31,7 @@ def key(tenant: str, request: CompileRequest, options: Options, compiler_version
 async def fetch(blobs: BlobStore, tenant: str, key: str, folder: Path) -> Path | None:
     """Copy the graph into the new `folder` and return that, if all of it is still stored."""
     try:
-        record = _Record.model_validate_json(await blobs.read_record(_path(tenant, key)) or b"")
+        record = _Record.model_validate_json(await blobs.read_record(path(tenant, key)) or b"")
         for place, digest in record.files.items():
             await blobs.get_file(tenant, digest, folder / place)
     except (ValidationError, GraphkilnError):
@@ -44,8 +44,8 @@ async def remember(blobs: BlobStore, tenant: str, key: str, result: Mapping[str,
     """Note which of a result's files, which are stored, make the graph."""
     own = {p: d for p, d in result.items() if p.startswith((PORTABLE, REPORT, f"{DUMPS}/"))}
     record = _Record(files=own).model_dump_json().encode()
-    await blobs.write_record(_path(tenant, key), record, overwrite=True)
+    await blobs.write_record(path(tenant, key), record, overwrite=True)
 
 
-def _path(tenant: str, key: str) -> str:
+def path(tenant: str, key: str) -> str:
     return store_path(tenant, "graphs", key[:2], f"{key}.json")

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel, ValidationError
 
-from graphkiln.remote.wire import CompileRequest, Digest
+from graphkiln.remote.wire import Digest
+from graphkiln_workers import bindings
 from graphkiln_workers.blobs import BLOBS, BlobStore, Stored, digest_at
 from graphkiln_workers.cache import RESULTS, Result
-from graphkiln_workers.names import redis_key, store_path
+from graphkiln_workers.names import hashed, redis_key, store_path
 from graphkiln_workers.queue import Redis
 
 _REQUESTS = "requests"
@@ -18,20 +19,29 @@ _REQUESTS = "requests"
 class _Request(BaseModel):
     model: Digest
     blobs: list[Digest]
+    hints: list[str] = []
+    """The paths of records that later compiles of the model start from."""
 
 
 @dataclass(eq=False)
 class Entry:
-    """A compile with its uploads and its result, under its cache key; or one blob of none."""
+    """A compile with its uploads and its result, under its cache key; or one blob of none.
+
+    A name is an entry too, which holds its files and is never evicted.
+    """
 
     tenant: str
     name: str
     used: float = 0
     model: str | None = None
     has_result: bool = False
+    is_name: bool = False
     blobs: dict[str, int] = field(default_factory=dict)
     """The size of each that is stored."""
+    expected: set[str] = field(default_factory=set)
+    """The blobs that it names, and that are not stored."""
     records: list[str] = field(default_factory=list)
+    hints: list[str] = field(default_factory=list)
 
 
 def used_key(tenant: str) -> str:
@@ -44,11 +54,21 @@ async def touch(redis: Redis, tenant: str, names: Iterable[str]) -> None:
         await redis.zadd(used_key(tenant), times)
 
 
-async def note_request(blobs: BlobStore, tenant: str, key: str, request: CompileRequest) -> None:
-    """Record which uploads belong to a compile, whether or not it will succeed."""
-    record = _Request(model=request.model, blobs=request.blobs()).model_dump_json().encode()
-    path = store_path(tenant, _REQUESTS, key[:2], f"{key}.json")
-    await blobs.write_record(path, record, overwrite=True)
+async def note(
+    blobs: BlobStore,
+    tenant: str,
+    key: str,
+    model: str,
+    digests: Iterable[str],
+    hints: Iterable[str] = (),
+) -> None:
+    """Record that blobs belong to a model's compile, whether or not that will succeed.
+
+    Notes add up. So a result that was replaced, or never published, still goes with its model.
+    """
+    record = _Request(model=model, blobs=list(digests), hints=list(hints)).model_dump_json()
+    path = store_path(tenant, _REQUESTS, key[:2], f"{key}.{hashed(record)[:16]}.json")
+    await blobs.write_record(path, record.encode(), overwrite=True)
 
 
 class Inventory:
@@ -63,7 +83,7 @@ class Inventory:
         stored = {digest_at(s.path): s for s in await self._blobs.under(store_path(tenant, BLOBS))}
         entries: dict[str, Entry] = {}
         for place, record in (await self._records(tenant)).items():
-            key = place.path.rpartition("/")[2].removesuffix(".json")
+            key = place.path.rpartition("/")[2].partition(".")[0]
             entry = entries.setdefault(key, Entry(tenant, key))
             entry.records.append(place.path)
             entry.used = max(entry.used, place.modified)
@@ -72,7 +92,13 @@ class Inventory:
                 entry.has_result, own = True, record.sizes
             elif record is not None:
                 entry.model, own = record.model, record.blobs
+                entry.hints += record.hints
+                entry.expected |= {digest for digest in own if digest not in stored}
             entry.blobs |= {digest: stored[digest].size for digest in own if digest in stored}
+        for named in await bindings.read_all(self._blobs, tenant):
+            sizes = {d: stored[d].size for d in named.files.values() if d in stored}
+            held = Entry(tenant, named.name, model=named.model, blobs=sizes, is_name=True)
+            entries[f"name:{named.name}"] = held
         owned = {digest for entry in entries.values() for digest in entry.blobs}
         for digest in stored.keys() - owned:
             blob = stored[digest]

@@ -56,7 +56,9 @@ class Compiler:
     ) -> str | None:
         """The name of what decides the outcome of tuning; None if the files cannot be read."""
         request = {"model": str(model), "options": options, "samples": list(map(str, samples))}
-        key: str | None = await self._call({"op": "tuning_key", **request}, limits)
+        key: str | None = await self._call(
+            {"op": "tuning_key", "limits": limits.model, **request}, limits
+        )
         return key
 
     async def compile(
@@ -111,7 +113,7 @@ class Compiler:
         if "error" in heard:
             raise GraphkilnError(*heard["error"])
         if "value" not in heard:
-            fate = _describe_exit(heard["exit"], _where(heard))
+            fate = describe_exit(heard["exit"], _where(heard))
             raise GraphkilnError(Code.COMPILE_FAILED, f"the compile process {fate}")
         return heard["value"]
 
@@ -127,18 +129,22 @@ class Compiler:
         return dict(json.loads(line))
 
 
-@contextlib.asynccontextmanager
-async def start_compiler() -> AsyncIterator[Compiler]:
-    # A compile needs no credentials, and a model must not choose its own session options.
+def child_environment() -> dict[str, str]:
+    """What runs a model needs no credentials, and a model must not choose its session options."""
     withheld = ("AWS_", "GRAPHKILN_", "ORT_LOAD_CONFIG_FROM_MODEL")
     inherited = {name: text for name, text in os.environ.items() if not name.startswith(withheld)}
+    # Importing numpy would otherwise start threads, which a process that forks must not have.
+    return {**inherited, "ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+
+@contextlib.asynccontextmanager
+async def start_compiler() -> AsyncIterator[Compiler]:
     process = await asyncio.create_subprocess_exec(
         # -P keeps a stray onnx.py in the working folder from being imported.
         *(sys.executable, "-P", "-m", "graphkiln_workers.forkserver"),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
-        # Importing numpy would otherwise start threads, in a process that is going to fork.
-        env={**inherited, "ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"},
+        env=child_environment(),
         limit=_MAX_MESSAGE_BYTES,
         # Ctrl-C in a terminal must reach only the worker, or it would pass for a crash.
         start_new_session=True,
@@ -176,7 +182,7 @@ def _where(heard: dict[str, Any]) -> str:
     return f" in the stage {heard['stage']!r}" if "stage" in heard else ""
 
 
-def _describe_exit(status: int, where: str) -> str:
+def describe_exit(status: int, where: str) -> str:
     if status == -signal.SIGKILL:
         return f"was killed{where}, perhaps because the host ran out of memory"
     if status < 0:

@@ -10,6 +10,7 @@ Lua script, so any number of API processes and workers can share the records. Th
 the commands that the embedded store has.
 """
 
+import functools
 import re
 import secrets
 import time
@@ -32,6 +33,7 @@ CHANGES = redis_key(EVERYONE, "changes")
 _COUNTS = redis_key(EVERYONE, "counts")
 # The jobs that have not ended, by when their records expire. Each tenant has such a set too.
 _UNFINISHED = redis_key(EVERYONE, "unfinished")
+_ALIVE = redis_key(EVERYONE, "alive", "")
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
@@ -50,11 +52,15 @@ class Outcome(BaseModel):
     files: dict[str, str] = {}
     summary: Summary | None = None
     error: Failure | None = None
+    bytes: int | None = None
 
     @classmethod
     def of(cls, ending: Result | GraphkilnError) -> "Outcome":
         if isinstance(ending, Result):
-            return cls(state=State.SUCCEEDED, files=ending.files, summary=ending.summary)
+            size = sum(ending.sizes[digest] for digest in ending.files.values())
+            return cls(
+                state=State.SUCCEEDED, files=ending.files, summary=ending.summary, bytes=size
+            )
         return cls(state=State.FAILED, error=Failure(code=ending.code, message=ending.message))
 
 
@@ -129,6 +135,7 @@ else
   redis.call('SET', flight, job, 'EX', ttl)
   redis.call('HSET', record, 'cache', cache, 'job', job)
 end
+redis.call('HSET', record, 'model', ARGV[15], 'label', ARGV[16])
 redis.call('EXPIRE', record, ttl)
 
 redis.call('ZADD', prefix .. ':used', now, key)
@@ -146,11 +153,12 @@ _READ = """
 local record, prefix = KEYS[1], ARGV[1]
 local function field(key, name) return redis.call('HGET', key, name) or '' end
 local cache, outcome = field(record, 'cache'), field(record, 'outcome')
-if cache == '' or outcome ~= '' then return {cache, outcome, '', '', '', ''} end
+local model, label = field(record, 'model'), field(record, 'label')
+if cache == '' or outcome ~= '' then return {cache, outcome, '', '', '', '', model, label} end
 local id = field(record, 'job')
 local job = prefix .. ':job:' .. id
 return {cache, field(job, 'outcome'), id, field(job, 'state'), field(job, 'stage'),
-  field(job, 'queue')}
+  field(job, 'queue'), model, label}
 """
 
 _LEAVE = """
@@ -175,19 +183,25 @@ return 1
 """
 
 _START = f"""
-local job = KEYS[1]
+local job, id, worker, is_sure = KEYS[1], ARGV[1], ARGV[2], ARGV[3] == '1'
 if not unfinished(job) then return {{}} end
-redis.call('HSET', job, 'state', 'running', 'stage', '')
+local deaths, owner = 0, redis.call('HGET', job, 'worker')
+if redis.call('HGET', job, 'state') == 'running' and owner and owner ~= worker then
+  local doing = redis.call('GET', '{_ALIVE}' .. owner)
+  if doing == id or not (doing or is_sure) then return {{'', 0}} end
+  if not doing then deaths = 1 end
+end
+redis.call('HSET', job, 'state', 'running', 'stage', '', 'worker', worker)
 redis.call('HINCRBY', '{_COUNTS}', 'started', 1)
 changed(job)
-return {{redis.call('HGET', job, 'spec'), redis.call('HINCRBY', job, 'attempts', 1)}}
+return {{redis.call('HGET', job, 'spec'), redis.call('HINCRBY', job, 'deaths', deaths)}}
 """
 
 _PROGRESS = """
-local job, state, stage, attempts = KEYS[1], ARGV[1], ARGV[2], ARGV[3]
+local job, state, stage, deaths = KEYS[1], ARGV[1], ARGV[2], ARGV[3]
 if not unfinished(job) then return 0 end
 redis.call('HSET', job, 'state', state, 'stage', stage)
-redis.call('HINCRBY', job, 'attempts', attempts)
+redis.call('HINCRBY', job, 'deaths', deaths)
 changed(job)
 return 1
 """
@@ -240,7 +254,7 @@ class Jobs:
             outcome.model_dump_json() if outcome else "",
             "" if outcome else spec.model_dump_json(),
             *(spec.queue, spec.key, now / 1e6, now // 10**6 + self._ttl, self._max_queue),
-            int(spec.request.no_cache),
+            *(int(spec.request.no_cache), spec.request.model, spec.request.label),
         )
         verdict, id = (part.decode() for part in reply)
         if verdict == "conflict":
@@ -250,30 +264,33 @@ class Jobs:
             limit = f"{self._max_queue:,} unfinished jobs (GRAPHKILN_MAX_QUEUE)"
             raise GraphkilnError(Code.QUEUE_FULL, f"the tenant is at its limit of {limit}")
         if outcome and verdict == Cache.HIT:
-            return Record(_compilation(id, Cache.HIT, outcome))
+            return Record(
+                _compilation(id, Cache.HIT, outcome, spec.request.model, spec.request.label)
+            )
         return await self.read(tenant, id)
 
     async def read(self, tenant: str, id: str) -> Record | None:
-        if not _is_id(id):
+        if not is_id(id):
             return None
         reply = await self._run(_READ, [compilation_key(tenant, id)], redis_key(tenant))
-        cache, outcome, job, state, stage, queue = (part.decode() for part in reply)
+        cache, outcome, job, state, stage, queue, model, label = (part.decode() for part in reply)
         if not cache:
             return None
+        about = functools.partial(_compilation, id, Cache(cache), model=model, label=label)
         if outcome:
-            return Record(_compilation(id, Cache(cache), Outcome.model_validate_json(outcome)))
+            return Record(about(Outcome.model_validate_json(outcome)))
         if not state:
             lost = GraphkilnError(Code.UNAVAILABLE, "the job's record was lost: submit it again")
-            return Record(_compilation(id, Cache(cache), Outcome.of(lost)))
+            return Record(about(Outcome.of(lost)))
         progress = Outcome(state=State(state))
-        return Record(_compilation(id, Cache(cache), progress, stage or None), job, queue)
+        return Record(about(progress, stage=stage or None), job, queue)
 
     async def newest(self, tenant: str, count: int, after: str | None = None) -> list[str]:
         """The ids of up to `count` compilations, newest first, continuing `after` an id."""
         keys = [redis_key(tenant, "compilations")]
         if after is None:
             ids = await self._run(_PAGE, keys, "-inf", "+inf", count)
-        elif _is_id(after):
+        elif is_id(after):
             score = _score(after)
             ties = await self._run(_PAGE, keys, score, score, 1000)
             older = await self._run(_PAGE, keys, score + 1, "+inf", count)
@@ -284,24 +301,36 @@ class Jobs:
 
     async def leave(self, tenant: str, id: str, *, delete: bool) -> bool:
         """Cancel a compilation if it is unfinished, and maybe delete it. Say whether it existed."""
-        if not _is_id(id):
+        if not is_id(id):
             return False
         keys = [compilation_key(tenant, id), redis_key(tenant, "compilations")]
         cancelled = Outcome(state=State.CANCELLED).model_dump_json()
         arguments = (id, redis_key(tenant), cancelled, self._ttl, int(delete))
         return bool(await self._run(_LEAVE, keys, *arguments))
 
-    async def start(self, tenant: str, job: str) -> tuple[Spec, int] | None:
-        """Begin an attempt. Return the job and the attempt's number, or None if it has finished."""
-        reply = await self._run(_START, [job_key(tenant, job)])
-        return (Spec.model_validate_json(reply[0]), int(reply[1])) if reply else None
+    async def start(
+        self, tenant: str, job: str, worker: str, *, is_sure: bool = True
+    ) -> tuple[Spec, int] | None:
+        """Begin an attempt. Return the job, and how many workers have died on it.
+
+        Returns None if it has finished, or another worker is at it: after an outage of Redis the
+        queue hands out running jobs again. Unless the caller `is_sure` that workers have had time
+        to announce themselves since, one that is silent counts as alive.
+        """
+        reply = await self._run(_START, [job_key(tenant, job)], job, worker, int(is_sure))
+        return (Spec.model_validate_json(reply[0]), int(reply[1])) if reply and reply[0] else None
+
+    async def is_held(self, tenant: str, job: str) -> bool:
+        """Whether a worker is running the job, which it does for a moment after a cancel."""
+        worker = await self._redis.hget(job_key(tenant, job), "worker")
+        return bool(worker) and await self._redis.get(_ALIVE + worker.decode()) == job.encode()
 
     async def set_stage(self, tenant: str, job: str, stage: str) -> None:
         await self._run(_PROGRESS, [job_key(tenant, job)], State.RUNNING, stage, 0)
 
-    async def give_back(self, tenant: str, job: str) -> None:
-        """Undo `start` for a worker that is shutting down, which is no fault of the job's."""
-        await self._run(_PROGRESS, [job_key(tenant, job)], State.QUEUED, "", -1)
+    async def give_back(self, tenant: str, job: str, *, as_death: bool = False) -> None:
+        """Undo `start`. That a worker is shutting down is no fault of the job's."""
+        await self._run(_PROGRESS, [job_key(tenant, job)], State.QUEUED, "", int(as_death))
 
     async def is_wanted(self, tenant: str, job: str) -> bool:
         return await self._redis.hget(job_key(tenant, job), "state") in (b"queued", b"running")
@@ -338,7 +367,7 @@ def _flight_key(tenant: str, key: str, *, forced: bool) -> str:
     return redis_key(tenant, "forced" if forced else "flight", key)
 
 
-def _is_id(text: str) -> bool:
+def is_id(text: str) -> bool:
     return re.fullmatch("[0-9a-f]{32}", text) is not None
 
 
@@ -352,6 +381,16 @@ def _score(id: str) -> int:
     return -_microseconds(id)
 
 
-def _compilation(id: str, cache: Cache, outcome: Outcome, stage: str | None = None) -> Compilation:
+def _compilation(
+    id: str, cache: Cache, outcome: Outcome, model: str, label: str, stage: str | None = None
+) -> Compilation:
     created_at = _EPOCH + timedelta(microseconds=_microseconds(id))
-    return Compilation(id=id, cache=cache, stage=stage, created_at=created_at, **dict(outcome))
+    return Compilation(
+        id=id,
+        cache=cache,
+        stage=stage,
+        created_at=created_at,
+        model=model or None,
+        label=label,
+        **dict(outcome),
+    )

@@ -7,7 +7,7 @@ clock, so hosts need not agree on the time.
 
 from dataclasses import dataclass
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from graphkiln_workers.names import EVERYONE, hashed, redis_key
 from graphkiln_workers.queue import Redis
@@ -29,10 +29,18 @@ class Offer(BaseModel):
         return hashed(self.target, self.compiler_version, self.fingerprint)[:24]
 
 
+class Endpoint(BaseModel):
+    """Where a worker hosts sessions."""
+
+    address: str
+    token: str = Field(repr=False)
+
+
 class Announcement(BaseModel):
     worker: str
     started: float
     offers: list[Offer]
+    endpoint: Endpoint | None = None
 
 
 @dataclass(frozen=True)
@@ -46,10 +54,11 @@ class Roster:
         self._redis = redis
         self._grace = grace
 
-    async def announce(self, announcement: Announcement) -> None:
+    async def announce(self, announcement: Announcement, job: str = "") -> None:
+        """The key that says a worker is alive also holds the id of the job that it is running."""
         worker = announcement.worker
         lasts = _ALIVE_SECONDS + self._grace
-        await self._redis.set(_alive_key(worker), "1", ex=_ALIVE_SECONDS)
+        await self._redis.set(_alive_key(worker), job or "idle", ex=_ALIVE_SECONDS)
         await self._redis.set(_worker_key(worker), announcement.model_dump_json(), ex=lasts)
         await self._redis.sadd(_MEMBERS, worker)
 

@@ -36,6 +36,10 @@ class Settings(BaseSettings):
     max_tensor_size: ByteSize = Field(default=ByteSize(64 * 10**9), gt=0)
     compile_timeout: float = Field(default=3600, gt=0)
     compile_memory: ByteSize | None = Field(default=None, gt=0)
+    session_host: str = Field(default="127.0.0.1", min_length=1)
+    session_port: int = Field(default=0, ge=0, le=65535)
+    session_memory: ByteSize | None = Field(default=None, gt=0)
+    inference_timeout: float = Field(default=300, gt=0)
     record_ttl: int = Field(default=24 * 3600, gt=0)
     worker_grace: int = Field(default=300, gt=0)
 

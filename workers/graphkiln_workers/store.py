@@ -24,6 +24,7 @@ def open_store(settings: Settings) -> tuple[ObjectStore, Path | None]:
             client_options={
                 # The default would cut off the download of a large blob after 30 seconds.
                 "timeout": timedelta(hours=6),
+                "read_timeout": timedelta(seconds=30),
                 "connect_timeout": timedelta(seconds=5),
                 # With options of our own, obstore no longer reads this variable.
                 "allow_http": os.environ.get("AWS_ALLOW_HTTP", "").lower() in ("1", "true", "yes"),

@@ -15,7 +15,7 @@ class _Record(BaseModel):
 async def recall(blobs: BlobStore, tenant: str, key: str, seconds: float) -> Tuning | None:
     """The earlier tuning, unless it ran out of a budget that was smaller than `seconds`."""
     try:
-        record = _Record.model_validate_json(await blobs.read_record(_path(tenant, key)) or b"")
+        record = _Record.model_validate_json(await blobs.read_record(path(tenant, key)) or b"")
     except ValidationError:
         return None
     return None if record.tuning.untried and record.seconds < seconds else record.tuning
@@ -23,8 +23,8 @@ async def recall(blobs: BlobStore, tenant: str, key: str, seconds: float) -> Tun
 
 async def remember(blobs: BlobStore, tenant: str, key: str, seconds: float, tuning: Tuning) -> None:
     record = _Record(tuning=tuning, seconds=seconds).model_dump_json().encode()
-    await blobs.write_record(_path(tenant, key), record, overwrite=True)
+    await blobs.write_record(path(tenant, key), record, overwrite=True)
 
 
-def _path(tenant: str, key: str) -> str:
+def path(tenant: str, key: str) -> str:
     return store_path(tenant, "tunings", key[:2], f"{key}.json")

@@ -34,6 +34,7 @@ async def finish(blobs: BlobStore, tenant: str, digest: str, count: int) -> Blob
     parts, folder = (await status(blobs, tenant, digest)).parts, folder_of(tenant, digest)
     if (gap := next((index for index in range(count) if index not in parts), None)) is not None:
         if (size := await blobs.size(tenant, digest)) is not None:  # A repeat, or another caller.
+            await discard(blobs, tenant, digest)
             return Blob(digest=digest, size=size)
         raise GraphkilnError(Code.MISSING_BLOB, f"upload part {gap} of {digest} first")
 

@@ -17,10 +17,13 @@ from graphkiln.errors import Code, GraphkilnError
 from graphkiln_workers import logs, queue
 from graphkiln_workers.attempt import attempt
 from graphkiln_workers.backend import Backend, as_error
+from graphkiln_workers.heartbeat import Heartbeat
+from graphkiln_workers.hosting.pool import Pool
+from graphkiln_workers.hosting.server import hosting
 from graphkiln_workers.isolation import Compiler, ForkserverLostError, Limits, start_compiler
 from graphkiln_workers.jobs import Outcome, Spec
 from graphkiln_workers.process import is_draining
-from graphkiln_workers.roster import HEARTBEAT_SECONDS, Announcement
+from graphkiln_workers.roster import Announcement
 from graphkiln_workers.scratch import scratch_folder
 from graphkiln_workers.settings import Settings
 from graphkiln_workers.tasks import in_background
@@ -42,7 +45,10 @@ async def work(
         memory=settings.compile_memory or psutil.virtual_memory().total * 3 // 4,
         model=(settings.max_nodes, settings.max_nesting, settings.max_tensor_size),
     )
-    with scratch_folder(settings.folder("scratch")) as scratch:
+    async with contextlib.AsyncExitStack() as parts:
+        scratch = parts.enter_context(scratch_folder(settings.folder("scratch")))
+        pool = Pool(backend.blobs, settings, scratch)
+        endpoint = await parts.enter_async_context(hosting(pool, settings))
         while True:
             async with start_compiler() as compiler:
                 try:
@@ -50,9 +56,13 @@ async def work(
                 except ForkserverLostError:
                     message = "the worker cannot load the compiler: the cause is printed above"
                     raise GraphkilnError(Code.INTERNAL, message) from None
-                announcement = Announcement(worker=name, started=time.time(), offers=offers)
+                pool.fingerprints = [offer.fingerprint for offer in offers]
+                announcement = Announcement(
+                    worker=name, started=time.time(), offers=offers, endpoint=endpoint
+                )
                 version = offers[0].compiler_version
-                shift = _Shift(backend, compiler, version, limits, scratch)
+                heart = Heartbeat(backend.roster, announcement)
+                shift = _Shift(backend, compiler, heart, version, limits, scratch)
                 await shift.run(announcement, settings.drain_seconds)
             log.warning("the forkserver of worker %s exited; starting another", name)
 
@@ -61,10 +71,17 @@ class _Shift:
     """The work done with one forkserver. The next may load other code, so it announces anew."""
 
     def __init__(
-        self, backend: Backend, compiler: Compiler, version: str, limits: Limits, scratch: Path
+        self,
+        backend: Backend,
+        compiler: Compiler,
+        heart: Heartbeat,
+        version: str,
+        limits: Limits,
+        scratch: Path,
     ) -> None:
         self._backend = backend
         self._compiler = compiler
+        self._heart = heart
         self._version = version
         self._limits = limits
         self._scratch = scratch
@@ -79,11 +96,16 @@ class _Shift:
             queue.consume(url, o.queue, name, functools.partial(self._handle, o.queue))
             for o in announcement.offers
         ]
-        duties = [*jobs, self._keep_announcing(announcement), self._compiler.lost()]
         try:
-            async with in_background(duties) as tasks:
+            # The heart stops last, so that nobody takes over a job that is draining.
+            async with (
+                in_background([self._heart.keep_beating()]) as beating,
+                in_background([*jobs, self._compiler.lost()]) as duties,
+            ):
                 try:
-                    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                    done, _ = await asyncio.wait(
+                        beating + duties, return_when=asyncio.FIRST_COMPLETED
+                    )
                     done.pop().result()
                 finally:
                     self._ending = True
@@ -94,17 +116,12 @@ class _Shift:
             with contextlib.suppress(RedisError):
                 await self._backend.roster.withdraw(name)
 
-    async def _keep_announcing(self, announcement: Announcement) -> None:
-        while not self._ending:
-            with contextlib.suppress(RedisError):
-                await self._backend.roster.announce(announcement)
-            await asyncio.sleep(HEARTBEAT_SECONDS)
-
     async def _handle(self, source: str, tenant: str, job: str) -> bool:
         if not await self._take_turn(source):
             return False
         try:
-            return await self._run_job(tenant, job)
+            async with self._heart.running(job):
+                return await self._run_job(tenant, job)
         finally:
             self._turn.release()
 
@@ -126,17 +143,19 @@ class _Shift:
         jobs = self._backend.jobs
         if self._ending:
             return False
-        if not (started := await jobs.start(tenant, job)):
-            return True
-        spec, number = started
+        started = await jobs.start(tenant, job, self._heart.worker, is_sure=self._heart.is_settled)
+        if not started:
+            return not await jobs.is_wanted(tenant, job)
+        spec, deaths = started
         logs.request_id.set(spec.request_id)
-        if number > MAX_ATTEMPTS:
+        if deaths >= MAX_ATTEMPTS:
             message = f"each of {MAX_ATTEMPTS} workers died while compiling this model"
             outcome: Outcome | None = Outcome.of(GraphkilnError(Code.COMPILE_FAILED, message))
         else:
             try:
                 outcome = await self._attempt_while_wanted(tenant, job, spec)
             except ForkserverLostError:
+                await jobs.give_back(tenant, job, as_death=True)
                 return False
         if outcome is None:
             await jobs.give_back(tenant, job)

@@ -104,6 +104,26 @@ class CompilerStub:
                 request_serializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.ListTargetsRequest.SerializeToString,
                 response_deserializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.ListTargetsResponse.FromString,
                 _registered_method=True)
+        self.BindModel = channel.unary_unary(
+                '/graphkiln.v1.Compiler/BindModel',
+                request_serializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.BindModelRequest.SerializeToString,
+                response_deserializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.NamedModel.FromString,
+                _registered_method=True)
+        self.GetModel = channel.unary_unary(
+                '/graphkiln.v1.Compiler/GetModel',
+                request_serializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.GetModelRequest.SerializeToString,
+                response_deserializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.NamedModel.FromString,
+                _registered_method=True)
+        self.ListModels = channel.unary_unary(
+                '/graphkiln.v1.Compiler/ListModels',
+                request_serializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.ListModelsRequest.SerializeToString,
+                response_deserializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.ListModelsResponse.FromString,
+                _registered_method=True)
+        self.DeleteModel = channel.unary_unary(
+                '/graphkiln.v1.Compiler/DeleteModel',
+                request_serializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.DeleteModelRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
         self.GetCache = channel.unary_unary(
                 '/graphkiln.v1.Compiler/GetCache',
                 request_serializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.GetCacheRequest.SerializeToString,
@@ -204,6 +224,31 @@ class CompilerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def BindModel(self, request, context):
+        """A name serves a result through inference.proto, and keeps it from eviction.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetModel(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListModels(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteModel(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetCache(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -283,6 +328,26 @@ def add_CompilerServicer_to_server(servicer, server):
                     servicer.ListTargets,
                     request_deserializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.ListTargetsRequest.FromString,
                     response_serializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.ListTargetsResponse.SerializeToString,
+            ),
+            'BindModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.BindModel,
+                    request_deserializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.BindModelRequest.FromString,
+                    response_serializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.NamedModel.SerializeToString,
+            ),
+            'GetModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetModel,
+                    request_deserializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.GetModelRequest.FromString,
+                    response_serializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.NamedModel.SerializeToString,
+            ),
+            'ListModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListModels,
+                    request_deserializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.ListModelsRequest.FromString,
+                    response_serializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.ListModelsResponse.SerializeToString,
+            ),
+            'DeleteModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteModel,
+                    request_deserializer=graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.DeleteModelRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
             'GetCache': grpc.unary_unary_rpc_method_handler(
                     servicer.GetCache,
@@ -650,6 +715,114 @@ class Compiler:
             '/graphkiln.v1.Compiler/ListTargets',
             graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.ListTargetsRequest.SerializeToString,
             graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.ListTargetsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def BindModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/graphkiln.v1.Compiler/BindModel',
+            graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.BindModelRequest.SerializeToString,
+            graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.NamedModel.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/graphkiln.v1.Compiler/GetModel',
+            graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.GetModelRequest.SerializeToString,
+            graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.NamedModel.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/graphkiln.v1.Compiler/ListModels',
+            graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.ListModelsRequest.SerializeToString,
+            graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/graphkiln.v1.Compiler/DeleteModel',
+            graphkiln_dot_remote_dot_stubs_dot_compiler__pb2.DeleteModelRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

@@ -56,6 +56,11 @@ class CompilerStub:
     CancelCompilation: _grpc.UnaryUnaryMultiCallable[_compiler_pb2.CancelCompilationRequest, _compiler_pb2.Compilation]
     DeleteCompilation: _grpc.UnaryUnaryMultiCallable[_compiler_pb2.DeleteCompilationRequest, _empty_pb2.Empty]
     ListTargets: _grpc.UnaryUnaryMultiCallable[_compiler_pb2.ListTargetsRequest, _compiler_pb2.ListTargetsResponse]
+    BindModel: _grpc.UnaryUnaryMultiCallable[_compiler_pb2.BindModelRequest, _compiler_pb2.NamedModel]
+    """A name serves a result through inference.proto, and keeps it from eviction."""
+    GetModel: _grpc.UnaryUnaryMultiCallable[_compiler_pb2.GetModelRequest, _compiler_pb2.NamedModel]
+    ListModels: _grpc.UnaryUnaryMultiCallable[_compiler_pb2.ListModelsRequest, _compiler_pb2.ListModelsResponse]
+    DeleteModel: _grpc.UnaryUnaryMultiCallable[_compiler_pb2.DeleteModelRequest, _empty_pb2.Empty]
     GetCache: _grpc.UnaryUnaryMultiCallable[_compiler_pb2.GetCacheRequest, _compiler_pb2.CacheUsage]
     PruneCache: _grpc.UnaryUnaryMultiCallable[_compiler_pb2.PruneCacheRequest, _compiler_pb2.Pruned]
 
@@ -84,6 +89,11 @@ class CompilerAsyncStub(CompilerStub):
     CancelCompilation: _aio.UnaryUnaryMultiCallable[_compiler_pb2.CancelCompilationRequest, _compiler_pb2.Compilation]  # type: ignore[assignment]
     DeleteCompilation: _aio.UnaryUnaryMultiCallable[_compiler_pb2.DeleteCompilationRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     ListTargets: _aio.UnaryUnaryMultiCallable[_compiler_pb2.ListTargetsRequest, _compiler_pb2.ListTargetsResponse]  # type: ignore[assignment]
+    BindModel: _aio.UnaryUnaryMultiCallable[_compiler_pb2.BindModelRequest, _compiler_pb2.NamedModel]  # type: ignore[assignment]
+    """A name serves a result through inference.proto, and keeps it from eviction."""
+    GetModel: _aio.UnaryUnaryMultiCallable[_compiler_pb2.GetModelRequest, _compiler_pb2.NamedModel]  # type: ignore[assignment]
+    ListModels: _aio.UnaryUnaryMultiCallable[_compiler_pb2.ListModelsRequest, _compiler_pb2.ListModelsResponse]  # type: ignore[assignment]
+    DeleteModel: _aio.UnaryUnaryMultiCallable[_compiler_pb2.DeleteModelRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     GetCache: _aio.UnaryUnaryMultiCallable[_compiler_pb2.GetCacheRequest, _compiler_pb2.CacheUsage]  # type: ignore[assignment]
     PruneCache: _aio.UnaryUnaryMultiCallable[_compiler_pb2.PruneCacheRequest, _compiler_pb2.Pruned]  # type: ignore[assignment]
 
@@ -187,6 +197,35 @@ class CompilerServicer(metaclass=_abc_1.ABCMeta):
         request: _compiler_pb2.ListTargetsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_compiler_pb2.ListTargetsResponse, _abc.Awaitable[_compiler_pb2.ListTargetsResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def BindModel(
+        self,
+        request: _compiler_pb2.BindModelRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_compiler_pb2.NamedModel, _abc.Awaitable[_compiler_pb2.NamedModel]]:
+        """A name serves a result through inference.proto, and keeps it from eviction."""
+
+    @_abc_1.abstractmethod
+    def GetModel(
+        self,
+        request: _compiler_pb2.GetModelRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_compiler_pb2.NamedModel, _abc.Awaitable[_compiler_pb2.NamedModel]]: ...
+
+    @_abc_1.abstractmethod
+    def ListModels(
+        self,
+        request: _compiler_pb2.ListModelsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_compiler_pb2.ListModelsResponse, _abc.Awaitable[_compiler_pb2.ListModelsResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def DeleteModel(
+        self,
+        request: _compiler_pb2.DeleteModelRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]: ...
 
     @_abc_1.abstractmethod
     def GetCache(

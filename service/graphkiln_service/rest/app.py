@@ -4,7 +4,7 @@ from fastapi import FastAPI
 
 from graphkiln.version import __version__
 from graphkiln_service.core import Core
-from graphkiln_service.rest import problems, routes, schema, storage
+from graphkiln_service.rest import hosted, page, problems, routes, schema, storage
 
 
 def create_app(core: Core) -> FastAPI:
@@ -12,12 +12,14 @@ def create_app(core: Core) -> FastAPI:
         title="graphkiln",
         summary="Compile ONNX models into verified graphs and ONNX Runtime sessions.",
         version=__version__,
+        # FastAPI's own pages load their scripts from the internet.
+        docs_url=None,
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.core = core
-    app.include_router(routes.router)
-    app.include_router(storage.router)
+    for router in (routes.router, storage.router, hosted.names, hosted.server, page.router):
+        app.include_router(router)
     problems.install(app, core)
     schema.complete(app)
     return app

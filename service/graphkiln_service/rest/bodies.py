@@ -11,12 +11,15 @@ from fastapi import Request
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.options import Options
 from graphkiln.patterns import files
-from graphkiln.remote.wire import MAX_FILES, MAX_SAMPLES, CompileRequest
+from graphkiln.remote.wire import (
+    MAX_FILES,
+    MAX_LABEL,
+    MAX_REQUEST_BYTES,
+    MAX_SAMPLES,
+    CompileRequest,
+)
 from graphkiln_service.core import Core, check_data_paths
 from graphkiln_service.rest import multipart
-
-# The same as gRPC's limit on a message.
-MAX_JSON_BYTES = 4 << 20
 
 # The fields of the form, and how often each may come.
 _FIELDS = {
@@ -26,6 +29,7 @@ _FIELDS = {
     "options": 1,
     "patterns": 1,
     "no_cache": 1,
+    "label": 1,
 }
 
 
@@ -50,7 +54,7 @@ async def read_request(core: Core, tenant: str, request: Request) -> CompileRequ
     if media_type == "application/json":
         return CompileRequest.parse(await json_body(request))
     if media_type == "multipart/form-data":
-        return await _read_form(core, tenant, multipart.parts(content_type, upload(core, request)))
+        return await _read_form(core, tenant, multipart.parts(content_type, request.stream()))
     message = (
         f"the Content-Type is {media_type[:100]!r}: send multipart/form-data "
         "(curl -F model=@FILE) or application/json"
@@ -63,6 +67,7 @@ async def _read_form(
 ) -> CompileRequest:
     found: dict[str, list[Any]] = {name: [] for name in _FIELDS}
     places: list[str] = []
+    label = ""
     async for part in parts:
         if part.name not in _FIELDS:
             known = ", ".join(_FIELDS)
@@ -73,6 +78,9 @@ async def _read_form(
             found["options"].append(await _read_options(part))
         elif part.name == "no_cache":
             found["no_cache"].append(await _read_json(part.chunks, part.name, Code.INVALID_REQUEST))
+        elif part.name == "label":
+            content = b"".join([chunk async for chunk in _bounded(part.chunks, part.name)])
+            found["label"].append(content.decode(errors="replace"))
         elif part.name == "patterns":
             content = b"".join([chunk async for chunk in _bounded(part.chunks, part.name)])
             if content or part.filename:
@@ -82,6 +90,8 @@ async def _read_form(
             if any([chunk.strip() async for chunk in _bounded(part.chunks, part.name)]):
                 raise _invalid(f"{part.name!r} must be a file: with curl, -F {part.name}=@FILE")
         else:
+            if part.name == "model":
+                label = part.filename.encode(errors="replace").decode()[-MAX_LABEL:]
             if part.name == "files":
                 check_data_paths([part.filename])
                 places.append(part.filename)
@@ -89,6 +99,8 @@ async def _read_form(
 
     if not found["model"]:
         raise _invalid("the form has no model: with curl, -F model=@FILE")
+    if beside := [*found["files"], *found["samples"]]:
+        await core.storage.note_uploads(tenant, found["model"][0], beside)
     check_data_paths(places)
     options = found["options"][0] if found["options"] else {}
     if found["patterns"]:
@@ -97,6 +109,7 @@ async def _read_form(
         options["patterns"] = found["patterns"][0]
     data = dict(zip(places, found["files"], strict=True))
     request = {"model": found["model"][0], "files": data, "samples": found["samples"]}
+    request["label"] = next(iter(found["label"]), label)
     return CompileRequest.parse(
         request | {"options": options, "no_cache": next(iter(found["no_cache"]), False)}
     )
@@ -128,8 +141,8 @@ async def _bounded(chunks: AsyncIterator[bytes], what: str) -> AsyncIterator[byt
     size = 0
     async for chunk in chunks:
         size += len(chunk)
-        if size > MAX_JSON_BYTES:
-            limit = f"{MAX_JSON_BYTES >> 20} MiB"
+        if size > MAX_REQUEST_BYTES:
+            limit = f"{MAX_REQUEST_BYTES >> 20} MiB"
             message = f"{what} is over {limit}, the limit for all but a part with a file name"
             raise GraphkilnError(Code.TOO_LARGE, message)
         yield chunk

@@ -32,7 +32,7 @@ class Front:
         try:
             self._core.gate.check_browser(headers.get(b"host", ""), headers.get(b"origin"))
         except GraphkilnError as error:
-            await problems.respond(self._core.refuse(error))(scope, receive, sending)
+            await problems.respond(self._core.refuse(error), scope["path"])(scope, receive, sending)
             return
         try:
             await self._app(scope, receive, sending)

@@ -5,6 +5,7 @@ from http import HTTPStatus
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
 from obstore.exceptions import BaseError as StoreError
 from redis.exceptions import RedisError
 from starlette.exceptions import HTTPException
@@ -33,7 +34,9 @@ _HANDLED = (
 def install(app: FastAPI, core: Core) -> None:
     async def handle(request: Request, error: Exception) -> Response:
         headers = error.headers if isinstance(error, HTTPException) else None
-        return respond(core.refuse(_translate(request, error)), headers or {})
+        return respond(
+            core.refuse(_translate(request, error)), request.scope["path"], headers or {}
+        )
 
     for kind in _HANDLED:
         app.add_exception_handler(kind, handle)
@@ -62,10 +65,12 @@ def _translate(request: Request, error: Exception) -> Exception:
     return GraphkilnError(Code.INVALID_REQUEST, error.detail)
 
 
-def respond(error: GraphkilnError, headers: Mapping[str, str] = {}) -> Response:
+def respond(error: GraphkilnError, path: str, headers: Mapping[str, str] = {}) -> Response:
     document = problem(error)
     if error.code in RETRY_SECONDS:
         headers = {**headers, "Retry-After": str(RETRY_SECONDS[error.code])}
     if error.code == Code.UNAUTHENTICATED:
         headers = {**headers, "WWW-Authenticate": "Bearer"}
+    if path.startswith("/v2"):  # The Open Inference Protocol's clients read `error`.
+        return JSONResponse({"error": error.message, **dict(document)}, document.status, headers)
     return Response(document.model_dump_json(), document.status, headers, MEDIA_TYPE)

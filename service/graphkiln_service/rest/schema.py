@@ -3,13 +3,23 @@
 from typing import Any
 
 from fastapi import FastAPI
+from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from graphkiln.options import Options
-from graphkiln.remote.wire import CompileRequest, Problem, PruneRequest
+from graphkiln.remote.wire import BindRequest, CompileRequest, Problem, PruneRequest
 from graphkiln_service.rest import problems
+from graphkiln_service.rest.tensors import InferRequest
 
 _REFERENCE = "#/components/schemas/{model}"
+_MODELS: list[type[BaseModel]] = [
+    BindRequest,
+    CompileRequest,
+    InferRequest,
+    Options,
+    Problem,
+    PruneRequest,
+]
 _FILE = {"type": "string", "format": "binary"}
 
 
@@ -32,6 +42,7 @@ _FORM = {
         "options": _ref(Options),
         "patterns": _FILE | {"description": "JSON or YAML, in place of the option `patterns`."},
         "no_cache": {"type": "boolean", "description": "Compile anew."},
+        "label": {"type": "string", "description": "By default the model's file name."},
     },
 }
 
@@ -52,12 +63,11 @@ BLOB_BODY: dict[str, Any] = {
     "requestBody": {"required": True, "content": {"application/octet-stream": {"schema": _FILE}}}
 }
 
-PRUNE_BODY: dict[str, Any] = {
-    "requestBody": {
-        "required": True,
-        "content": {"application/json": {"schema": _ref(PruneRequest)}},
-    }
-}
+
+def json_body(model: type) -> dict[str, Any]:
+    content = {"application/json": {"schema": _ref(model)}}
+    return {"requestBody": {"required": True, "content": content}}
+
 
 # A default response also keeps FastAPI from describing a validation error that we never send.
 PROBLEMS: dict[int | str, dict[str, Any]] = {
@@ -76,7 +86,7 @@ def streams(media_type: str) -> dict[int | str, dict[str, Any]]:
 def complete(app: FastAPI) -> None:
     """Add the models that the fragments above refer to. FastAPI keeps the document it made."""
     _, found = models_json_schema(
-        [(model, "validation") for model in (CompileRequest, Options, Problem, PruneRequest)],
+        [(model, "validation") for model in _MODELS],
         ref_template=_REFERENCE,
     )
     found["$defs"][CompileRequest.__name__]["properties"]["options"] = _ref(Options)

@@ -74,7 +74,7 @@ async def get_cache(core: TheCore, tenant: Tenant) -> CacheUsage:
     return await core.storage.usage(tenant)
 
 
-@router.post("/v1/cache/prune", tags=["cache"], openapi_extra=schema.PRUNE_BODY)
+@router.post("/v1/cache/prune", tags=["cache"], openapi_extra=schema.json_body(PruneRequest))
 async def prune_cache(core: TheCore, tenant: Tenant, request: Request) -> Pruned:
     """Remove the tenant's least recently used entries, or all of one model."""
     return await core.storage.prune(tenant, PruneRequest.parse(await bodies.json_body(request)))

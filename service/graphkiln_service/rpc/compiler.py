@@ -1,53 +1,22 @@
-"""The gRPC front end: `graphkiln.v1.Compiler`, with the standard health and reflection services."""
+"""`graphkiln.v1.Compiler`."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from typing import Any, TypeAlias
 
-import grpc
 from google.protobuf.empty_pb2 import Empty
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.remote import messages
 from graphkiln.remote.stubs import compiler_pb2 as pb
 from graphkiln.remote.stubs import compiler_pb2_grpc
-from graphkiln.remote.wire import PruneRequest
-from graphkiln_service.core import DEFAULT_PAGE_SIZE, Core
-from graphkiln_service.gate import begin_request
-from graphkiln_service.status import RETRY_SECONDS, status_of
+from graphkiln.remote.wire import MAX_REQUEST_BYTES, PruneRequest
+from graphkiln_service.core import DEFAULT_PAGE_SIZE
+from graphkiln_service.rpc.calls import Context, Servicer
 
-Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
-
-SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Compiler"].full_name
-# The details travel percent-encoded in a header, and clients refuse headers of over 8 KiB.
-_MAX_DETAILS_BYTES = 2000
-_HEALTH_SECONDS = 1.0
+NAME = pb.DESCRIPTOR.services_by_name["Compiler"].full_name
 
 
-class Compiler(compiler_pb2_grpc.CompilerServicer):
-    def __init__(self, core: Core) -> None:
-        self._core = core
-
-    @contextlib.asynccontextmanager
-    async def _call(self, context: Context) -> AsyncIterator[str]:
-        """Yield the caller's tenant, and turn any exception into the call's status."""
-        given = {key: str(value) for key, value in context.invocation_metadata() or ()}
-        trailer = [("x-request-id", begin_request(given.get("x-request-id")))]
-        context.set_trailing_metadata(tuple(trailer))
-        try:
-            yield await self._core.gate.admit(given.get("authorization"))
-        except Exception as error:
-            refusal = self._core.refuse(error)
-            details = refusal.message.encode()[:_MAX_DETAILS_BYTES].decode(errors="ignore")
-            status = status_of(refusal.code).grpc
-            trailer.append((messages.CODE_KEY, refusal.code))
-            if refusal.code in RETRY_SECONDS:
-                trailer.append(("retry-after", str(RETRY_SECONDS[refusal.code])))
-            await context.abort(status, details, tuple(trailer))
-
+class Compiler(Servicer, compiler_pb2_grpc.CompilerServicer):
     async def FindMissingBlobs(
         self, request: pb.FindMissingBlobsRequest, context: Context
     ) -> pb.FindMissingBlobsResponse:
@@ -112,6 +81,10 @@ class Compiler(compiler_pb2_grpc.CompilerServicer):
 
     async def Compile(self, request: pb.CompileRequest, context: Context) -> pb.Compilation:
         async with self._call(context) as tenant:
+            if request.ByteSize() > MAX_REQUEST_BYTES:
+                raise GraphkilnError(
+                    Code.TOO_LARGE, f"the request is over {MAX_REQUEST_BYTES >> 20} MiB"
+                )
             asked = messages.decode_request(request)
             wait, key = request.wait_seconds, request.idempotency_key
             return messages.encode_compilation(await self._core.submit(tenant, asked, wait, key))
@@ -176,39 +149,23 @@ class Compiler(compiler_pb2_grpc.CompilerServicer):
             asked = PruneRequest.parse(messages.fields_of(request))
             return pb.Pruned(**dict(await self._core.storage.prune(tenant, asked)))
 
+    async def BindModel(self, request: pb.BindModelRequest, context: Context) -> pb.NamedModel:
+        async with self._call(context) as tenant:
+            named = await self._core.hosted.bind(tenant, request.name, request.compilation)
+            return messages.encode_named(named)
 
-def create_server() -> grpc.aio.Server:
-    # By default gRPC would share a port with another server that has it, and split the calls.
-    return grpc.aio.server(options=[("grpc.so_reuseport", 0)])
+    async def GetModel(self, request: pb.GetModelRequest, context: Context) -> pb.NamedModel:
+        async with self._call(context) as tenant:
+            return messages.encode_named(await self._core.names.get(tenant, request.name))
 
+    async def ListModels(
+        self, request: pb.ListModelsRequest, context: Context
+    ) -> pb.ListModelsResponse:
+        async with self._call(context) as tenant:
+            named = await self._core.names.all(tenant)
+            return pb.ListModelsResponse(models=map(messages.encode_named, named))
 
-@contextlib.asynccontextmanager
-async def serving(server: grpc.aio.Server, core: Core, grace: float) -> AsyncIterator[None]:
-    """Answer calls. The health of the server follows /healthz, and that of Compiler /readyz."""
-    checks = health.aio.HealthServicer()
-    compiler_pb2_grpc.add_CompilerServicer_to_server(Compiler(core), server)
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
-    reflection.enable_server_reflection(names, server)
-
-    async def check() -> None:
-        status = health_pb2.HealthCheckResponse.NOT_SERVING
-        with contextlib.suppress(Exception):
-            await core.check_ready()
-            status = health_pb2.HealthCheckResponse.SERVING
-        await checks.set(SERVICE_NAME, status)
-
-    async def keep_checking() -> None:
-        while True:
-            await asyncio.sleep(_HEALTH_SECONDS)
-            await check()
-
-    await check()
-    await server.start()
-    checking = asyncio.create_task(keep_checking())
-    try:
-        yield
-    finally:
-        checking.cancel()
-        await checks.enter_graceful_shutdown()
-        await server.stop(grace)
+    async def DeleteModel(self, request: pb.DeleteModelRequest, context: Context) -> Empty:
+        async with self._call(context) as tenant:
+            await self._core.names.delete(tenant, request.name)
+            return Empty()

@@ -1,0 +1,31 @@
+"""`graphkiln export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from graphkiln_cli.arguments import Bundle
+from graphkiln_cli.startup import prepare_short_run
+from graphkiln_cli.terminal import say_rows
+
+
+def export(
+    bundle: Bundle,
+    triton: Annotated[
+        Path, typer.Option(metavar="DIR", help="The Triton model repository to add the model to.")
+    ],
+    name: Annotated[
+        str | None, typer.Option(help="The model's name there.", show_default="the bundle's")
+    ] = None,
+    session: Annotated[
+        bool,
+        typer.Option("--session", help="Export the session's graph, for a host like its target."),
+    ] = False,
+) -> None:
+    """Write a bundle's graph as the next version of a model for Triton."""
+    prepare_short_run()
+    import graphkiln.triton
+
+    made = graphkiln.triton.export(bundle, triton, name, session=session)
+    say_rows([*(("note", note) for note in made.notes), ("wrote", str(made.folder))])

@@ -1,0 +1,69 @@
+"""`graphkiln inspect`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from graphkiln.errors import Code, GraphkilnError
+from graphkiln_cli.arguments import AsJson
+from graphkiln_cli.startup import prepare_short_run
+from graphkiln_cli.terminal import say_rows, spell_size, summary_rows
+
+if TYPE_CHECKING:
+    from graphkiln.views.overview import Overview
+
+_SHOWN = 12
+
+
+def inspect(
+    path: Annotated[Path, typer.Argument(help="A model or a bundle, as a file, folder or zip.")],
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write it as a page, with the graph.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Summarise a model, or a bundle and its report."""
+    prepare_short_run()
+    from graphkiln.views import inspection, page
+
+    if html and html.exists() and html.suffix.lower() not in (".html", ".htm") and html.is_file():
+        message = f"cannot write {str(html)!r}: it exists, and is not named as a page is"
+        raise GraphkilnError(Code.INVALID_OUTPUT, message)
+    found = inspection.inspect(path, drawn=html is not None)
+    if html:
+        try:
+            html.parent.mkdir(parents=True, exist_ok=True)
+            html.write_text(page.render(found), encoding="utf-8")
+        except OSError as error:
+            message = f"cannot write {str(html)!r}: {error.strerror}"
+            raise GraphkilnError(Code.INVALID_OUTPUT, message) from None
+    if as_json:
+        print(found.model_dump_json(indent=2, ensure_ascii=True, include={"model", "report"}))
+        return
+    model = found.model
+    head = [("model", f"{model.name}, {spell_size(model.bytes)}"), ("nodes", f"{model.nodes:,}")]
+    rows = summary_rows(found.report) if found.report else head
+    say_rows(rows + _model_rows(model) + [("wrote", str(html))] * (html is not None))
+
+
+def _model_rows(model: "Overview") -> list[tuple[str, str]]:
+    opsets = ", ".join(f"{domain} {version}" for domain, version in model.opsets.items())
+    rows = [
+        ("made by", model.producer),
+        ("opsets", f"{opsets}; IR version {model.ir_version}"),
+        *(("input", f"{name}: {kind}") for name, kind in model.inputs.items()),
+        *(("output", f"{name}: {kind}") for name, kind in model.outputs.items()),
+        ("operators", _some([f"{count:,} {name}" for name, count in model.operators.items()])),
+        ("functions", f"{model.functions:,}" * bool(model.functions)),
+        ("weights", _some([f"{count:,} {kind}" for kind, count in model.parameters.items()])),
+        ("data", _some(model.data_files)),
+        ("metadata", _some(list(model.metadata))),
+        *(("warning", warning) for warning in model.warnings),
+    ]
+    return [row for row in rows if row[1]]
+
+
+def _some(items: list[str]) -> str:
+    more = f", and {len(items) - _SHOWN:,} more" * (len(items) > _SHOWN)
+    return ", ".join(items[:_SHOWN]) + more

@@ -1,0 +1,50 @@
+"""Shapes as people write them."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from graphkiln.errors import Code, GraphkilnError
+
+FLAGS = ("--input-shape", "--overwrite-input-shape", "--test-shape", "--test-input-shape")
+
+_SIZES = re.compile(r"[\[(]?\s*(-?[0-9]+(\s*[,xX\u00d7]\s*-?[0-9]+)*\s*,?)?\s*[\])]?")
+
+
+def spread(arguments: Sequence[str]) -> list[str]:
+    """Repeat a flag for each further shape that follows it, as onnxsim takes several."""
+    spelled: list[str] = []
+    for word in arguments:
+        sizes = word.rpartition(":")[2]
+        is_shape = ":" in word and sizes and _SIZES.fullmatch(sizes) and not word.startswith("-")
+        if is_shape and spelled[-2:-1] and spelled[-2] in FLAGS and not Path(word).exists():
+            spelled.append(spelled[-2])
+        spelled.append(word)
+    return spelled
+
+
+def parse_shapes(flag: str, entries: Sequence[str] | None, model: Path) -> dict[str, list[int]]:
+    """Read entries such as `x:1,3,8,8`. A name may hold colons, and a sole input needs none."""
+    shapes: dict[str, list[int]] = {}
+    for entry in entries or ():
+        name, _, sizes = entry.strip().rpartition(":")
+        if not entry.strip() or not _SIZES.fullmatch(sizes.strip()):
+            message = f"{flag}: expected NAME:SIZES, such as x:1,3,224,224, not {entry!r}"
+            raise GraphkilnError(Code.INVALID_OPTIONS, message)
+        name = name or _sole_input(flag, sizes, model)
+        if name in shapes:
+            raise GraphkilnError(Code.INVALID_OPTIONS, f"{flag}: {name!r} is given twice")
+        shapes[name] = [int(size) for size in re.findall(r"-?[0-9]+", sizes)]
+    return shapes
+
+
+def _sole_input(flag: str, sizes: str, model: Path) -> str:
+    from graphkiln.model import sources
+    from graphkiln.views.overview import overview
+
+    with sources.opened(model) as path:
+        names = list(overview(path).inputs)
+    if len(names) != 1:
+        listed = f"the inputs are {', '.join(map(repr, names)) or 'none'}"
+        raise GraphkilnError(Code.INVALID_OPTIONS, f"{flag}: write NAME:{sizes}; {listed}")
+    return names[0]

@@ -1,0 +1,68 @@
+"""How much faster a session is than the original."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import onnxruntime as ort
+
+from graphkiln.candidates import Candidate
+from graphkiln.memory.workload import Workload
+from graphkiln.model import protos
+from graphkiln.report import Timing
+from graphkiln.runtime.providers import CPU_PROVIDER
+from graphkiln.tuning.timing import Race, rounds, time_by_operator
+from graphkiln.verification.reference import Reference
+
+_BRIEF_ROUNDS, _BRIEF_SECONDS, _BRIEF_TURN_SECONDS = range(3, 15), 1.5, 0.001
+# A profile has an event for each node in each iteration of a loop.
+_LOOP_PROFILE_SECONDS = 0.05
+
+
+def default_session(
+    model: Path, threads: int | None, providers: Sequence[str] = (CPU_PROVIDER,)
+) -> ort.InferenceSession:
+    """What a user has without graphkiln. As ours, its threads leave the cores after each run."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads or 0, 4
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return ort.InferenceSession(str(model), options, providers=list(providers))
+
+
+def timing_of(race: Race, workload: Workload, *, is_sample: bool) -> Timing:
+    """The figures of a race that the original began as the holder."""
+    low, _, high = statistics.quantiles(race.ratios, n=4, method="inclusive")
+    return Timing(
+        speed_up=round(race.speed_up, 3),
+        low=round(low, 3),
+        high=round(high, 3),
+        original_ms=round(1000 * statistics.median(race.holder), 4),
+        compiled_ms=round(1000 * statistics.median(race.challenger), 4),
+        rounds=len(race.holder),
+        input_shapes=workload.shapes,
+        is_sample=is_sample,
+    )
+
+
+def measure(best: Candidate, reference: Reference, workload: Workload, work: Path) -> Timing | None:
+    """None if the original is too large, or does not run with ONNX Runtime's optimiser on."""
+    if (feed := workload.feed) is None or reference.file is None:
+        return None
+    try:
+        original = default_session(reference.file, best.specs[0].threads)
+        runs: list[Callable[[], object]] = [lambda: original.run(None, feed), best.runner([feed])()]
+        race = rounds(runs, _BRIEF_ROUNDS, _BRIEF_SECONDS, _BRIEF_TURN_SECONDS)
+    except Exception:  # ONNX Runtime's errors share no base class.
+        return None
+    del runs
+    is_sample = any(feed is each for each in reference.feeds[: reference.samples])
+    timing = timing_of(race, workload, is_sample=is_sample)
+    is_quick = min(race.challenger) < _LOOP_PROFILE_SECONDS
+    if len(best.specs) == 1 and (is_quick or not _loops(best.graphs[0])):
+        timing.time_by_operator = time_by_operator(best.folder, best.specs[0], [feed], work)
+    return timing
+
+
+def _loops(graph: Path) -> bool:
+    bodies = protos.bodies(protos.read_graph(graph))
+    return any(node.op_type in ("Loop", "Scan") for body in bodies for node in body.node)

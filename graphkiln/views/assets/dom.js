@@ -1,0 +1,96 @@
+// Building elements and spelling figures. Text only ever becomes text nodes, never markup.
+"use strict";
+
+/** h("a.button", {href}, "text", child, [children]); null and false are left out. */
+function h(spec, ...parts) {
+  const [tag, ...classes] = spec.split(".");
+  const element = tag.startsWith("svg:")
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag.slice(4))
+    : document.createElement(tag);
+  if (classes.length) element.classList.add(...classes);
+  const attributes = parts[0]?.constructor === Object ? parts.shift() : {};
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else if (name === "style") Object.assign(element.style, value);
+    else if (value != null && value !== false) element.setAttribute(name, value === true ? "" : value);
+  }
+  return fill(element, parts);
+}
+
+function fill(element, ...parts) {
+  const shown = parts.flat(Infinity).filter((part) => part != null && part !== false && part !== "");
+  element.replaceChildren(...shown);
+  return element;
+}
+
+const spell = {
+  count: (number) => number.toLocaleString("en"),
+  counted: (number, noun) => `${spell.count(number)} ${noun}${number === 1 ? "" : "s"}`,
+  digits: (number) => spell.count(Number(number.toPrecision(3))),
+  share: (part) => (part < 0.001 ? "<0.1%" : `${(100 * part).toFixed(part < 0.1 ? 1 : 0)}%`),
+  error: (number) => (number == null ? "not finite" : number ? number.toExponential(1) : "0"),
+  shapes: (shapes) => Object.entries(shapes).map(([name, sizes]) => `${name} [${sizes.join(", ")}]`).join(", "),
+  size(bytes) {
+    const [unit, scale] = [["GB", 1e9], ["MB", 1e6], ["kB", 1e3]].find((each) => bytes >= each[1]) ?? [];
+    return unit ? `${(bytes / scale).toFixed(1)} ${unit}` : `${bytes} B`;
+  },
+  time(seconds) {
+    if (seconds >= 1) return `${spell.digits(seconds)} s`;
+    return seconds >= 1e-3 ? `${spell.digits(seconds * 1e3)} ms` : `${spell.digits(seconds * 1e6)} µs`;
+  },
+};
+
+function card(title, note, ...content) {
+  return h("section.card", h("h2", title), note && h("p.note", note), content);
+}
+
+function empty(title, ...more) {
+  return h("div.empty", h("strong", title), more.map((each) => h("p", each)));
+}
+
+function table(heads, rows) {
+  const head = h("thead", h("tr", heads.map((text) => h("th", { scope: "col" }, text))));
+  const body = h("tbody", rows.map((cells) => h("tr", cells.map((cell) => h("td", cell)))));
+  return h("div.scroll", h("table", head, body));
+}
+
+/** `build(items)` of the first few, and a button for the rest. */
+function abridged(items, build, few = 10) {
+  if (items.length <= few + 1) return build(items);
+  const holder = h("div", build(items.slice(0, few)));
+  let isOpen = false;
+  const toggle = () => {
+    isOpen = !isOpen;
+    fill(holder, build(isOpen ? items : items.slice(0, few)));
+    fill(button, isOpen ? "Show fewer" : `Show all ${spell.count(items.length)}`);
+  };
+  const button = h("button.link", { onclick: toggle }, `Show all ${spell.count(items.length)}`);
+  return [holder, button];
+}
+
+function figure(label, value, detail, tone = "plain") {
+  return h(`div.figure.${tone}`, h("span.label", label), h("strong", value), h("span.note", detail));
+}
+
+function themeButton() {
+  const root = document.documentElement;
+  const stored = (action) => {
+    try {
+      return action(localStorage);
+    } catch {
+      return null; // A browser may give a file no storage.
+    }
+  };
+  const isDark = () =>
+    root.style.colorScheme ? root.style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  const name = () => fill(button, isDark() ? "Light" : "Dark");
+  const toggle = () => {
+    root.style.colorScheme = isDark() ? "light" : "dark";
+    stored((storage) => storage.setItem("theme", root.style.colorScheme));
+    name();
+    document.querySelector("canvas")?.dispatchEvent(new Event("repaint"));
+  };
+  const button = h("button.theme", { onclick: toggle, title: "Switch the theme" });
+  root.style.colorScheme = stored((storage) => storage.getItem("theme")) ?? "";
+  return name();
+}

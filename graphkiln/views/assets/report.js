@@ -1,0 +1,139 @@
+// The report of a compile, and the overview of a model.
+"use strict";
+
+const VERDICTS = { verified: ["Verified", "good"], approximate: ["Approximate", "fair"], unverified: ["Unverified", "fair"] };
+
+function change(before, after) {
+  const part = before ? after / before - 1 : 0;
+  return Math.abs(part) < 0.001 ? "unchanged" : `${part < 0 ? "−" : "+"}${spell.share(Math.abs(part))}`;
+}
+
+function headline({ summary, timing, verification }) {
+  const [verdict, tone] = VERDICTS[summary.verdict] ?? [summary.verdict, "fair"];
+  const check = verification.session ?? verification.graph ?? {};
+  const tests = check.samples ? spell.counted(check.samples, "sample") : spell.counted(check.generated ?? 0, "generated input");
+  const times = timing && `${spell.time(timing.original_ms / 1e3)} → ${spell.time(timing.compiled_ms / 1e3)} a run`;
+  const isEven = timing && timing.low <= 1 && 1 <= timing.high;
+  const { bytes_before, bytes_after, nodes_before, nodes_after } = summary;
+  return h(
+    "div.figures",
+    figure("Verdict", verdict, summary.reason ?? `matches the original on ${tests}`, tone),
+    timing
+      ? figure("Speed-up", `${timing.speed_up.toFixed(2)}×`, times + (isEven ? ", within the noise" : ""))
+      : figure("Speed-up", "–", summary.target ? "not measured: try graphkiln bench" : "a graph alone has no session"),
+    figure("Size", spell.size(bytes_after), `from ${spell.size(bytes_before)}, ${change(bytes_before, bytes_after)}`),
+    figure("Nodes", spell.count(nodes_after), `from ${spell.count(nodes_before)}, ${change(nodes_before, nodes_after)}`),
+  );
+}
+
+function notices(texts) {
+  return texts.map((text) => h("p.notice", text));
+}
+
+function operatorsCard({ operators }) {
+  const [before, after] = [operators.before, operators.after].map((counts) => new Map(Object.entries(counts ?? {})));
+  const rows = [...new Set([...before.keys(), ...after.keys()])].map((name) => {
+    const values = [before.get(name) ?? 0, after.get(name) ?? 0];
+    return { name, values, text: values.map(spell.count).join(" → ") };
+  });
+  rows.sort((a, b) => Math.max(...b.values) - Math.max(...a.values));
+  const key = legend([["original", "var(--edge)"], ["portable graph", "var(--accent)"]]);
+  return card("Operators before and after", key, rows.length ? barChart(rows) : empty("The graph has no operators"));
+}
+
+function rulesCard({ stages }) {
+  const fired = new Map();
+  for (const rule of stages.flatMap((stage) => stage.rules)) {
+    if (rule.fired) fired.set(rule.name, (fired.get(rule.name) ?? 0) + rule.fired);
+  }
+  const rows = [...fired].sort((a, b) => b[1] - a[1]).map(([name, count]) => ({ name, values: [count], text: spell.count(count) }));
+  const none = empty("No rule fired", "The graph was already as simple as the rules can make it.");
+  return card("Rules that fired", "On the graph and on its session.", rows.length ? barChart(rows) : none);
+}
+
+function stagesCard({ stages, summary }) {
+  const rows = stages
+    .filter((stage) => stage.seconds >= summary.seconds / 500)
+    .map((stage) => ({ name: stage.name, values: [stage.seconds], text: spell.time(stage.seconds) }));
+  return card("Time by stage", `The compile took ${spell.time(summary.seconds)}.`, barChart(rows, 16));
+}
+
+function profileCard({ timing, tuning }) {
+  const shares = Object.entries(tuning?.time_by_operator ?? timing?.time_by_operator ?? {}).sort((a, b) => b[1] - a[1]);
+  const rows = shares.map(([name, part]) => ({ name, values: [part], text: spell.share(part) }));
+  const note = rows.length > 0 && "Shares of a run of the session, whose operators are the device's.";
+  return card("Time by operator", note, rows.length ? barChart(rows) : empty("No profile", "It takes one verified session that was measured."));
+}
+
+function memoryCard({ memory }) {
+  const arenas = memory?.arenas.filter((arena) => arena.live_bytes.length) ?? [];
+  if (!arenas.length) return card("Memory over the run", null, empty("No memory plan", "It takes a session, and the sizes of its inputs."));
+  const unknown = memory.unknown.length ? ` Left out: ${spell.counted(memory.unknown.length, "tensor")} of unknown size.` : "";
+  const note = `Planned activations at ${spell.shapes(memory.input_shapes) || "no inputs"}.${unknown}`;
+  return card("Memory over the run", note, arenas.map((arena) => memoryChart(arena, memory.steps)));
+}
+
+function graphCard(drawing) {
+  const none = empty("No drawing", "Bundles and readable models of up to 20,000 nodes have one.");
+  return card("Graph", null, drawing?.length ? new GraphView(drawing).element : none);
+}
+
+function backOffsCard({ placement }) {
+  if (!placement?.back_offs.length) return null;
+  const rows = placement.back_offs.map((each) => [each.operator, each.node, each.detail]);
+  const shares = Object.entries(placement.nodes).map(([device, count]) => `${spell.count(count)} on ${device}`);
+  return card("Nodes that back off to the CPU", shares.join(", "), abridged(rows, (shown) => table(["Operator", "Node", "Why"], shown)));
+}
+
+function checksCard({ verification, timing }) {
+  const rows = Object.entries(verification).flatMap(([what, check]) =>
+    check.outputs.map((output) => [
+      what,
+      output.name,
+      spell.error(output.max_abs_error),
+      `${spell.error(output.atol)} + ${spell.error(output.rtol)} × |expected|`,
+    ]),
+  );
+  const race =
+    timing &&
+    `The speed-up is over ONNX Runtime's default session of the original on the compiling host's CPU: the median of ` +
+      `${timing.rounds} rounds, half of them between ${timing.low.toFixed(2)}× and ${timing.high.toFixed(2)}×, on ` +
+      `${timing.is_sample ? "a sample" : "generated inputs"} (${spell.shapes(timing.input_shapes)}).`;
+  const checked = abridged(rows, (shown) => table(["Of the", "Output", "Largest error", "Allowed"], shown));
+  return card("What was checked", race, rows.length ? checked : empty("Nothing was compared with the original"));
+}
+
+function reportView(report, drawing) {
+  const blamed = report.blamed.map((each) => `${each.owner}'s ${each.rule} went wrong and was left out: ${each.reason}`);
+  return [
+    headline(report),
+    notices([...report.warnings, ...blamed]),
+    h("div.pair", operatorsCard(report), rulesCard(report), stagesCard(report), profileCard(report)),
+    memoryCard(report),
+    graphCard(drawing),
+    backOffsCard(report),
+    checksCard(report),
+  ];
+}
+
+function interfaceCard(model) {
+  const rows = ["input", "output"].flatMap((kind) => Object.entries(model[`${kind}s`]).map((pair) => [kind, ...pair]));
+  return card("Inputs and outputs", null, abridged(rows, (shown) => table(["Kind", "Name", "Type"], shown)));
+}
+
+function modelView(model, drawing) {
+  const weights = Object.values(model.parameters).reduce((sum, count) => sum + count, 0);
+  const rows = Object.entries(model.operators).map(([name, count]) => ({ name, values: [count], text: spell.count(count) }));
+  return [
+    h(
+      "div.figures",
+      figure("Size", spell.size(model.bytes), model.data_files.length ? `with ${spell.counted(model.data_files.length, "data file")}` : "in one file"),
+      figure("Nodes", spell.count(model.nodes), `of ${spell.counted(rows.length, "operator")}`),
+      figure("Weights", weights.toLocaleString("en", { notation: "compact" }), Object.keys(model.parameters).join(", ")),
+      figure("Opset", `${model.opsets["ai.onnx"] ?? "–"}`, `IR version ${model.ir_version}`),
+    ),
+    notices(model.warnings),
+    h("div.pair", card("Operators", null, barChart(rows)), interfaceCard(model)),
+    graphCard(drawing),
+  ];
+}

@@ -1,0 +1,39 @@
+"""What happens round every gRPC call."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any, TypeAlias
+
+import grpc
+
+from graphkiln.remote import messages
+from graphkiln_service.core import Core
+from graphkiln_service.gate import begin_request
+from graphkiln_service.status import RETRY_SECONDS, status_of
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+# The details travel percent-encoded in a header, and clients refuse headers of over 8 KiB.
+_MAX_DETAILS_BYTES = 2000
+
+
+class Servicer:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    @contextlib.asynccontextmanager
+    async def _call(self, context: Context) -> AsyncIterator[str]:
+        """Yield the caller's tenant, and turn any exception into the call's status."""
+        given = {key: str(value) for key, value in context.invocation_metadata() or ()}
+        trailer = [("x-request-id", begin_request(given.get("x-request-id")))]
+        context.set_trailing_metadata(tuple(trailer))
+        try:
+            yield await self._core.gate.admit(given.get("authorization"))
+        except Exception as error:
+            refusal = self._core.refuse(error)
+            details = refusal.message.encode()[:_MAX_DETAILS_BYTES].decode(errors="ignore")
+            status = status_of(refusal.code).grpc
+            trailer.append((messages.CODE_KEY, refusal.code))
+            if refusal.code in RETRY_SECONDS:
+                trailer.append(("retry-after", str(RETRY_SECONDS[refusal.code])))
+            await context.abort(status, details, tuple(trailer))

@@ -1,0 +1,66 @@
+// Showing the page that the address names. A page is an async function of an abort signal.
+"use strict";
+
+const PAGES = new Map([
+  ["", formPage],
+  ["compilations", compilationPage],
+  ["recent", recentPage],
+  ["workers", workersPage],
+  ["cache", cachePage],
+  ["api", routesPage],
+]);
+let leaving = new AbortController();
+
+function heading(title, note, actions = []) {
+  return h("div.heading", h("div", h("h1", title), note && h("p.note", note)), h("div.row", actions));
+}
+
+function refreshButton() {
+  return h("button", { onclick: showPage }, "Refresh");
+}
+
+function keyPage() {
+  const key = h("input", { type: "password", required: true, pattern: "\\s*[!-~]+\\s*", "aria-label": "API key", placeholder: "gk_…", size: 50 });
+  const use = (event) => {
+    event.preventDefault();
+    sessionStorage.setItem("key", key.value.trim());
+    showPage();
+  };
+  return [
+    heading("This service needs a key", ["Its operator makes one with ", h("code", "graphkiln keys add"), ". It is kept until this tab closes."]),
+    api.key && alertOf(new Error("That key is not valid.")),
+    h("form.row", { onsubmit: use }, key, h("button.primary", "Use this key")),
+  ];
+}
+
+function errorPage(error) {
+  const title = error.code === "not_found" ? "Not found" : "Something went wrong";
+  return [heading(title, null, [h("button", { onclick: showPage }, "Try again")]), alertOf(error)];
+}
+
+async function showPage() {
+  leaving.abort();
+  const { signal } = (leaving = new AbortController());
+  const [name = "", argument] = location.hash.split("/").slice(1);
+  const main = document.getElementById("main");
+  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#/${name}` ? "page" : null;
+  const slow = setTimeout(() => signal.aborted || fill(main, empty("Loading…")), 400);
+  let content;
+  try {
+    if (!PAGES.has(name)) throw new Refusal("not_found", "There is no such page.");
+    content = await PAGES.get(name)(signal, argument);
+  } catch (error) {
+    content = error.code === "unauthenticated" ? keyPage() : errorPage(error);
+  }
+  clearTimeout(slow);
+  if (signal.aborted) return;
+  const isFirst = document.title === "graphkiln";
+  fill(main, content);
+  document.title = `${main.querySelector("h1").textContent} · graphkiln`;
+  if (!isFirst) main.focus({ preventScroll: true });
+  scrollTo(0, 0);
+}
+
+document.querySelector(".top").append(themeButton());
+addEventListener("hashchange", showPage);
+showPage();

@@ -1,0 +1,67 @@
+"""The address at which a worker takes inference from API processes."""
+
+import contextlib
+import hmac
+import secrets
+import socket
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+
+from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln_workers import logs
+from graphkiln_workers.hosting import protocol
+from graphkiln_workers.hosting.pool import Pool
+from graphkiln_workers.roster import Endpoint
+from graphkiln_workers.settings import Settings
+from graphkiln_workers.tasks import in_background
+
+_GRACE_SECONDS = 5
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", protocol.PING_MS // 2),
+]
+_EVERYWHERE = ("0.0.0.0", "::")
+
+
+def _authority(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+@contextlib.asynccontextmanager
+async def hosting(pool: Pool, settings: Settings) -> AsyncIterator[Endpoint]:
+    """Only who can read the announcement in Redis has the token."""
+    token, host = secrets.token_hex(24), settings.session_host
+
+    async def call(
+        requests: AsyncIterator[bytes], context: "grpc.aio.ServicerContext[Any, Any]"
+    ) -> bytes:
+        given = {key: str(value) for key, value in context.invocation_metadata() or ()}
+        if not hmac.compare_digest(given.get("token", "").encode(), token.encode()):
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is not this worker's")
+        logs.request_id.set(given["x-request-id"])
+        try:
+            # As a stream, so that nothing is read from a caller without the token.
+            return await pool.call(given["tenant"], given["manifest"], await anext(requests))
+        except GraphkilnError as error:
+            return protocol.failure(error)
+
+    server = grpc.aio.server(options=[*_OPTIONS, *protocol.CHANNEL_OPTIONS])
+    methods: dict[str, Any] = {protocol.METHOD: grpc.stream_unary_rpc_method_handler(call)}
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler(protocol.SERVICE, methods)]
+    )
+    try:
+        port = server.add_insecure_port(_authority(host, settings.session_port))
+        reached = socket.gethostbyname(socket.gethostname()) if host in _EVERYWHERE else host
+    except (RuntimeError, OSError) as error:
+        where = f"{_authority(host, settings.session_port)} (GRAPHKILN_SESSION_HOST and _PORT)"
+        message = f"cannot host sessions at {where}: {one_line(error)}"
+        raise GraphkilnError(Code.INVALID_SETTINGS, message) from None
+    async with in_background([pool.supervise(), pool.audit()]):
+        await server.start()
+        try:
+            yield Endpoint(address=_authority(reached, port), token=token)
+        finally:
+            await server.stop(_GRACE_SECONDS)

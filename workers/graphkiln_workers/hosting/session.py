@@ -1,0 +1,117 @@
+"""The worker's end of one runner: started on demand, and asked one thing at a time."""
+
+import asyncio
+import contextlib
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from graphkiln.errors import Code, GraphkilnError
+from graphkiln.runtime.host import has_feature
+from graphkiln.runtime.manifest import MANIFEST, PORTABLE, SESSION, Manifest
+from graphkiln_workers.blobs import BlobStore
+from graphkiln_workers.hosting import protocol
+from graphkiln_workers.isolation import child_environment, describe_exit
+
+_SESSION_FOLDER = SESSION.partition("/")[0] + "/"
+
+
+class Session:
+    """A bundle is known by its tenant and the digest of its manifest."""
+
+    def __init__(self, tenant: str, manifest: str) -> None:
+        self.tenant, self.manifest = tenant, manifest
+        self.used = time.monotonic()
+        self.callers = 0
+        self.turn = asyncio.Lock()
+        self.description = b""
+        self._folder: Path | None = None
+        self._process: asyncio.subprocess.Process | None = None
+        self._verdict: GraphkilnError | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None and self._process.returncode is None
+
+    @property
+    def memory(self) -> int:
+        """Mapped weights count, as a warm session keeps them in memory."""
+        with contextlib.suppress(psutil.Error):
+            if self._process is not None and self.is_running:
+                return psutil.Process(self._process.pid).memory_info().rss
+        return 0
+
+    async def start(
+        self, blobs: BlobStore, scratch: Path, fingerprints: list[dict[str, str]]
+    ) -> None:
+        """Fetch the files that this host needs, and open them."""
+        await self.close()
+        folder = self._folder = Path(tempfile.mkdtemp(dir=scratch))
+        try:
+            await blobs.get_file(self.tenant, self.manifest, folder / MANIFEST)
+            manifest = Manifest.read(folder)
+            for place, digest in manifest.files.items():
+                if place.startswith(_needed(manifest, fingerprints)):
+                    await blobs.get_file(self.tenant, digest, folder / place)
+        except GraphkilnError as error:
+            if error.code != Code.MISSING_BLOB:
+                raise
+            message = "the bundle is no longer stored whole: compile the model again"
+            raise GraphkilnError(Code.NOT_FOUND, message) from None
+        self._verdict = None
+        self._process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", "graphkiln_workers.hosting.runner", folder),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            env=child_environment(),
+            limit=1 << 22,
+            start_new_session=True,
+        )
+        self.description = await self._reply()
+        protocol.opened(self.description)
+
+    async def infer(self, request: bytes) -> bytes:
+        assert self._process is not None
+        assert self._process.stdin is not None
+        self._process.stdin.write(protocol.LENGTH.pack(len(request)) + request)
+        return await self._reply()
+
+    def kill(self, verdict: GraphkilnError | None = None) -> None:
+        """`verdict` is what a caller who is waiting for a reply is told."""
+        self._verdict = verdict
+        with contextlib.suppress(ProcessLookupError):
+            if self._process is not None:
+                self._process.kill()
+
+    async def close(self) -> None:
+        self.kill()
+        process, self._process, folder, self._folder = self._process, None, self._folder, None
+        if process is not None:
+            await process.communicate()
+        if folder is not None:
+            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+
+    async def _reply(self) -> bytes:
+        process = self._process
+        assert process is not None
+        assert process.stdout is not None
+        try:
+            (size,) = protocol.LENGTH.unpack(await process.stdout.readexactly(protocol.LENGTH.size))
+            return await process.stdout.readexactly(size)
+        except asyncio.IncompleteReadError:
+            fate = describe_exit(await process.wait(), "")
+            message = f"the session's process {fate}; the next request starts another"
+            raise self._verdict or GraphkilnError(Code.UNAVAILABLE, message) from None
+
+
+def _needed(manifest: Manifest, fingerprints: list[dict[str, str]]) -> tuple[str, ...]:
+    specs = [manifest.session] if manifest.session else [s.session for s in manifest.segments]
+    suits = vars(manifest.fingerprint) in fingerprints and all(
+        spec.model.startswith(_SESSION_FOLDER) and all(map(has_feature, spec.needs))
+        for spec in specs
+    )
+    return (_SESSION_FOLDER,) if suits else (_SESSION_FOLDER, PORTABLE, *manifest.stages)
