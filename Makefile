@@ -7,7 +7,7 @@ COMPILE := $(BIN)/python -m compileall -q graphkiln workers service cli
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run demo devices test lint format stubs bench clean
+.PHONY: run demo devices tools test lint format stubs docs vendor bench clean
 
 run: .venv/installed digits.onnx
 	@$(BIN)/graphkiln serve --data-dir .data $(ARGS)
@@ -17,6 +17,9 @@ demo: .venv/installed
 
 # What the tests of the webgpu and openvino targets need. It takes micromamba, and Linux.
 devices: .devices/lavapipe/installed .devices/openvino/installed
+
+# grpcurl and docker-compose, for the tests that use them. It takes micromamba too.
+tools: .devices/tools/installed
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
@@ -34,6 +37,16 @@ format: .venv/installed-dev
 stubs: .venv/installed-dev
 	$(BIN)/python proto/generate.py
 
+docs: .venv/installed-dev
+	$(BIN)/python docs/generate.py
+
+# The page's one library is kept in the package, so that installing needs no npm. It takes npm.
+vendor: TO = graphkiln/views/assets/vendor
+vendor:
+	file=$$(npm pack --silent @dagrejs/dagre@3.1.5) \
+		&& tar -xzOf $$file package/dist/dagre.min.js | grep -v '^//# sourceMap' > $(TO)/dagre.min.js \
+		&& tar -xzOf $$file package/LICENSE > $(TO)/dagre.LICENSE && rm $$file
+
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -45,6 +58,10 @@ digits.onnx: examples/digits.py | .venv/installed
 
 .devices/lavapipe/installed:
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge mesa-lavapipe
+	@touch $@
+
+.devices/tools/installed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge grpcurl docker-compose
 	@touch $@
 
 # onnxruntime-openvino has the same files as onnxruntime, so it needs an environment of its own.

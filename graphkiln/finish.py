@@ -82,7 +82,10 @@ class Outcome:
         """Add what `bench` finds the original by, and what a page draws."""
         progress.source = Source(digest=manifest.digest_of(model), bytes=model.stat().st_size)
         if sum(self._operators["after"].values()) <= drawing.MAX_NODES:
-            progress.drawing = drawing.draw(folder / PORTABLE, work, progress.placement)
+            try:
+                progress.drawing = drawing.draw(folder / PORTABLE, work, progress.placement)
+            except Exception as error:  # A picture is not worth a result.
+                progress.warnings.append(f"the graph could not be drawn: {one_line(error)}")
 
     def add_session(
         self, target: Target, sessions: Sessions, fallback: SessionSpec, checked: Verification

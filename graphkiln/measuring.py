@@ -14,7 +14,7 @@ from graphkiln.runtime.providers import CPU_PROVIDER
 from graphkiln.tuning.timing import Race, rounds, time_by_operator
 from graphkiln.verification.reference import Reference
 
-_BRIEF_ROUNDS, _BRIEF_SECONDS, _BRIEF_TURN_SECONDS = range(3, 15), 1.5, 0.001
+_BRIEF_ROUNDS, _BRIEF_SECONDS, _BRIEF_TURN_SECONDS = range(3, 15), 0.6, 0.001
 # A profile has an event for each node in each iteration of a loop.
 _LOOP_PROFILE_SECONDS = 0.05
 

@@ -36,7 +36,8 @@ class Options(BaseModel):
 
     target: str = Field(
         default="cpu",
-        description="The device to build the session for, as `name[:variant]`.",
+        description="The device for the session: `cpu`, `cpu:generic`, `webgpu`, `cuda` or "
+        "`openvino`, as `name[:variant]`.",
     )
     provider_options: dict[str, str] = Field(
         default={},
@@ -64,7 +65,8 @@ class Options(BaseModel):
     )
     emit: Literal["bundle", "graph"] = Field(
         default="bundle",
-        description="`bundle` for the portable graph and the session; `graph` for the first alone.",
+        description="`bundle` for the portable graph and the session; `graph` for the first alone. "
+        "Python and the command line take it from the output's path.",
     )
     verify: bool = Field(
         default=True,
@@ -80,7 +82,8 @@ class Options(BaseModel):
     )
     input_shapes: dict[str, tuple[Annotated[int, Field(ge=-1, lt=2**31)], ...]] = Field(
         default={},
-        description="Fix the sizes of inputs, by name; -1 leaves an axis as it is.",
+        description="Fix the sizes of inputs, by name, and fold what follows; -1 leaves an axis "
+        "as it is. Other inputs stay as they are, even if they share an axis name.",
     )
     test_shapes: dict[str, tuple[Annotated[int, Field(ge=0, lt=2**31)], ...]] = Field(
         default={},
@@ -129,7 +132,8 @@ class Options(BaseModel):
     opset: int | None = Field(
         default=None,
         ge=7,
-        description="Upgrade the model to this opset first.",
+        description="Upgrade to this opset first, with onnx's converter. That raises the IR "
+        "version as needed, inlines local functions, and admits models older than opset 7.",
     )
     skip: tuple[str, ...] = Field(
         default=(),
@@ -141,7 +145,8 @@ class Options(BaseModel):
     )
     dump_ir: bool = Field(
         default=False,
-        description="Also return the graph as text, as loaded and after each stage.",
+        description="Also return the graph as text, as loaded and after each stage: "
+        "in `ir/` of a bundle, or `OUT.ir/`. Large tensors show no data.",
     )
 
     @field_validator("patterns", mode="before")

@@ -1,8 +1,12 @@
 """What a test does when a program or a download that it needs is missing."""
 
 import os
+import shutil
+from pathlib import Path
 
 import pytest
+
+TOOLS = Path(__file__).parents[1] / ".devices/tools/bin"
 
 
 def missing(what):
@@ -10,3 +14,10 @@ def missing(what):
     if os.environ.get("CI"):
         pytest.fail(f"CI must provide this: {what}")
     pytest.skip(what)
+
+
+def program(*names):
+    """The path of the first of these that is on PATH, or that `make tools` has installed."""
+    places = os.pathsep.join([os.environ.get("PATH", ""), str(TOOLS)])
+    found = (shutil.which(name, path=places) for name in names)
+    return next(filter(None, found), None) or missing(f"{names[0]} is not installed")

@@ -46,7 +46,9 @@ def surface():
     yield from (f"verification {name}" for name in Verification.model_fields)
     yield from (f"error {code}" for code in Code)
     yield from (f"rule {name}" for name in {*RETIRED, *rule_names()})
-    for name, command in typer.main.get_command(app).commands.items():
+    commands = typer.main.get_command(app).commands
+    inner = {f"keys {name}": command for name, command in commands["keys"].commands.items()}
+    for name, command in (commands | inner).items():
         for parameter in command.params:
             yield from (
                 f"cli {name} {flag}" for flag in (*parameter.opts, *parameter.secondary_opts)

@@ -1,6 +1,7 @@
 """The client's transport over REST."""
 
 import contextlib
+import functools
 import ssl
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.remote.digests import CHUNK_SIZE
+from graphkiln.remote.retries import retrying
 from graphkiln.remote.transport import LONG_SECONDS, PATIENCE_SECONDS, Link, is_loopback, no_answer
 from graphkiln.remote.wire import (
     Blob,
@@ -46,12 +48,12 @@ class RestTransport:
         )
 
     def find_missing(self, digests: Sequence[str]) -> list[str]:
-        missing = []
-        for digest in digests:
+        def is_missing(digest: str) -> bool:
             with self._request("HEAD", f"/v1/blobs/{digest}", also_fine=404) as response:
-                if response.status_code == 404:
-                    missing.append(digest)
-        return missing
+                return response.status_code == 404
+
+        # Each is retried alone, or a long list would never get past a rate limit.
+        return [d for d in digests if retrying(self._link, functools.partial(is_missing, d))]
 
     def upload(self, digest: str, chunks: Iterable[bytes]) -> None:
         with self._request("PUT", f"/v1/blobs/{digest}", content=chunks) as response:

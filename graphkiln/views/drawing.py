@@ -70,7 +70,7 @@ class _Drawing:
         reads = list(node.inputs)
         for body in walk.subgraphs(node):
             self.add_graph(body)
-            reads += body.outputs
+            reads.extend(body.outputs)
         first = next((value.name for value in node.outputs if value.name), "")
         drawn = self.add(name or node.name or first, node.op_type, reads, list(node.outputs))
         is_on_cpu = not self._on_cpu.isdisjoint((drawn.name, first))

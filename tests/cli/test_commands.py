@@ -79,7 +79,7 @@ def test_different_models_exit_with_one(tmp_path):
     ("arguments", "status", "cause"),
     [
         (["--target", "tpu"], 2, "unknown target 'tpu'"),
-        (["--input-shape", "1,2"], 2, "expected NAME:SIZES"),
+        (["--input-shape", "image=1,2"], 2, "expected NAME:SIZES"),
         (["--test-shape", "image:1,1,28,29"], 2, "does not fit"),
         (["--sample", "absent.npz"], 1, "no such file"),
     ],

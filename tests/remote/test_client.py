@@ -1,16 +1,22 @@
 """`graphkiln.Client` against a real service, and against a server of ours that misbehaves."""
 
+import asyncio
+import gc
 import http.server
+import inspect
 import json
 import signal
 import socket
 import threading
+import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import graphkiln
 from graphkiln import Client, GraphkilnError
+from graphkiln.arguments import OptionValues
 from tests.service import models
 from tests.service.callers import RestCaller, digest_of
 from tests.service.harness import GRAPHKILN, Service, eventually, interruptible
@@ -172,3 +178,60 @@ def test_a_wrong_answer_is_refused(model, answer, code, cause):
             server.shutdown()
     assert error.code == code
     assert cause in error.message
+
+
+def test_one_call_gives_a_session_from_a_zip_and_tells_its_progress(url, tmp_path):
+    with zipfile.ZipFile(tmp_path / "m.zip", "w") as archive:
+        archive.writestr("m/net.onnx", models.external("w.bin"))
+        archive.writestr(
+            "m/w.bin", (weights := np.random.default_rng().random((4, 1024), "f")).tobytes()
+        )
+    told, x = [], np.ones((2, 4), "f")
+    with Client(url) as client:
+        session = client.session(tmp_path / "m.zip", on_progress=lambda *each: told.append(each))
+    np.testing.assert_allclose(session.run(None, {"x": x})[0], x @ weights, rtol=1e-5)
+    for step in ("upload", "download"):
+        _, done, total = [each for each in told if each[0] == step][-1]
+        assert done == total > weights.nbytes
+    bundle = Path(session._model_path).parents[1]
+    del session
+    gc.collect()
+    assert not bundle.exists()
+
+
+def test_the_async_client_is_a_twin():
+    def methods(kind):
+        public = (name for name in vars(kind) if name == "__init__" or not name.startswith("_"))
+        return {name: inspect.signature(getattr(kind, name)) for name in public}
+
+    assert methods(graphkiln.AsyncClient) == methods(Client)
+    assert OptionValues.__annotations__.keys() == graphkiln.Options.model_fields.keys()
+
+
+def test_async_calls_run_together_and_can_be_cancelled(service, url, model, tmp_path):
+    (endless := tmp_path / "endless.onnx").write_bytes(models.endless())
+
+    async def scenario():
+        async with graphkiln.AsyncClient(url) as client:
+            running = asyncio.Event()
+
+            def note(step, done, total):
+                if step == "run original":
+                    running.set()
+
+            blocker = asyncio.create_task(
+                client.compile(endless, tmp_path / "never", on_progress=note)
+            )
+            await running.wait()
+            others = asyncio.gather(client.compile(model, tmp_path / "out"), client.session(model))
+            assert await client.targets()
+            blocker.cancel()
+            report, session = await others
+            with pytest.raises(asyncio.CancelledError):
+                await blocker
+            assert report.summary.verdict == "verified"
+            assert session.run(None, {"x": -np.ones((1, 4), "f")})[0].tolist() == [[0] * 4]
+            assert (await client.purge(model)).results == 1
+
+    asyncio.run(scenario())
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["endless.onnx", "m.onnx", "out"]

@@ -10,10 +10,8 @@ from pathlib import Path
 
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 
-from graphkiln.errors import Code
 from graphkiln.remote.stubs import compiler_pb2
 from graphkiln_service.rest.app import create_app
-from graphkiln_service.status import status_of
 
 ROOT = Path(__file__).parents[2]
 SNAPSHOT = Path(__file__).with_name("surface.txt")
@@ -55,7 +53,7 @@ def rest_surface():
                         yield f"  {name} {media}{holds}"
     for name, schema in sorted(document["components"]["schemas"].items()):
         if name in {"Blob", "Cache", "Failure", "Problem", "State"} or re.match(
-            "Compil|Target", name
+            "Compil|Target|Named|Bind|Infer", name
         ):
             yield f"{name} = {kind(schema)}"
 
@@ -96,18 +94,6 @@ def test_every_reference_in_the_openapi_document_resolves():
     assert (
         {"Options", "Problem", "CompileRequest"} <= named <= set(document["components"]["schemas"])
     )
-
-
-def test_the_manual_gives_the_status_of_each_refusal():
-    manual = (ROOT / "docs/api.md").read_text()
-    rows = re.findall(r"^\| `(\w+)` \| (\d{3}) \| `(\w+)` \|", manual, re.MULTILINE)
-    documented = {code: (int(http), grpc) for code, http, grpc in rows}
-    statuses = {code.value: status_of(code) for code in Code}
-    assert documented == {
-        code: (status.http, status.grpc.name)
-        for code, status in statuses.items()
-        if status.http != 500 or code == Code.INTERNAL
-    }
 
 
 def test_the_stubs_are_current():

@@ -69,7 +69,7 @@ class GraphView {
     this.search(this.query ?? "");
     new ResizeObserver(() => {
       if (!this.canvas.clientWidth) return;
-      if (!this.element.dataset.ready && this.selected === null) this.fit();
+      if (!this.element.dataset.ready && this.selected === null) this.showStart();
       this.element.dataset.ready = "true";
       this.redraw();
     }).observe(this.canvas);
@@ -151,6 +151,13 @@ class GraphView {
 
   fit() {
     if (this.layout) this.centre(this.layout.width / 2, (this.layout.height - RUN.gap) / 2, this.fitScale());
+  }
+
+  /** The whole graph if that can be read, and otherwise its beginning. */
+  showStart() {
+    const scale = Math.max(this.fitScale(), 0.8);
+    const spare = this.canvas.clientWidth - this.layout.width * scale;
+    this.centre(0, 0, scale, Math.max(20, spare / 2), 15);
   }
 
   nodeAt(left, top) {

@@ -5,7 +5,7 @@
 "use strict";
 
 const NODE_HEIGHT = 26;
-const RUN = { least: 40, most: 90, edges: 300, gap: 30, gutter: 90 };
+const RUN = { least: 20, most: 44, edges: 300, gap: 30, gutter: 90 };
 
 function cutIntoRuns(nodes) {
   const change = new Int32Array(nodes.length + 1);

@@ -1,0 +1,61 @@
+"""The package as users get it, outside the checkout; and the Compose file."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.needs import program
+from tests.service.harness import Service, environment
+
+ROOT = Path(__file__).parents[1]
+
+
+def check_service(python, folder):
+    folder.mkdir()
+    where = "import graphkiln, graphkiln_service as s; print(graphkiln.__file__, s.__file__)"
+    assert str(ROOT) not in subprocess.check_output([python, "-c", where], cwd=folder, text=True)
+    with Service(folder / "data", python=python, cwd=folder) as service:
+        assets = re.findall(r'(?:src|href)="(assets/[^"]+)"', service.http.get("/").text)
+        assert len(assets) > 10
+        for path in (*assets, "assets/vendor/dagre.LICENSE"):
+            assert service.http.get(f"/{path}").is_success, path
+        (folder / "m.onnx").write_bytes(service.http.get("/digits.onnx").content)
+        command = [python.with_name("graphkiln"), "compile", "m.onnx", "-o", "out", "--name", "m"]
+        done = subprocess.check_output([*command, "--server", service.rest_url], cwd=folder)
+        assert done.startswith(b"verdict  verified")
+        assert service.http.get("/v2/models/m/ready").is_success
+    subprocess.run([command[0], "inspect", "out", "--html", "out.html"], cwd=folder, check=True)
+
+
+@pytest.mark.timeout(600)
+def test_from_a_wheel_and_from_a_git_url(tmp_path):
+    def run(*command):
+        subprocess.run([sys.executable, "-m", *map(str, command)], check=True, cwd=tmp_path)
+
+    run("venv", "--without-pip", "env")
+    python = tmp_path / "env/bin/python"
+    pip = "pip", "--python", python, "--quiet", "--disable-pip-version-check"
+    run("build", "--outdir", "dist", ROOT)  # The wheel is built from the source archive.
+    (wheel,) = tmp_path.glob("dist/*.whl")
+    run(*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", wheel)
+    check_service(python, tmp_path / "wheel")
+
+    if not (ROOT / ".git").exists():
+        pytest.skip("the wheel works; this is no git checkout to install from")
+    run(*pip, "uninstall", "--yes", "graphkiln")
+    run(*pip, "install", f"git+{ROOT.as_uri()}")
+    check_service(python, tmp_path / "git")
+
+
+def test_the_compose_file_is_valid():
+    command = [program("docker-compose"), "--profile", "gpu", "config", "--format", "json"]
+    services = json.loads(
+        subprocess.check_output(command, cwd=ROOT, env=environment(REDIS_PASSWORD="x"))
+    )["services"]
+    assert services.keys() == {"api", "worker", "gpu-worker", "redis"}
+    assert f"AS {services['gpu-worker']['build']['target']}\n" in (ROOT / "Dockerfile").read_text()
+    assert {port["host_ip"] for port in services["api"]["ports"]} == {"127.0.0.1"}
