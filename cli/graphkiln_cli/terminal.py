@@ -38,7 +38,9 @@ def summary_rows(report: Report) -> list[tuple[str, str]]:
         ("verdict", f"{summary.verdict}: {summary.reason}" if summary.reason else summary.verdict)
     ]
     rows += [("target", summary.target)] if summary.target else []
-    rows += [("speed", spell_timing(report.timing))] if report.timing else []
+    if report.timing is not None:
+        is_cpu = (summary.target or "").startswith("cpu")
+        rows.append(("speed", spell_timing(report.timing) + ", against the CPU" * (not is_cpu)))
     rows += [
         ("nodes", f"{summary.nodes_before:,} -> {summary.nodes_after:,}"),
         ("size", f"{spell_size(summary.bytes_before)} -> {spell_size(summary.bytes_after)}"),

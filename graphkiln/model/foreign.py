@@ -34,7 +34,7 @@ _BY_START = {
     rb".{4}ORTM": "this is in ONNX Runtime's own format; give the .onnx file that it was made from",
     rb"GGUF": f"this is a GGUF file; export from the original weights: {_HUB}",
     rb"\x1f\x8b": "this is a gzip file; unpack it first",
-    rb"(?i)\s*<(!doctype )?html": "not an ONNX model but a web page; download the raw file, not its page",
+    rb"(?i)\s*<(!doctype )?html": "not an ONNX model but a web page; download the raw file",
 }
 _BY_MEMBER = {
     "data.pkl": PYTORCH,

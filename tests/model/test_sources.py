@@ -15,7 +15,8 @@ from graphkiln.model import sources
 from tests.service import models
 
 X = np.ones((2, 4), "f")
-TEXT = '<ir_version: 9, opset_import: ["" : 17]>\ng (float[n, 4] x) => (float[n, 4] y) {\ny = Neg(x)\n}'
+TEXT = """<ir_version: 9, opset_import: ["" : 17]>
+g (float[n, 4] x) => (float[n, 4] y) { y = Neg(x) }"""
 
 
 def zipped(files):

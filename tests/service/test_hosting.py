@@ -215,7 +215,8 @@ def test_outputs_that_are_no_tensors_are_left_out(service):
     host(
         service,
         "seq",
-        "g (float[n, 4] x) => (seq(float[n, 4]) s, float[n, 4] y) { s = SequenceConstruct(x) y = Neg(x) }",
+        "g (float[n, 4] x) => (seq(float[n, 4]) s, float[n, 4] y) { "
+        "s = SequenceConstruct(x) y = Neg(x) }",
     )
     assert data(post(service, "seq")) == [1, -2, 3, -4]
 
@@ -305,7 +306,8 @@ def test_limits_of_memory_time_and_size(tmp_path):
     loop = """g (float[1] x) => (float[1] y) <bool go = {1}> { n = Cast<to = 7>(x)
         y = Loop(n, go, x) <body = b (int64 i, bool c, float[1] v) => (bool d, float[1] w) {
             d = Identity(c) w = Neg(v) }> }"""
-    wide = "g (float[1] x) => (float[1] y) { n = Cast<to = 7>(x) a = Expand(x, n) b = Sin(a) y = ReduceMax(b) }"
+    wide = """g (float[1] x) => (float[1] y) {
+        n = Cast<to = 7>(x) a = Expand(x, n) b = Sin(a) y = ReduceMax(b) }"""
     few = [models.sample(x=np.array([2], "f"))]
     with Service(tmp_path, **{f"GRAPHKILN_{k}": v for k, v in limits.items()}) as service:
         for name, text in {"loop": loop, "wide": wide}.items():
@@ -340,14 +342,14 @@ def test_names_and_sessions_belong_to_a_tenant(tmp_path):
         id = client.bind("m", client.compile(model, tmp_path / "out").compilation.id).compilation
         for kind in ("http", "grpc"):
             with contextlib.closing((triton := Triton(service, kind)).client):
-                assert triton.infer("m", {"x": X}, headers=red).as_numpy("y").sum() == 6
+                assert triton.infer("m", {"x": X}, headers=dict(red)).as_numpy("y").sum() == 6
                 for name, headers, cause in (
                     ("m", {}, "key is needed"),
                     ("m", blue, "no name is bound"),
                     (id, blue, "no compilation"),
                 ):
                     with pytest.raises(InferenceServerException, match=cause):
-                        triton.infer(name, {"x": X}, headers=headers)
+                        triton.infer(name, {"x": X}, headers=dict(headers))
         assert service.http.get("/v1/models", headers=blue).json() == {"models": []}
         assert (
             service.http.put("/v1/models/m", json={"compilation": id}, headers=blue).status_code

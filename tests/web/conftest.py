@@ -8,7 +8,7 @@ expect.set_options(timeout=90_000)
 
 @pytest.fixture(scope="module")
 def browser():
-    """For one module only: Playwright keeps an event loop running, which other tests cannot have."""
+    """For one module only: Playwright keeps an event loop running, which would break others."""
     path = program("chromium", "chromium-browser", "google-chrome")
     with sync_playwright() as playwright:
         flags = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]

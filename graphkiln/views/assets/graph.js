@@ -24,7 +24,7 @@ class GraphView {
       "div.graph",
       this.toolbar(),
       h("div.stage", this.canvas, this.details),
-      h("div.under", this.legend, h("span.note", `Drag to pan; click, then scroll to zoom. ${keys}`)),
+      h("div.under", this.legend, h("span.note", `Columns read from left to right. Drag to pan; click, then scroll to zoom. ${keys}`)),
     );
     this.listen();
     this.recolour(this.colouring);
@@ -133,7 +133,7 @@ class GraphView {
 
   fitScale() {
     const { clientWidth, clientHeight } = this.canvas;
-    return Math.min(1.2, (clientWidth - 40) / this.layout.width, (clientHeight - 30) / this.layout.height);
+    return Math.min(1.2, (clientWidth - 40) / this.layout.width, (clientHeight - 50) / this.layout.height);
   }
 
   zoom(factor, x = this.canvas.clientWidth / 2, y = this.canvas.clientHeight / 2) {
@@ -157,7 +157,7 @@ class GraphView {
   showStart() {
     const scale = Math.max(this.fitScale(), 0.8);
     const spare = this.canvas.clientWidth - this.layout.width * scale;
-    this.centre(0, 0, scale, Math.max(20, spare / 2), 15);
+    this.centre(0, 0, scale, Math.max(30, spare / 2), 35);
   }
 
   nodeAt(left, top) {
@@ -287,7 +287,9 @@ class GraphView {
     }
     context.lineWidth = Math.max(1.2, 0.5 / this.view.scale);
     context.strokeStyle = this.colours.edge;
+    context.globalAlpha = this.view.scale > 0.3 ? 1 : 0.4;
     context.stroke(near);
+    context.globalAlpha = 1;
     context.setLineDash([3, 3]);
     if (this.view.scale > 0.3) context.stroke(far);
     context.setLineDash([]);

@@ -13,13 +13,14 @@ function headline({ summary, timing, verification }) {
   const check = verification.session ?? verification.graph ?? {};
   const tests = check.samples ? spell.counted(check.samples, "sample") : spell.counted(check.generated ?? 0, "generated input");
   const times = timing && `${spell.time(timing.original_ms / 1e3)} → ${spell.time(timing.compiled_ms / 1e3)} a run`;
+  const baseline = summary.target?.startsWith("cpu") ? "" : ", against the CPU";
   const isEven = timing && timing.low <= 1 && 1 <= timing.high;
   const { bytes_before, bytes_after, nodes_before, nodes_after } = summary;
   return h(
     "div.figures",
     figure("Verdict", verdict, summary.reason ?? `matches the original on ${tests}`, tone),
     timing
-      ? figure("Speed-up", `${timing.speed_up.toFixed(2)}×`, times + (isEven ? ", within the noise" : ""))
+      ? figure("Speed-up", `${timing.speed_up.toFixed(2)}×`, times + baseline + (isEven ? ", within the noise" : ""))
       : figure("Speed-up", "–", summary.target ? "not measured: try graphkiln bench" : "a graph alone has no session"),
     figure("Size", spell.size(bytes_after), `from ${spell.size(bytes_before)}, ${change(bytes_before, bytes_after)}`),
     figure("Nodes", spell.count(nodes_after), `from ${spell.count(nodes_before)}, ${change(nodes_before, nodes_after)}`),
