@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from graphkiln import measuring
 from graphkiln.errors import Code, GraphkilnError, one_line
@@ -32,12 +32,15 @@ from graphkiln.views.inspection import read_report
 T = TypeVar("T")
 
 _ROUNDS = range(5, 10**6)
+_ROUNDING = 1e-3
 
 
 class Bench(BaseModel):
     """`original` is null if it was not found, and the portable graph raced in its place."""
 
     original: str | None
+    is_other_model: bool = Field(exclude=True)
+    """Whether it is not the file that was compiled, and gives other outputs too."""
     timing: Timing
     threads: int | None
     provider: str
@@ -69,6 +72,9 @@ def bench(
 ) -> Bench:
     """Both get the same threads and provider, and the original ONNX Runtime's default options."""
     manifest, report = Manifest.read(bundle), read_report(bundle)
+    if report.session_bytes is None and report.placement is None:
+        message = f"the bundle has no session to race: {report.summary.reason}"
+        raise GraphkilnError(Code.UNSUPPORTED_MODEL, message)
     original = original or find_original(bundle, report)
     threads = threads or (manifest.session or manifest.fallback).threads
     with (
@@ -77,6 +83,7 @@ def bench(
     ):
         work = Path(tmp)
         inputs, is_sample = _inputs(bundle, report, samples, shapes, work)
+        is_stranger = original and report.source and digest_of(path) != report.source.digest
         if not _reads_as_it_is(path):
             save(load(path, work).model, path := work / "original.onnx", external=True)
         session, compiled_open = _timed(lambda: open_bundle(bundle, threads, takes_turns=True))
@@ -94,8 +101,10 @@ def bench(
             message = f"the original and the bundle do not run alike: {one_line(cause)}"
             raise GraphkilnError(Code.INVALID_MODEL, message) from None
         timing = measuring.timing_of(rounds(runs, _ROUNDS, seconds), inputs, is_sample=is_sample)
+    allowed = 2 * report.precision.max_error if report.precision else _ROUNDING
     return Bench(
         original=str(original).encode(errors="replace").decode() if original else None,
+        is_other_model=bool(is_stranger) and error > allowed,
         timing=timing,
         threads=threads,
         provider=provider,

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from graphkiln.assembly import SESSIONS
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.model import kernels, protos, walk
 from graphkiln.model.load import Loaded
@@ -66,6 +67,7 @@ class Outcome:
         self.interface = Interface(
             [value.name or "" for value in graph.inputs if not value.is_initializer()],
             [value.name or "" for value in graph.outputs],
+            [v.name or "" for v in graph.inputs if v.shape is not None and not len(v.shape)],
         )
         self._options = options
         self._size = original.size
@@ -153,5 +155,6 @@ class Outcome:
             precision=progress.precision,
             timing=progress.timing,
             source=progress.source,
+            session_bytes=sum(p.stat().st_size for p in (folder / SESSIONS).glob("*")) or None,
             drawing=progress.drawing,
         )

@@ -14,7 +14,7 @@ from graphkiln.runtime.providers import CPU_PROVIDER
 from graphkiln.tuning.timing import Race, rounds, time_by_operator
 from graphkiln.verification.reference import Reference
 
-_BRIEF_ROUNDS, _BRIEF_SECONDS, _BRIEF_TURN_SECONDS = range(3, 15), 0.6, 0.001
+_BRIEF_ROUNDS, _BRIEF_SECONDS, _BRIEF_TURN_SECONDS = range(3, 31), 0.6, 0.001
 # A profile has an event for each node in each iteration of a loop.
 _LOOP_PROFILE_SECONDS = 0.05
 
@@ -30,14 +30,18 @@ def default_session(
 
 
 def timing_of(race: Race, workload: Workload, *, is_sample: bool) -> Timing:
-    """The figures of a race that the original began as the holder."""
+    """The figures of a race that the original began as the holder, from its middle rounds."""
     low, _, high = statistics.quantiles(race.ratios, n=4, method="inclusive")
+    ranked = sorted(zip(race.holder, race.challenger, strict=True), key=lambda p: p[0] / p[1])
+    outer = (len(ranked) + 1) // 4
+    middle = ranked[outer : len(ranked) - outer]
+    original, compiled = (statistics.fmean(times) for times in zip(*middle, strict=True))
     return Timing(
-        speed_up=round(race.speed_up, 3),
-        low=round(low, 3),
-        high=round(high, 3),
-        original_ms=round(1000 * statistics.median(race.holder), 4),
-        compiled_ms=round(1000 * statistics.median(race.challenger), 4),
+        speed_up=round(original / compiled, 3),
+        low=round(min(low, original / compiled), 3),
+        high=round(max(high, original / compiled), 3),
+        original_ms=round(1000 * original, 5),
+        compiled_ms=round(1000 * compiled, 5),
         rounds=len(race.holder),
         input_shapes=workload.shapes,
         is_sample=is_sample,

@@ -14,6 +14,7 @@ from graphkiln.options import Options
 from graphkiln.rewrite import Editor
 from graphkiln.rewrite.driver import Driver
 from graphkiln.rewrite.trace import Trace
+from graphkiln.views.overview import sole_input
 
 
 def check_rule_names(names: Sequence[str], known: Sequence[str]) -> None:
@@ -22,6 +23,16 @@ def check_rule_names(names: Sequence[str], known: Sequence[str]) -> None:
         if name not in known and name not in passes.RETIRED:
             hint = suggest(name, known, "`graphkiln rules` lists them")
             raise GraphkilnError(Code.INVALID_OPTIONS, f"skip: there is no rule {name!r}; {hint}")
+
+
+def with_inputs_named(options: Options, path: Path) -> Options:
+    """An empty name in the options' shapes stands for the model's only input."""
+    changes = {}
+    for option in ("input_shapes", "test_shapes"):
+        if "" in (shapes := getattr(options, option)):
+            name = sole_input(path, option)
+            changes[option] = {given or name: sizes for given, sizes in shapes.items()}
+    return options.model_copy(update=changes)
 
 
 def open_model(path: Path, work: Path, options: Options) -> Loaded:

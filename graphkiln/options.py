@@ -83,7 +83,8 @@ class Options(BaseModel):
     input_shapes: dict[str, tuple[Annotated[int, Field(ge=-1, lt=2**31)], ...]] = Field(
         default={},
         description="Fix the sizes of inputs, by name, and fold what follows; -1 leaves an axis "
-        "as it is. Other inputs stay as they are, even if they share an axis name.",
+        "as it is. Other inputs stay as they are, even if they share an axis name. "
+        "An empty name means the only input.",
     )
     test_shapes: dict[str, tuple[Annotated[int, Field(ge=0, lt=2**31)], ...]] = Field(
         default={},

@@ -17,7 +17,7 @@ from graphkiln.candidates import Workshop
 from graphkiln.device_session import DeviceSession
 from graphkiln.memory import workload
 from graphkiln.model import walk
-from graphkiln.optimise import check_rule_names, open_model
+from graphkiln.optimise import check_rule_names, open_model, with_inputs_named
 from graphkiln.options import Options
 from graphkiln.partition import pins
 from graphkiln.partitioning import Segmenter, Sessions, placer_for
@@ -44,7 +44,7 @@ def run(
     `cached` is a folder with the portable graph and the report of a compile with the same
     `Options.for_graph`. It is used up.
     """
-    progress = Progress(on_stage)
+    progress, options = Progress(on_stage), with_inputs_named(options, model)
     target = targets.resolve(options.target).with_options(options.provider_options)
     check_rule_names(options.skip, rule_names())
     target.check(options.precision, options.memory_budget)

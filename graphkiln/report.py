@@ -299,7 +299,7 @@ class Precision(BaseModel):
 class Timing(BaseModel):
     """A race of the session against ONNX Runtime's default session of the original."""
 
-    speed_up: float = Field(description="In the median round.")
+    speed_up: float = Field(description="Over the half of the rounds with the middle ratios.")
     low: float = Field(description="A quarter of the rounds had a lower speed-up.")
     high: float = Field(description="A quarter of the rounds had a higher one.")
     original_ms: float
@@ -350,4 +350,5 @@ class Report(BaseModel):
     precision: Precision | None = None
     timing: Timing | None = None
     source: Source | None = None
+    session_bytes: int | None = Field(default=None, description="The size of `session/`.")
     drawing: list[DrawnNode] | None = Field(default=None, description="The portable graph.")

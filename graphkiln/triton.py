@@ -15,6 +15,8 @@ from graphkiln.model.external import data_files
 from graphkiln.model.read import read_proto
 from graphkiln.runtime import providers
 from graphkiln.runtime.manifest import PORTABLE, Manifest, SessionSpec
+from graphkiln.runtime.opening import open_spec
+from graphkiln.targets.build import quiet_options
 from graphkiln.views.inspection import read_report
 
 CONFIG = "config.pbtxt"
@@ -31,16 +33,21 @@ class Exported:
     notes: list[str]
 
 
-def export(bundle: Path, repository: Path, name: str | None, *, session: bool) -> Exported:
+def name_for(bundle: Path) -> str:
+    """A name that Triton takes, from that of a bundle's folder or zip."""
+    own = bundle.resolve().name.removesuffix(".zip")
+    return re.sub(r"[^\w.-]+", "_", own, flags=re.ASCII).lstrip(".")
+
+
+def export(bundle: Path, repository: Path, name: str, *, session: bool) -> Exported:
     """Add the portable graph, or the `session` graph, as the next version of the model `name`."""
     manifest = Manifest.read(bundle)
-    name = name or re.sub(r"[^\w.-]+", "_", bundle.resolve().name, flags=re.ASCII).lstrip(".")
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
         message = f"a model's name is letters, digits, '_', '.' and '-', not {name!r}: use --name"
         raise GraphkilnError(Code.INVALID_OPTIONS, message)
     spec, notes = (_session_spec if session else _portable_spec)(bundle, manifest)
     lines = [_HEADER, f'name: "{name}"', 'backend: "onnxruntime"', "max_batch_size: 0"]
-    lines += _interface(read_proto(bundle / PORTABLE).graph, notes)
+    lines += _interface(read_proto(bundle / PORTABLE).graph, _inferred(bundle, spec), notes)
     lines += _settings(spec, manifest)
     try:
         folder = _install(bundle / spec.model, repository / name, "\n".join(lines) + "\n")
@@ -74,7 +81,21 @@ def _session_spec(bundle: Path, manifest: Manifest) -> tuple[SessionSpec, list[s
     return spec, notes
 
 
-def _interface(graph: onnx.GraphProto, notes: list[str]) -> Iterator[str]:
+def _inferred(bundle: Path, spec: SessionSpec) -> dict[str, list[int]]:
+    """Triton wants an output's sizes exactly as ONNX Runtime has them, which may know more."""
+    try:
+        session = open_spec(bundle, spec.on_cpu(), quiet_options(spec))
+    except Exception:  # It has a custom operator, or one that only a GPU has.
+        return {}
+    return {
+        output.name: [size if isinstance(size, int) else -1 for size in output.shape]
+        for output in session.get_outputs()
+    }
+
+
+def _interface(
+    graph: onnx.GraphProto, inferred: dict[str, list[int]], notes: list[str]
+) -> Iterator[str]:
     stored = {tensor.name for tensor in graph.initializer}
     ends = [("input", v) for v in graph.input if v.name not in stored]
     for kind, value in (*ends, *(("output", v) for v in graph.output)):
@@ -87,8 +108,10 @@ def _interface(graph: onnx.GraphProto, notes: list[str]) -> Iterator[str]:
             notes.append(f"{fault}, which is left out")
             continue
         sizes = [dim.dim_value if dim.dim_value > 0 else -1 for dim in tensor.shape.dim]
-        shape = f"dims: {sizes}" if sizes else "dims: [1] reshape { shape: [] }"
-        if not tensor.HasField("shape"):
+        sizes = inferred.get(value.name, sizes) if kind == "output" else sizes
+        # The backend takes [1] for a scalar. Without batching, Triton refuses an empty reshape.
+        shape = f"dims: {sizes or [1]}"
+        if not sizes and not tensor.HasField("shape"):
             shape = "dims: [-1]"
             notes.append(f"the model gives no rank for {kind} {value.name!r}: set its dims")
         name, element = CEscape(value.name.encode(), False), _RENAMED.get(element, element)

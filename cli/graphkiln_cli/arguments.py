@@ -20,7 +20,7 @@ Samples = Annotated[
 Model = Annotated[
     Path, typer.Argument(help="An ONNX file with its data beside it, or a folder or zip.")
 ]
-Bundle = Annotated[Path, typer.Argument(help="The folder that a compile wrote.")]
+Bundle = Annotated[Path, typer.Argument(help="The folder that a compile wrote, or its zip.")]
 Patterns = Annotated[
     list[Path] | None,
     typer.Option(
@@ -86,4 +86,7 @@ def read_options(path: Path) -> dict[str, Any]:
     values, _ = documents.parse(documents.read(path, "options"), path.name)
     if not isinstance(values, dict):
         raise documents.fault(path.name, 'expected names and values, such as {"threads": 1}')
+    files = [given] if isinstance(given := values.get("patterns"), str) else given
+    if isinstance(files, list):  # Paths are from the file's own folder.
+        values["patterns"] = [path.parent / e if isinstance(e, str) else e for e in files]
     return {str(name): value for name, value in values.items()}

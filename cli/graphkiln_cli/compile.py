@@ -194,7 +194,10 @@ def compile(
 def _check(out: Path, options: dict[str, Any], name: str | None) -> None:
     """Here, as a file's keys would otherwise pass for arguments such as `samples`."""
     from graphkiln import output
+    from graphkiln.remote.identifiers import check_name
 
+    if name:
+        check_name(name)
     options |= output.with_patterns_read(options)  # A pipe can be read only once.
     if output.options_for(out, options).emit == "graph" and name:
         raise GraphkilnError(Code.INVALID_OPTIONS, "--name hosts a session: make -o a folder")

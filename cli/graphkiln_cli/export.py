@@ -26,6 +26,9 @@ def export(
     """Write a bundle's graph as the next version of a model for Triton."""
     prepare_short_run()
     import graphkiln.triton
+    from graphkiln.model import sources
 
-    made = graphkiln.triton.export(bundle, triton, name, session=session)
+    name = name or graphkiln.triton.name_for(bundle)
+    with sources.bundle(bundle) as folder:
+        made = graphkiln.triton.export(folder, triton, name, session=session)
     say_rows([*(("note", note) for note in made.notes), ("wrote", str(made.folder))])

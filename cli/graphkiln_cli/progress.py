@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 
 from graphkiln.arguments import OnProgress
-from graphkiln_cli.terminal import printable, spell_size
+from graphkiln_cli.terminal import printable, say, spell_size
 
 _TRANSFERS = ("upload", "download")
 # In order. A stage that is not here leaves the bar where it is.
@@ -19,9 +19,16 @@ _STAGES = (
 @contextlib.contextmanager
 def shown() -> Iterator[OnProgress | None]:
     """One bar each for the upload, the compile and the download. They go when the block ends."""
-    if not sys.stderr.isatty():
-        yield None
-        return
+    try:
+        with _bars() if sys.stderr.isatty() else contextlib.nullcontext() as tell:
+            yield tell
+    except KeyboardInterrupt:
+        say("cancelled", error=True)
+        raise
+
+
+@contextlib.contextmanager
+def _bars() -> Iterator[OnProgress]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 

@@ -12,13 +12,18 @@ _SIZES = re.compile(r"[\[(]?\s*(-?[0-9]+(\s*[,xX\u00d7]\s*-?[0-9]+)*\s*,?)?\s*[\
 
 
 def spread(arguments: Sequence[str]) -> list[str]:
-    """Repeat a flag for each further shape that follows it, as onnxsim takes several."""
+    """Repeat a flag for each further shape that follows it, as onnxsim takes several.
+
+    The same goes for samples, so that `--sample *.npz` works.
+    """
     spelled: list[str] = []
     for word in arguments:
         sizes = word.rpartition(":")[2]
         is_shape = ":" in word and sizes and _SIZES.fullmatch(sizes) and not word.startswith("-")
-        if is_shape and spelled[-2:-1] and spelled[-2] in FLAGS and not Path(word).exists():
-            spelled.append(spelled[-2])
+        flag = spelled[-2] if len(spelled) > 1 else ""
+        is_sample = flag == "--sample" and word.endswith((".npz", ".npy")) and word[0] != "-"
+        if is_sample or (is_shape and flag in FLAGS and not Path(word).exists()):
+            spelled.append(flag)
         spelled.append(word)
     return spelled
 
@@ -31,20 +36,16 @@ def parse_shapes(flag: str, entries: Sequence[str] | None, model: Path) -> dict[
         if not entry.strip() or not _SIZES.fullmatch(sizes.strip()):
             message = f"{flag}: expected NAME:SIZES, such as x:1,3,224,224, not {entry!r}"
             raise GraphkilnError(Code.INVALID_OPTIONS, message)
-        name = name or _sole_input(flag, sizes, model)
+        name = name or _sole_input(flag, model)
         if name in shapes:
             raise GraphkilnError(Code.INVALID_OPTIONS, f"{flag}: {name!r} is given twice")
         shapes[name] = [int(size) for size in re.findall(r"-?[0-9]+", sizes)]
     return shapes
 
 
-def _sole_input(flag: str, sizes: str, model: Path) -> str:
+def _sole_input(flag: str, model: Path) -> str:
     from graphkiln.model import sources
-    from graphkiln.views.overview import overview
+    from graphkiln.views.overview import sole_input
 
     with sources.opened(model) as path:
-        names = list(overview(path).inputs)
-    if len(names) != 1:
-        listed = f"the inputs are {', '.join(map(repr, names)) or 'none'}"
-        raise GraphkilnError(Code.INVALID_OPTIONS, f"{flag}: write NAME:{sizes}; {listed}")
-    return names[0]
+        return sole_input(path, flag)

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from graphkiln.report import Outlines, Report, Timing, Verification
 
+_CLEARLY_SLOWER = 0.95
+
 
 def printable(line: str) -> str:
     """The text with control characters spelled out."""
@@ -41,6 +43,8 @@ def summary_rows(report: Report) -> list[tuple[str, str]]:
     if report.timing is not None:
         is_cpu = (summary.target or "").startswith("cpu")
         rows.append(("speed", spell_timing(report.timing) + ", against the CPU" * (not is_cpu)))
+        if is_cpu and report.timing.high < _CLEARLY_SLOWER and report.tuning is None:
+            rows.append(("", "slower at these sizes: give --tune, and a --sample of your own"))
     rows += [
         ("nodes", f"{summary.nodes_before:,} -> {summary.nodes_after:,}"),
         ("size", f"{spell_size(summary.bytes_before)} -> {spell_size(summary.bytes_after)}"),
@@ -57,8 +61,9 @@ def summary_rows(report: Report) -> list[tuple[str, str]]:
         raced = "as for earlier weights" if report.tuning.reused else f"{len(tried)} candidates"
         rows.append(("tuned", raced + gain))
     if (lower := report.precision) is not None and lower.layers:
-        gain = f"{lower.speed_up:.2f}x as fast as in full precision"
-        rows.append((lower.requested, f"{len(lower.layers)} layers; {gain}"))
+        gain = f"{lower.speed_up:.2f}x as fast as our session in full precision"
+        gain += f"; the session is {spell_size(report.session_bytes or 0)}"
+        rows.append((lower.requested, f"{counted(len(lower.layers), 'layer')}; {gain}"))
     for blame in report.blamed:
         place = f" at {blame.tensor!r}" if blame.tensor else ""
         rows.append(("left out", f"{blame.owner}'s {blame.rule} went wrong{place}: {blame.reason}"))
@@ -69,7 +74,8 @@ def spell_timing(timing: Timing) -> str:
     """The speed-up, with the times and inputs behind it."""
     times = f"{spell_time(timing.original_ms)} -> {spell_time(timing.compiled_ms)}"
     inputs = "a sample" if timing.is_sample else "generated inputs"
-    return f"{timing.speed_up:.2f}x ({times}, on {inputs}{_at(timing.input_shapes)})"
+    gain = "about the same" if timing.low <= 1 <= timing.high else f"{timing.speed_up:.2f}x"
+    return f"{gain} ({times}, on {inputs}{_at(timing.input_shapes)})"
 
 
 def _placement_rows(report: Report) -> list[tuple[str, str]]:
@@ -97,6 +103,7 @@ def _memory_rows(report: Report) -> list[tuple[str, str]]:
         text = f"{peak} planned (lower bound {bound})"
         text += _at(memory.input_shapes)
         text += f"; {len(memory.unknown):,} of unknown size" if memory.unknown else ""
+        text += "; what is inside If, Loop and Scan is not counted" * bool(memory.unplanned)
         rows.append(("memory", text))
     for fit in report.budgets:
         text = (

@@ -28,6 +28,9 @@ _BY_START = {
     rb"\x80[\x02-\x05].{40}": PYTORCH,
     rb'.{4}\x00{4}\{\s*"': SAFETENSORS,
     rb"\x89HDF": _KERAS,
+    # The page sends only the start of such a file.
+    rb"PK\x03\x04.{26}[^/]*/(data\.pkl|\.format_version|archive_format)": PYTORCH,
+    rb"PK\x03\x04.{26}metadata\.json.*keras": _KERAS,
     rb".{4}TFL3": "this is a TensorFlow Lite file; " + _TF2ONNX.format("--tflite FILE"),
     rb"\x08\x01\x12": SAVED_MODEL,
     rb"\x0a.{1,4}\x0a.*\x12.(Placeholder|Const|NoOp|VariableV2)": _GRAPH_DEF,

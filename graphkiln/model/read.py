@@ -78,6 +78,8 @@ def _parse_text(path: Path, syntax: str) -> onnx.ModelProto:
             return onnx.parser.parse_model(text)
         return onnx.load_model_from_string(text, syntax)
     except Exception as error:  # Each parser has its own.
+        if error.args and isinstance(error.args[0], bytes):
+            error = ValueError(error.args[0].decode(errors="replace"))
         raise invalid(path, f"not valid ONNX text: {one_line(error)}") from None
 
 

@@ -34,6 +34,16 @@ def opened(model: object, work: Path | None = None, limit: int | None = None) ->
         yield path
 
 
+@contextlib.contextmanager
+def bundle(given: Path) -> Iterator[Path]:
+    """Yield the folder of a bundle, which may be zipped."""
+    if not _is_zip(given):
+        yield given
+        return
+    with opened(given) as model:
+        yield model.parent
+
+
 def _is_zip(path: Path) -> bool:
     try:
         with path.open("rb") as file:

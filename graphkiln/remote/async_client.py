@@ -43,7 +43,6 @@ class AsyncClient:
             Client, url, api_key=api_key, ca_file=ca_file, timeout=timeout
         )
         self._idle = [self._connect()]
-        self._threads = ThreadPoolExecutor(_MAX_CALLS, "graphkiln")
         self._slots = asyncio.Semaphore(_MAX_CALLS)
 
     async def compile(
@@ -105,7 +104,10 @@ class AsyncClient:
 
     async def close(self) -> None:
         """Wait for the calls that are under way, and close the connections."""
-        await asyncio.to_thread(self._threads.shutdown)
+        for _ in range(_MAX_CALLS):  # Calls that wait for a slot are ahead in its line.
+            await self._slots.acquire()
+        for _ in range(_MAX_CALLS):
+            self._slots.release()
         while self._idle:
             self._idle.pop().close()
 
@@ -120,7 +122,9 @@ class AsyncClient:
         async with self._slots:
             # Making a connection reads the trusted certificates, which takes a while.
             client = self._idle.pop() if self._idle else await asyncio.to_thread(self._connect)
-            running = loop.run_in_executor(self._threads, call, client)
+            thread = ThreadPoolExecutor(1, "graphkiln")  # The loop's own few are for short work.
+            running = loop.run_in_executor(thread, call, client)
+            thread.shutdown(wait=False)
             try:
                 return await asyncio.shield(running)
             except asyncio.CancelledError:

@@ -20,6 +20,7 @@ from graphkiln.model import sources
 from graphkiln.model.external import data_files
 from graphkiln.remote.connect import connect
 from graphkiln.remote.exchange import Exchange
+from graphkiln.remote.identifiers import check_name
 from graphkiln.remote.retries import retrying
 from graphkiln.remote.wire import (
     CacheUsage,
@@ -126,6 +127,8 @@ class Client:
         """
         from graphkiln.runtime.session import load_session
 
+        if options.get("emit") == "graph":
+            raise GraphkilnError(Code.INVALID_OPTIONS, "emit='graph' makes no session: use compile")
         if options.get("target", "cpu") == "cpu":
             options["target"] = _suited(self.targets())
         with contextlib.ExitStack() as cleanup:
@@ -146,6 +149,7 @@ class Client:
 
     def bind(self, name: str, compilation: str) -> NamedModel:
         """Host the compilation with this id under `name`, in place of whatever had that."""
+        check_name(name)
         return self._call(lambda: self._transport.bind(name, compilation))
 
     def targets(self) -> list[Target]:

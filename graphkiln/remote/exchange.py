@@ -30,8 +30,19 @@ class Exchange:
     _transport: Transport
     _link: Link
     _on_progress: OnProgress | None
+    _fault: Exception | None = None
 
     def run(self, request: CompileRequest, files: Mapping[str, Path], folder: Path) -> Compilation:
+        """If `on_progress` raises, that ends the exchange, and is what the caller gets."""
+        try:
+            return self._obtain(request, files, folder)
+        finally:
+            if self._fault is not None:
+                raise self._fault from None
+
+    def _obtain(
+        self, request: CompileRequest, files: Mapping[str, Path], folder: Path
+    ) -> Compilation:
         """Submit, wait and download; and start again if the service loses the job or a file."""
         for left in reversed(range(_MAX_SUBMISSIONS)):
             compilation = self._submit(request, files)
@@ -101,5 +112,10 @@ class Exchange:
             done += (folder / place).stat().st_size
 
     def _tell(self, step: str, total: int | None = None, before: int = 0, more: int = 0) -> None:
-        if self._on_progress is not None:
-            self._on_progress(step, before + more, total)
+        try:
+            if self._on_progress is not None and self._fault is None:
+                self._on_progress(step, before + more, total)
+        except Exception as error:  # On its way out it would pass for a fault of the transfer.
+            self._fault = error
+        if self._fault is not None:
+            raise GraphkilnError(Code.DEADLINE_EXCEEDED, "the caller has given up")

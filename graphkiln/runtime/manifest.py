@@ -64,6 +64,8 @@ class Interface:
 
     inputs: list[str]
     outputs: list[str]
+    scalars: list[str] = field(default_factory=list)
+    """Inputs of rank 0. ONNX Runtime takes any shape for one, but a compiled graph does not."""
 
 
 @dataclass(frozen=True)

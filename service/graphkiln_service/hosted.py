@@ -4,6 +4,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from graphkiln.errors import Code, GraphkilnError
+from graphkiln.remote.identifiers import check_name, is_id
 from graphkiln.remote.stubs import inference_pb2 as pb
 from graphkiln.remote.wire import Compilation, NamedModel
 from graphkiln.runtime.manifest import MANIFEST
@@ -11,9 +12,7 @@ from graphkiln.version import __version__
 from graphkiln_service.forwarding import Forwarder
 from graphkiln_service.metrics import Metrics
 from graphkiln_service.naming import Names
-from graphkiln_workers import bindings
 from graphkiln_workers.hosting import protocol
-from graphkiln_workers.jobs import is_id
 
 VERSION = "1"
 SERVER = pb.ServerMetadataResponse(
@@ -40,7 +39,7 @@ class Hosted:
             raise GraphkilnError(Code.TOO_LARGE, f"the request is over the limit of {limit}")
 
     async def bind(self, tenant: str, name: str, id: str) -> NamedModel:
-        bindings.check_name(name)
+        check_name(name)
         return await self._names.bind(tenant, name, await self._with_bundle(tenant, id))
 
     async def metadata(self, tenant: str, model: str, version: str) -> pb.ModelMetadataResponse:
@@ -77,7 +76,9 @@ class Hosted:
 
     async def _with_bundle(self, tenant: str, id: str) -> Compilation:
         compilation = await self._succeeded(tenant, id)
-        if MANIFEST not in compilation.files:
-            message = f"compilation {id} is a graph alone, with no session: compile a bundle"
+        if not any(path.startswith("session/") for path in compilation.files):
+            is_graph, summary = MANIFEST not in compilation.files, compilation.summary
+            cause = "it is a graph alone" if is_graph or not summary else summary.reason
+            message = f"compilation {id} has no session: {cause}"
             raise GraphkilnError(Code.NO_RESULT, message)
         return compilation

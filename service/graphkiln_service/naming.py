@@ -5,10 +5,11 @@ import time
 from datetime import UTC, datetime
 
 from graphkiln.errors import Code, GraphkilnError, suggest
+from graphkiln.remote.identifiers import is_name
 from graphkiln.remote.wire import Compilation, NamedModel
 from graphkiln_workers import bindings, inventory
 from graphkiln_workers.backend import Backend
-from graphkiln_workers.names import redis_key
+from graphkiln_workers.names import hashed, redis_key
 
 # Only matters if a process dies between changing a name and saying so.
 _TRUST_SECONDS = 5.0
@@ -23,12 +24,12 @@ class Names:
 
     async def bind(self, tenant: str, name: str, compilation: Compilation) -> NamedModel:
         """The compilation has succeeded, and its files are stored."""
-        bindings.check_name(name)
         fields = compilation.model_dump(include={"model", "files", "summary"})
         named = NamedModel(
             name=name, compilation=compilation.id, bound_at=datetime.now(UTC), **fields
         )
         record = named.model_dump_json().encode()
+        await self._let_go(tenant, name)
         await self._blobs.write_record(bindings.path(tenant, name), record, overwrite=True)
         # A sweep that has listed the store by now does not know of the name.
         await inventory.touch(self._redis, tenant, named.files.values())
@@ -50,10 +51,17 @@ class Names:
         return await bindings.read_all(self._blobs, tenant)
 
     async def delete(self, tenant: str, name: str) -> None:
-        if not bindings.is_name(name) or not await self._blobs.find(bindings.path(tenant, name)):
+        if not is_name(name) or not await self._blobs.find(bindings.path(tenant, name)):
             raise await self._unknown(tenant, name)
+        await self._let_go(tenant, name)
         await self._blobs.delete(bindings.path(tenant, name))
         await self._changed(tenant)
+
+    async def _let_go(self, tenant: str, name: str) -> None:
+        """The name may be all that still ties its files to their model, which a purge needs."""
+        if (old := await bindings.read(self._blobs, tenant, name)) and old.model:
+            key = hashed(old.model)
+            await inventory.note(self._blobs, tenant, key, old.model, old.files.values())
 
     async def _changed(self, tenant: str) -> None:
         await self._redis.set(redis_key(tenant, "names"), secrets.token_hex(8))

@@ -43,3 +43,13 @@ def test_one_flag_takes_several_shapes_as_in_onnxsim():
     assert spread([flag, "a:1", "b:2,3", "c:4", "m.onnx", "-o", "d:1"]) == [
         *(flag, "a:1", flag, "b:2,3", flag, "c:4", "m.onnx", "-o", "d:1")
     ]
+
+
+def test_samples_may_follow_one_flag():
+    assert spread(["--sample", "a.npz", "b.npz", "m"]) == [
+        "--sample",
+        "a.npz",
+        "--sample",
+        "b.npz",
+        "m",
+    ]

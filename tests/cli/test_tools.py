@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pty
+import shutil
 import subprocess
 
 import numpy as np
@@ -64,7 +65,12 @@ def test_bench_finds_the_original_or_says_that_it_did_not(digits, tmp_path):
     assert (result["original"], result["timing"]["rounds"]) == (str(digits), 5)
     assert result["timing"]["input_shapes"] == {"image": [5, 1, 28, 28]}
     assert result["relative_error"] < 1e-5
-    digits.unlink()
+    other = onnx.load(digits)
+    other.graph.initializer[-1].raw_data = normal(10).tobytes()
+    onnx.save(other, digits)
+    shutil.make_archive(tmp_path / "out", "zip", tmp_path / "out")
+    done = graphkiln("bench", tmp_path / "out.zip", "--seconds", 0, "--original", digits)
+    assert (done.returncode, "its outputs differ" in done.stderr) == (1, True)
     shown = dict(
         rows(graphkiln("bench", tmp_path / "out", "--seconds", 0, "--test-shape", "2,1,28,28"))
     )
@@ -93,19 +99,20 @@ def test_export_adds_versions_that_run(tmp_path):
     assert sorted(path.name for path in folder.iterdir()) == ["1", "2", "config.pbtxt"]
     (folder / "config.pbtxt").write_text("dynamic_batching {}")
     with pytest.raises(library.GraphkilnError, match="not one of ours"):
-        triton.export(tmp_path / "my bundle", tmp_path / "repo", None, session=False)
+        triton.export(tmp_path / "my bundle", tmp_path / "repo", "my_bundle", session=False)
 
 
 def test_export_keeps_names_types_and_scalars(tmp_path):
     model = parse(
-        "g (int64 k, string[2] s) => (int64 y, string[2] t) { y = Neg(k) t = Identity(s) }"
+        "g (int64 k, string[2] s) => (int64 y, string[?] t) { y = Neg(k) t = Identity(s) }"
     )
     model.graph.input[0].name = model.graph.node[0].input[0] = name = 'é" } \n\\'
     onnx.save(model, tmp_path / "m.onnx")
     library.compile(tmp_path / "m.onnx", tmp_path / "b")
     triton.export(tmp_path / "b", tmp_path, "m", session=False)
     k, s = config_of(tmp_path / "m").input
-    assert (k.name, k.dims, k.HasField("reshape"), k.reshape.shape) == (name, [1], True, [])
+    assert (k.name, k.dims, k.HasField("reshape")) == (name, [1], False)
+    assert config_of(tmp_path / "m").output[1].dims == [2]
     assert (k.data_type, s.data_type) == (model_config_pb2.TYPE_INT64, model_config_pb2.TYPE_STRING)
 
 

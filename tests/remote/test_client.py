@@ -235,3 +235,24 @@ def test_async_calls_run_together_and_can_be_cancelled(service, url, model, tmp_
 
     asyncio.run(scenario())
     assert sorted(path.name for path in tmp_path.iterdir()) == ["endless.onnx", "m.onnx", "out"]
+
+
+@pytest.mark.parametrize("step", ["upload", "download"])
+def test_an_error_in_the_callback_reaches_the_caller(url, model, step):
+    def tell(now, done, total):
+        if now == step:
+            raise BrokenPipeError("mine")
+
+    with Client(url) as client, pytest.raises(BrokenPipeError, match="mine"):
+        client.compile(model, model.parent / "out", on_progress=tell)
+    assert list(model.parent.iterdir()) == [model]
+
+
+def test_closing_waits_for_calls_that_wait_their_turn(url):
+    async def scenario():
+        async with graphkiln.AsyncClient(url) as client:
+            calls = [asyncio.create_task(client.targets()) for _ in range(70)]
+            await asyncio.sleep(0)
+        assert all(call.result() for call in calls)
+
+    asyncio.run(scenario())

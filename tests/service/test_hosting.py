@@ -157,6 +157,11 @@ def test_scalars_empty_and_large_tensors(service, triton):
         result = triton.infer("shapes", {"x": x, "k": np.array(2, "f")})
         np.testing.assert_array_equal(result.as_numpy("y"), 2 * x, strict=True)
         np.testing.assert_array_equal(result.as_numpy("z"), np.array(-2, "f"), strict=True)
+    assert triton.infer("shapes", {"x": x, "k": np.array([2], "f")}).as_numpy("z").shape == ()
+    with pytest.raises(InferenceServerException, match=r"\[2\], but the model takes \[\]"):
+        triton.infer("shapes", {"x": x[:2], "k": x[:2]})
+    many = np.arange(40_000, dtype="f").reshape(-1, 4)
+    assert data(post(service, "relu", many)) == list(range(40_000))
 
 
 def test_typed_contents_and_compressed_bodies(service):
@@ -268,7 +273,7 @@ def test_a_name_moves_at_once_and_outlives_redis_and_eviction(cluster):
         )
         assert one.http.delete("/v1/models/m").status_code == 204
         assert post(two, "m").status_code == 404
-        client.prune(max_bytes=0)
+        client.purge(named.model)
     assert one.stored("blobs") == set()
 
 

@@ -58,12 +58,12 @@ def test_from_dropping_files_to_a_bundle_that_runs(page, service, tmp_path):
     page.goto(service.rest_url)
     drop(page, *tmp_path.iterdir())
     page.get_by_label("Threads").fill("1")
-    page.get_by_label("Fix input shapes").fill("x:[2, 4]")
+    page.get_by_label("Fix input shapes").fill("2x4")
     page.get_by_text("More options").click()
     page.get_by_label("Any other option").fill('{"skip": ["fuse_matmul_add"], "dump_ir": true}')
     button(page, "Compile").click()
     is_verified(page)
-    expect(page.locator(".figure").nth(1)).to_contain_text("\N{MULTIPLICATION SIGN}")
+    expect(page.locator(".figure").nth(1)).to_contain_text("a run")
     expect(page.locator(".graph[data-ready]")).to_be_visible()
 
     zipfile.ZipFile(download(page, "Download bundle")).extractall(tmp_path / "out")
@@ -83,11 +83,14 @@ def test_from_dropping_files_to_a_bundle_that_runs(page, service, tmp_path):
         lines = page.evaluate("navigator.clipboard.readText()")
         subprocess.run([runner, "-c", lines], cwd=tmp_path, env=environment(PATH=path), check=True)
     assert service.metric("graphkiln_compile_requests_total", cache="hit") == hits + 3
+    assert zipfile.is_zipfile(tmp_path / "bundle.zip")
 
 
 def test_a_folder_with_its_data_below_it(page, service, tmp_path):
     (tmp_path / "repo/onnx/data").mkdir(parents=True)
     (tmp_path / "repo/config.json").write_text("{}")
+    (tmp_path / "repo/model.safetensors").write_bytes(b"other weights")
+    (tmp_path / "repo/onnx/data/model.onnx").write_bytes(b"deeper")
     (tmp_path / "repo/onnx/a.onnx").write_bytes(b"another")
     (tmp_path / "repo/onnx/model.onnx").write_bytes(models.external("data/w.bin"))
     (tmp_path / "repo/onnx/data/w.bin").write_bytes(models.WEIGHTS.tobytes())
@@ -134,15 +137,16 @@ def test_errors_name_their_cause(page, service, tmp_path):
     button(page, "Compile").click()
     expect(page.get_by_role("alert")).to_contain_text("Choose a model first")
     with zipfile.ZipFile(tmp_path / "weights.pt", "w") as archive:
-        archive.writestr("archive/data.pkl", b"")
-    drop(page, tmp_path / "weights.pt")
+        archive.writestr("archive/data.pkl", bytes(100_000))
+    (tmp_path / "config.json").write_text("{}")
+    drop(page, tmp_path)
     page.get_by_label("Precision", exact=False).first.select_option("int8")
-    page.get_by_label("Fix input shapes").fill("1,3")
+    page.get_by_label("Fix input shapes").fill("x=1,3")
     button(page, "Compile").click()
     expect(page.get_by_role("alert")).to_contain_text("NAME:SIZES")
     page.get_by_label("Fix input shapes").fill("")
     button(page, "Compile").click()
-    expect(page.get_by_role("alert")).to_contain_text("torch.onnx.export")
+    expect(page.get_by_role("alert")).to_contain_text("weights.pt: this is a PyTorch file")
     page.goto(f"{service.rest_url}/#/compilations/{'0' * 32}")
     expect(page.get_by_role("alert")).to_contain_text("never existed")
 

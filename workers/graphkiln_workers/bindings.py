@@ -1,29 +1,17 @@
 """Names for results. The blob store holds them, so they outlive Redis."""
 
 import logging
-import re
 
 from pydantic import ValidationError
 
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.remote.identifiers import is_name
 from graphkiln.remote.wire import NamedModel
 from graphkiln_workers.blobs import BlobStore
-from graphkiln_workers.jobs import is_id
 from graphkiln_workers.names import store_path
 
 _FOLDER = "models"
 
 log = logging.getLogger(__name__)
-
-
-def is_name(text: str) -> bool:
-    return re.fullmatch(r"\w[\w.-]{0,127}", text, re.ASCII) is not None and not is_id(text)
-
-
-def check_name(text: str) -> None:
-    if not is_name(text):
-        rule = "up to 128 letters, digits, '_', '.' and '-', and not like a compilation's id"
-        raise GraphkilnError(Code.INVALID_REQUEST, f"a name is {rule}; not {text[:200]!r}")
 
 
 def path(tenant: str, name: str) -> str:

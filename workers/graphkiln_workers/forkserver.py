@@ -28,6 +28,7 @@ from typing import Any, NoReturn
 from graphkiln import pipeline, targets
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.model import sources
+from graphkiln.optimise import with_inputs_named
 from graphkiln.options import Options
 from graphkiln.report import Tuning
 from graphkiln.tuning.key import tuning_key
@@ -58,6 +59,7 @@ def _admitted(request: Message) -> Iterator[tuple[Path, Options]]:
         request["limits"],
     )
     with sources.opened(sent, sent.parent, limits and limits[2]) as model:
+        options = with_inputs_named(options, model)
         if limits:
             model_limits.check(model, options, *limits)
         yield model, options

@@ -11,7 +11,6 @@ the commands that the embedded store has.
 """
 
 import functools
-import re
 import secrets
 import time
 from collections.abc import Mapping
@@ -22,6 +21,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from graphkiln.errors import Code, GraphkilnError
+from graphkiln.remote.identifiers import is_id
 from graphkiln.remote.wire import Cache, Compilation, CompileRequest, Failure, State
 from graphkiln.report import Summary
 from graphkiln_workers.cache import Result, index_key
@@ -365,10 +365,6 @@ class Jobs:
 def _flight_key(tenant: str, key: str, *, forced: bool) -> str:
     """A forced compile joins no ordinary job, which might end with the cached result."""
     return redis_key(tenant, "forced" if forced else "flight", key)
-
-
-def is_id(text: str) -> bool:
-    return re.fullmatch("[0-9a-f]{32}", text) is not None
 
 
 def _microseconds(id: str) -> int:

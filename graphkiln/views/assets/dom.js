@@ -92,5 +92,6 @@ function themeButton() {
   };
   const button = h("button.theme", { onclick: toggle, title: "Switch the theme" });
   root.style.colorScheme = stored((storage) => storage.getItem("theme")) ?? "";
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", name);
   return name();
 }

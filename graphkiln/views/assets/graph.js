@@ -69,7 +69,8 @@ class GraphView {
     this.search(this.query ?? "");
     new ResizeObserver(() => {
       if (!this.canvas.clientWidth) return;
-      if (!this.element.dataset.ready && this.selected === null) this.showStart();
+      if (this.width !== this.canvas.clientWidth) this.selected === null ? this.showStart() : this.goTo(this.selected);
+      this.width = this.canvas.clientWidth;
       this.element.dataset.ready = "true";
       this.redraw();
     }).observe(this.canvas);

@@ -8,21 +8,35 @@ function change(before, after) {
   return Math.abs(part) < 0.001 ? "unchanged" : `${part < 0 ? "−" : "+"}${spell.share(Math.abs(part))}`;
 }
 
-function headline({ summary, timing, verification }) {
+function speedFigure({ summary, timing, placement, tuning }) {
+  if (!timing) return figure("Speed-up", "–", placement ? "not measured: try graphkiln bench" : "there is no session to time");
+  const times = `${spell.time(timing.original_ms / 1e3)} → ${spell.time(timing.compiled_ms / 1e3)} a run`;
+  const isCpu = summary.target.startsWith("cpu");
+  const detail = times + (isCpu ? "" : ", against the CPU");
+  if (timing.low <= 1 && 1 <= timing.high) return figure("Speed-up", "About even", `${detail}, within the noise`);
+  const isSlower = timing.high < 0.95;
+  const advice = isSlower && isCpu && !tuning ? ". Try tuning, with a sample of your own." : "";
+  return figure("Speed-up", `${timing.speed_up.toFixed(2)}×`, detail + advice, isSlower ? "fair" : "plain");
+}
+
+function sizeFigure({ summary, session_bytes }) {
+  const isLowered = summary.verdict === "approximate";
+  const size = isLowered ? session_bytes : summary.bytes_after;
+  const detail = `from ${spell.size(summary.bytes_before)}, ${change(summary.bytes_before, size)}`;
+  return figure(isLowered ? "Size of the session" : "Size", spell.size(size), detail + (isLowered ? ". The graph keeps its precision." : ""));
+}
+
+function headline(report) {
+  const { summary, verification } = report;
   const [verdict, tone] = VERDICTS[summary.verdict] ?? [summary.verdict, "fair"];
   const check = verification.session ?? verification.graph ?? {};
   const tests = check.samples ? spell.counted(check.samples, "sample") : spell.counted(check.generated ?? 0, "generated input");
-  const times = timing && `${spell.time(timing.original_ms / 1e3)} → ${spell.time(timing.compiled_ms / 1e3)} a run`;
-  const baseline = summary.target?.startsWith("cpu") ? "" : ", against the CPU";
-  const isEven = timing && timing.low <= 1 && 1 <= timing.high;
-  const { bytes_before, bytes_after, nodes_before, nodes_after } = summary;
+  const { nodes_before, nodes_after } = summary;
   return h(
     "div.figures",
     figure("Verdict", verdict, summary.reason ?? `matches the original on ${tests}`, tone),
-    timing
-      ? figure("Speed-up", `${timing.speed_up.toFixed(2)}×`, times + baseline + (isEven ? ", within the noise" : ""))
-      : figure("Speed-up", "–", summary.target ? "not measured: try graphkiln bench" : "a graph alone has no session"),
-    figure("Size", spell.size(bytes_after), `from ${spell.size(bytes_before)}, ${change(bytes_before, bytes_after)}`),
+    speedFigure(report),
+    sizeFigure(report),
     figure("Nodes", spell.count(nodes_after), `from ${spell.count(nodes_before)}, ${change(nodes_before, nodes_after)}`),
   );
 }
@@ -69,8 +83,12 @@ function profileCard({ timing, tuning }) {
 function memoryCard({ memory }) {
   const arenas = memory?.arenas.filter((arena) => arena.live_bytes.length) ?? [];
   if (!arenas.length) return card("Memory over the run", null, empty("No memory plan", "It takes a session, and the sizes of its inputs."));
+  if (memory.unplanned.length * 4 > memory.steps.length) {
+    return card("Memory over the run", null, empty("The work is inside If, Loop or Scan", "Their own tensors are not planned."));
+  }
+  const inner = memory.unplanned.length ? " What is inside If, Loop and Scan is not counted." : "";
   const unknown = memory.unknown.length ? ` Left out: ${spell.counted(memory.unknown.length, "tensor")} of unknown size.` : "";
-  const note = `Planned activations at ${spell.shapes(memory.input_shapes) || "no inputs"}.${unknown}`;
+  const note = `Planned activations at ${spell.shapes(memory.input_shapes) || "no inputs"}.${unknown}${inner}`;
   return card("Memory over the run", note, arenas.map((arena) => memoryChart(arena, memory.steps)));
 }
 
@@ -86,7 +104,7 @@ function backOffsCard({ placement }) {
   return card("Nodes that back off to the CPU", shares.join(", "), abridged(rows, (shown) => table(["Operator", "Node", "Why"], shown)));
 }
 
-function checksCard({ verification, timing }) {
+function checksCard({ verification, timing, precision }) {
   const rows = Object.entries(verification).flatMap(([what, check]) =>
     check.outputs.map((output) => [
       what,
@@ -95,9 +113,12 @@ function checksCard({ verification, timing }) {
       `${spell.error(output.atol)} + ${spell.error(output.rtol)} × |expected|`,
     ]),
   );
+  if (precision?.error != null) {
+    rows.push([`${precision.requested} session`, "the worst, on held-out samples", `${spell.error(precision.error)} (relative L2)`, `${precision.max_error}`]);
+  }
   const race =
     timing &&
-    `The speed-up is over ONNX Runtime's default session of the original on the compiling host's CPU: the median of ` +
+    `The speed-up is over ONNX Runtime's default session of the original on the compiling host's CPU, in ` +
       `${timing.rounds} rounds, half of them between ${timing.low.toFixed(2)}× and ${timing.high.toFixed(2)}×, on ` +
       `${timing.is_sample ? "a sample" : "generated inputs"} (${spell.shapes(timing.input_shapes)}).`;
   const checked = abridged(rows, (shown) => table(["Of the", "Output", "Largest error", "Allowed"], shown));

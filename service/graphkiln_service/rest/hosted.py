@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import StreamingResponse
 
 from graphkiln.remote.stubs import inference_pb2 as pb
 from graphkiln.remote.wire import BindRequest, NamedModel, NamedModelList
@@ -131,7 +132,10 @@ async def infer(core: TheCore, tenant: Tenant, model: str, request: Request) -> 
     message.model_name, message.model_version = model, _version(request)
     response = await core.hosted.infer(tenant, message)
     is_small = response.ByteSize() < _SMALL_BYTES
-    text, binary = await _convert(lambda: tensors.encode(response, asked), is_small=is_small)
+    json, binary = tensors.json_pieces(response, asked), tensors.binary_outputs(response, asked)
+    if not binary and not is_small:
+        return StreamingResponse(json, media_type="application/json")
+    text = await _convert(lambda: b"".join(json), is_small=is_small)
     if not binary:
         return Response(text, media_type="application/json")
     length = {tensors.JSON_LENGTH: str(len(text))}

@@ -14,6 +14,7 @@ from graphkiln_workers.hosting import tensors
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 _SIZE = "binary_data_size"
+_PIECE_ELEMENTS = 1 << 14
 
 
 class InferOutput(BaseModel):
@@ -94,20 +95,35 @@ def decode(body: bytes, json_length: str | None) -> tuple[pb.ModelInferRequest, 
     return request, asked
 
 
-def encode(response: pb.ModelInferResponse, asked: InferRequest) -> tuple[bytes, list[bytes]]:
-    """The JSON, and the binary outputs. NaN and infinities are spelled as JavaScript does."""
-    outputs, binary = [], []
-    for tensor, raw in zip(response.outputs, response.raw_output_contents, strict=True):
-        name, datatype, shape = tensor.name, tensor.datatype, list(tensor.shape)
-        outputs.append(output := dict[str, Any](name=name, datatype=datatype, shape=shape))
-        if asked.wants_binary(name):
-            output["parameters"] = {_SIZE: len(raw)}
-            binary.append(raw)
-        else:
-            output["data"] = tensors.from_raw(name, datatype, shape, raw).ravel().tolist()
+def json_pieces(response: pb.ModelInferResponse, asked: InferRequest) -> Iterator[bytes]:
+    """In pieces, so that other requests get their turn. NaN is spelled as JavaScript does."""
+
+    def unclosed(fields: dict[str, Any]) -> bytes:
+        return json.dumps(fields, separators=(",", ":")).encode()[:-1]
+
     head = {"model_name": response.model_name, "model_version": response.model_version}
-    head |= {"id": asked.id} if asked.id else {}
-    return json.dumps({**head, "outputs": outputs}, separators=(",", ":")).encode(), binary
+    yield unclosed(head | ({"id": asked.id} if asked.id else {})) + b',"outputs":['
+    pairs = zip(response.outputs, response.raw_output_contents, strict=True)
+    for index, (tensor, raw) in enumerate(pairs):
+        name, datatype, shape = tensor.name, tensor.datatype, list(tensor.shape)
+        fields = {"name": name, "datatype": datatype, "shape": shape}
+        if asked.wants_binary(name):
+            yield b"," * bool(index) + unclosed({**fields, "parameters": {_SIZE: len(raw)}}) + b"}"
+            continue
+        yield b"," * bool(index) + unclosed(fields) + b',"data":['
+        flat = tensors.from_raw(name, datatype, shape, raw).ravel()
+        for start in range(0, flat.size, _PIECE_ELEMENTS):
+            piece = json.dumps(
+                flat[start : start + _PIECE_ELEMENTS].tolist(), separators=(",", ":")
+            )
+            yield b"," * bool(start) + piece[1:-1].encode()
+        yield b"]}"
+    yield b"]}"
+
+
+def binary_outputs(response: pb.ModelInferResponse, asked: InferRequest) -> list[bytes]:
+    pairs = zip(response.outputs, response.raw_output_contents, strict=True)
+    return [raw for tensor, raw in pairs if asked.wants_binary(tensor.name)]
 
 
 def _raw(given: InferInput) -> bytes:

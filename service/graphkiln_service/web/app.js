@@ -63,4 +63,12 @@ async function showPage() {
 
 document.querySelector(".top").append(themeButton());
 addEventListener("hashchange", showPage);
+// The first page takes drops itself. From any other, they lead there.
+addEventListener("dragover", (event) => event.preventDefault());
+addEventListener("drop", async (event) => {
+  if (event.defaultPrevented) return;
+  event.preventDefault();
+  choice.add(await droppedFiles(event.dataTransfer).catch(() => []));
+  location.hash = "#/";
+});
 showPage();

@@ -64,9 +64,11 @@ async function compilationPage(signal, id) {
   const about = [summary?.target, new Date(compilation.created_at).toLocaleString(), CACHE_NOTES[compilation.cache]];
   const head = (...actions) => heading(titleOf(compilation), about.filter(Boolean).join(" · "), actions);
   const back = h("a.button", { href: "#/" }, "Back to the files and options");
+  // A compile is shared, so its messages call every model by one name.
+  const named = (message) => message.replace(/^model\.onnx(?=:)/, () => titleOf(compilation));
   if (!isFinished(compilation)) return [head(), progressCard(path, compilation, signal)];
   if (state === "cancelled") return [head(), card("Cancelled", "Nothing was made.", h("div.row", back))];
-  if (state === "failed") return [head(), card("The compile failed", h("code", error.code), alertOf(error), h("div.row", back))];
+  if (state === "failed") return [head(), card("The compile failed", h("code", error.code), alertOf({ message: named(error.message) }), h("div.row", back))];
 
   const report = await api.json(`${path}/files/report.json`, { signal });
   const trouble = h("div", { hidden: true });
@@ -85,6 +87,6 @@ async function compilationPage(signal, id) {
     trouble,
     reportView(report, report.drawing),
     snippets,
-    isBundle && hostingCard(id),
+    report.placement && hostingCard(id),
   ];
 }

@@ -5,9 +5,13 @@ const ROLES = [
   [/\.(onnx|onnxtxt|onnxtext|zip)$/i, "model"],
   [/\.npz$/i, "sample"],
   [/\.(ya?ml|json)$/i, "patterns"],
+  [/\.npy$|(in|out)put_\d+\.pb$/i, "not used: a sample must be an .npz file"],
 ];
+const SPARE = "not used";
+// The start of such a file is enough for the service to say how to export it.
+const FOREIGN = /\.(safetensors|pt|pth|pt2|ckpt|h5|keras|tflite|gguf)$|pytorch_model.*\.bin$|saved_model\.pb$/i;
 // What lies beside a model in a repository, and is none of its data.
-const BYSTANDERS = /(^|\/)\.|\.(md|txt|json|ya?ml|py|png|jpe?g|zip|safetensors|h5|msgpack|ot)$|pytorch_model/i;
+const BYSTANDERS = /(^|\/)\.|\.(md|txt|json|ya?ml|py|png|jpe?g|zip|msgpack|ot)$/i;
 
 /** Resolves to [{path, file}]. The items must be taken before the event ends. */
 async function droppedFiles(transfer) {
@@ -25,6 +29,9 @@ async function droppedFiles(transfer) {
     if (entry?.isDirectory) await visit(entry);
     else found.push({ path: file.name, file });
   }
+  if (!found.length) {
+    throw new Error("That holds no model. A browser leaves out a folder's links, as in a Hugging Face cache: drop the files themselves.");
+  }
   return found;
 }
 
@@ -33,22 +40,39 @@ class Choice {
 
   /** A new model takes the place of the last, with the files that came before it. */
   add(added) {
-    const entries = added.map((each) => ({ ...each, role: ROLES.find(([pattern]) => pattern.test(each.path))?.[1] ?? "data" }));
+    const hasOnnx = [...added, ...this.entries].some((each) => ROLES[0][0].test(each.path));
+    const foreign = added.find((each) => FOREIGN.test(each.path));
+    // The service can also say what a lone file of an unknown kind is.
+    const lone = added.length === 1 && !this.entries.length && !ROLES.some(([kind]) => kind.test(added[0].path)) && !/data$/.test(added[0].path);
+    if (!hasOnnx && (foreign || lone)) return void (this.entries = [{ ...(foreign ?? added[0]), role: "model" }]);
+
+    const roleOf = ({ path }) => ROLES.find(([kind]) => kind.test(path))?.[1] ?? "data";
+    const entries = added.filter((each) => !FOREIGN.test(each.path)).map((each) => ({ ...each, role: roleOf(each) }));
     const models = entries.filter((each) => each.role === "model");
     const kept = models.length && this.model ? [] : this.entries.filter((old) => !entries.some((each) => each.path === old.path));
     this.entries = [...kept, ...entries];
-    if (models.length) this.choose(models.find((each) => each.file.name === "model.onnx") ?? models[0]);
-    // The service can say what a lone file of another kind is.
-    else if (this.entries.length === 1 && entries[0]?.role === "data" && !/data$/.test(entries[0].path)) entries[0].role = "model";
+    for (const each of models) each.role = SPARE;
+    this.chooseIfClear();
+  }
+
+  /** As the command line does: of those nearest the top, the only one or the one with the usual name. */
+  chooseIfClear() {
+    const depth = (each) => each.path.split("/").length;
+    const spare = this.entries.filter((each) => each.role === SPARE);
+    const top = spare.filter((each) => depth(each) === Math.min(...spare.map(depth)));
+    const usual = top.filter((each) => each.file.name === "model.onnx");
+    const best = usual.length ? usual : top;
+    if (!this.model && best.length === 1) this.choose(best[0]);
   }
 
   choose(model) {
-    for (const each of this.entries) if (each.role === "model") each.role = "not used";
+    for (const each of this.entries) if (each.role === "model") each.role = SPARE;
     model.role = "model";
   }
 
   remove(entry) {
     this.entries = this.entries.filter((each) => each !== entry);
+    this.chooseIfClear();
   }
 
   get model() {

@@ -22,7 +22,7 @@ function optionFields(targets) {
   return [
     h(
       "div.fields",
-      field("Target", "target", {}, "select", (offered.length ? offered : ["cpu"]).map((name) => option(name))),
+      field("Target", "target", {}, "select", offered.length ? offered.map((name, index) => option(!index && name.startsWith("cpu:") ? "" : name, name)) : option("", "cpu")),
       field("Threads", "threads", { type: "number", min: 1, max: 1024, placeholder: "one for each core" }),
       field("Precision", "precision", {}, "select", option("", "As the model has it"), option("int8", "int8 (needs two samples)"), option("fp16", "fp16 (GPUs, two samples)")),
       field("Fix input shapes", "input_shapes", { placeholder: "x:1,3,224,224", spellcheck: "false" }),
@@ -45,7 +45,8 @@ function optionFields(targets) {
 }
 
 function readShapes(text) {
-  const entry = /\s*(\S.*?):\s*[[(]?(-?\d+(?:\s*[,x×]\s*-?\d+)*)[\])]?(?:[\s;,]+|$)/gy;
+  if (/^[[(]?-?\d+(\s*[,x×]\s*-?\d+)*[\])]?$/i.test(text)) return { "": text.match(/-?\d+/g).map(Number) };
+  const entry = /\s*(\S.*?):\s*[[(]?(-?\d+(?:\s*[,x×]\s*-?\d+)*)[\])]?(?:[\s;,]+|$)/giy;
   const found = [...text.matchAll(entry)];
   if (found.map((match) => match[0]).join("") !== text) throw new Error("Write each input shape as NAME:SIZES, such as x:1,3,224,224.");
   return Object.fromEntries(found.map(([, name, sizes]) => [name, sizes.match(/-?\d+/g).map(Number)]));
@@ -71,10 +72,10 @@ function readOptions(values) {
 }
 
 function fileTable(refresh) {
-  const act = (action) => () => (action(), refresh());
+  const act = (action) => () => (action(), refresh(), document.querySelector("form .primary").focus());
   const row = (entry) => [
     entry.path,
-    entry.role === "not used" ? h("button.link", { type: "button", onclick: act(() => choice.choose(entry)) }, "Use this model") : entry.role,
+    entry.role === SPARE ? h("button.link", { type: "button", onclick: act(() => choice.choose(entry)) }, "Use this model") : entry.role,
     spell.size(entry.file.size),
     h("button.link", { type: "button", "aria-label": `Remove ${entry.path}`, onclick: act(() => choice.remove(entry)) }, "Remove"),
   ];
@@ -107,12 +108,13 @@ async function formPage(signal) {
   const add = (entries) => (choice.add(entries), refresh(), submit.focus());
 
   const send = async () => {
-    if (!choice.model) throw new Error("Choose a model first, or try the example.");
+    const hasSeveral = choice.entries.some((each) => each.role === SPARE);
+    if (!choice.model) throw new Error(hasSeveral ? "There are several models: say which one to use." : "Choose a model first, or try the example.");
     const asked = request();
     const body = new FormData();
     body.append("options", JSON.stringify(asked.options));
     body.append("no_cache", asked.noCache);
-    for (const { field, file, name } of asked.parts) body.append(field, file, name);
+    for (const { field, file, name } of asked.parts) body.append(field, FOREIGN.test(name) ? file.slice(0, 4096) : file, name);
     const stop = new AbortController();
     const [bar, amount] = [h("progress", { "aria-label": "Upload" }), h("span.note")];
     tell(card("Uploading", amount, bar, h("div.row", h("button", { type: "button", onclick: () => stop.abort() }, "Cancel"))));
@@ -137,6 +139,7 @@ async function formPage(signal) {
   };
   const tryExample = async () => {
     choice.entries = [];
+    for (const name of ["input_shapes", "precision"]) form.elements[name].value = "";
     add([{ path: "digits.onnx", file: new File([await (await api.fetch("digits.onnx")).blob()], "digits.onnx") }]);
     await send();
   };
@@ -161,7 +164,7 @@ async function formPage(signal) {
   listen("drop", guarded(async (event) => add(await droppedFiles(event.dataTransfer))));
   refresh();
   return [
-    heading("Compile a model", "Get a smaller graph and a faster ONNX Runtime session, both checked against the original."),
+    heading("Compile a model", "Get an optimised graph and a faster ONNX Runtime session, both checked against the original."),
     !targets.length && notices(["No worker is running, so nothing can be compiled yet. Start one with: graphkiln worker"]),
     form,
     snippets,

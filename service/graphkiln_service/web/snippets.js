@@ -31,7 +31,11 @@ function curlLines({ parts, options, noCache }) {
     noCache && "-F no_cache=true",
     shellWord(`${api.base}/v1/compilations?wait=600`),
   ];
-  return `curl ${words.filter(Boolean).join(" \\\n  ")}`;
+  const key = words[0] ? `${words[0]} ` : "";
+  return [
+    `curl ${words.filter(Boolean).join(" \\\n  ")} | tee done.json`,
+    `curl ${key}--fail -O ${shellWord(api.base)}"/v1/compilations/$(jq -r .id done.json)/bundle.zip"`,
+  ].join("\n");
 }
 
 function commandLines(request) {
@@ -44,7 +48,7 @@ function commandLines(request) {
     const flag = `--${name.replaceAll("_", "-")}`;
     if (SWITCHES.includes(name) && value === true) words.push(flag);
     else if (FLAGS.includes(name) && value !== null) words.push(`${flag} ${shellWord(value)}`);
-    else if (name === "input_shapes") words.push(...Object.entries(value ?? {}).map((pair) => `--input-shape ${shellWord(pair.join(":"))}`));
+    else if (name === "input_shapes") words.push(...Object.entries(value ?? {}).map((pair) => `--input-shape ${shellWord(pair.filter(Boolean).join(":"))}`));
     else others[name] = value;
   }
   if (Object.keys(others).length) words.push(`--options <(printf %s ${shellWord(JSON.stringify(others))})`);

@@ -18,6 +18,7 @@ from graphkiln_workers.settings import Settings
 _WATCH_SECONDS = 0.1
 _AUDIT_SECONDS = 5.0
 _MAX_CALLERS = 256
+_MAX_WAITING_BYTES = 1 << 30
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ class Pool:
         self._blobs, self._scratch, self._settings = blobs, scratch, settings
         self._memory = settings.session_memory or psutil.virtual_memory().total // 4
         self._sessions: dict[tuple[str, str], Session] = {}
+        self._waiting_bytes = 0
         self._running: set[asyncio.Task[bytes]] = set()
 
     async def call(self, tenant: str, manifest: str, request: bytes) -> bytes:
@@ -36,9 +38,12 @@ class Pool:
         session = self._sessions.setdefault((tenant, manifest), Session(tenant, manifest))
         if session.callers >= _MAX_CALLERS:
             raise GraphkilnError(Code.QUEUE_FULL, f"{_MAX_CALLERS} requests wait for this model")
+        if self._waiting_bytes > _MAX_WAITING_BYTES:
+            raise GraphkilnError(Code.QUEUE_FULL, "1 GiB of requests waits at the worker")
         if request[:1] == protocol.DESCRIBE and session.is_running and session.description:
             return session.description
         session.callers += 1
+        self._waiting_bytes += len(request)
         try:
             await session.turn.acquire()
             task = asyncio.create_task(self._take_turn(session, request))
@@ -47,6 +52,7 @@ class Pool:
             return await asyncio.shield(task)
         finally:
             session.callers -= 1
+            self._waiting_bytes -= len(request)
 
     async def _take_turn(self, session: Session, request: bytes) -> bytes:
         setting = "compile_timeout"

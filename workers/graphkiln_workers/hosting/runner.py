@@ -22,6 +22,8 @@ from graphkiln.runtime.providers import CPU_PROVIDER
 from graphkiln.runtime.session import load_session
 from graphkiln_workers.hosting import protocol, tensors
 
+# A protobuf message holds little more.
+_MAX_OUTPUT_BYTES = 2 * 10**9
 _UNSUPPORTED_PARAMETERS = ("classification", "shared_memory_region")
 
 
@@ -42,12 +44,14 @@ class Model:
 
     def __init__(self, folder: Path) -> None:
         # After an upgrade of ONNX Runtime a CPU's bundle still runs. A device's must not move.
-        is_cpu = Manifest.read(folder).fingerprint.provider == CPU_PROVIDER
+        manifest = Manifest.read(folder)
+        is_cpu = manifest.fingerprint.provider == CPU_PROVIDER
+        self._scalars = manifest.interface.scalars if manifest.interface else []
         try:
             session = self._session = load_session(folder, fallback=is_cpu)
         except GraphkilnError as error:
             raise GraphkilnError(
-                error.code, error.message.replace(f" {str(folder)!r}", "")
+                error.code, error.message.replace(f" {str(folder)!r}", "").replace(f"{folder}/", "")
             ) from None
         self._inputs = {arg.name: arg for arg in session.get_inputs()}
         self._outputs = {a.name: a for a in session.get_outputs() if tensors.datatype_of(a.type)}
@@ -83,6 +87,8 @@ class Model:
             results = dict(zip(distinct, self._session.run(distinct, feed), strict=True))
         except Exception as error:  # ONNX Runtime's errors share no base class.
             raise _invalid(f"the model fails on these inputs: {one_line(error)}") from None
+        if sum(getattr(results[name], "nbytes", 0) for name in names) > _MAX_OUTPUT_BYTES:
+            raise GraphkilnError(Code.TOO_LARGE, "the outputs are over 2 GB: send a smaller batch")
         response = pb.ModelInferResponse(id=request.id)
         for name in names:
             if (array := results[name]) is not None:
@@ -105,6 +111,12 @@ class Model:
             if name in feed:
                 raise tensors.refuse(name, "is given twice")
             _check(self._accepted[name], datatype, shape)
+            if name in self._scalars:
+                if shape not in ([], [1]):  # Triton's clients write a scalar as [1].
+                    raise tensors.refuse(
+                        name, f"has the shape {shape[:20]}, but the model takes []"
+                    )
+                shape = []
             if raws:
                 feed[name] = tensors.from_raw(name, datatype, shape, raws[index])
             elif field := tensors.KINDS[datatype].field:

@@ -49,6 +49,7 @@ class Session:
         self, blobs: BlobStore, scratch: Path, fingerprints: list[dict[str, str]]
     ) -> None:
         """Fetch the files that this host needs, and open them."""
+        self.description = b""
         await self.close()
         folder = self._folder = Path(tempfile.mkdtemp(dir=scratch))
         try:
@@ -71,8 +72,8 @@ class Session:
             limit=1 << 22,
             start_new_session=True,
         )
-        self.description = await self._reply()
-        protocol.opened(self.description)
+        protocol.opened(reply := await self._reply())
+        self.description = reply
 
     async def infer(self, request: bytes) -> bytes:
         assert self._process is not None
