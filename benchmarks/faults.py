@@ -20,7 +20,7 @@ import graphkiln
 from benchmarks.cluster import Cluster, cluster
 from benchmarks.measure import print_table
 from benchmarks.workspace import Workspace
-from graphkiln.example import build
+from examples.digits import build
 
 _JOBS, _CLIENTS, _MUTANTS, _JOB_SECONDS = 200, 8, 300, 240
 _OPTIONS = ({}, {"segments": 2}, {"threads": 1}, {"memory_budget": "1MB"})

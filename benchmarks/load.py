@@ -22,7 +22,7 @@ import graphkiln
 from benchmarks.cluster import Cluster, cluster
 from benchmarks.measure import print_table
 from benchmarks.workspace import Workspace
-from graphkiln.example import build
+from examples.digits import build
 from graphkiln.runtime.manifest import digest_of
 
 _JSON = {"Content-Type": "application/json"}

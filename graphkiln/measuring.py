@@ -1,6 +1,7 @@
 """How much faster a session is than the original."""
 
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from graphkiln.tuning.timing import Race, rounds, time_by_operator
 from graphkiln.verification.reference import Reference
 
 _BRIEF_ROUNDS, _BRIEF_SECONDS, _BRIEF_TURN_SECONDS = range(3, 31), 0.6, 0.001
+_LONGEST_RUN_SECONDS = 3
 # A profile has an event for each node in each iteration of a loop.
 _LOOP_PROFILE_SECONDS = 0.05
 
@@ -49,16 +51,20 @@ def timing_of(race: Race, workload: Workload, *, is_sample: bool) -> Timing:
 
 
 def measure(best: Candidate, reference: Reference, workload: Workload, work: Path) -> Timing | None:
-    """None if the original is too large, or does not run with ONNX Runtime's optimiser on."""
+    """None if the original is too large or slow, or does not run with ONNX Runtime's optimiser on."""
     if (feed := workload.feed) is None or reference.file is None:
         return None
     try:
+        compiled, started = best.runner([feed])(), time.perf_counter()
+        compiled()
+        if time.perf_counter() - started > _LONGEST_RUN_SECONDS:
+            return None
         original = default_session(reference.file, best.specs[0].threads)
-        runs: list[Callable[[], object]] = [lambda: original.run(None, feed), best.runner([feed])()]
+        runs: list[Callable[[], object]] = [lambda: original.run(None, feed), compiled]
         race = rounds(runs, _BRIEF_ROUNDS, _BRIEF_SECONDS, _BRIEF_TURN_SECONDS)
     except Exception:  # ONNX Runtime's errors share no base class.
         return None
-    del runs
+    del runs, compiled
     is_sample = any(feed is each for each in reference.feeds[: reference.samples])
     timing = timing_of(race, workload, is_sample=is_sample)
     is_quick = min(race.challenger) < _LOOP_PROFILE_SECONDS

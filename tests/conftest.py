@@ -20,7 +20,7 @@ pytest.register_assert_rewrite(
 @pytest.fixture
 def digits(tmp_path):
     """The example model, alone in a folder."""
-    from graphkiln.example import build
+    from examples.digits import build
 
     path = tmp_path / "source" / "digits.onnx"
     path.parent.mkdir()

@@ -12,7 +12,7 @@ import onnx
 import pytest
 
 from docs import generate
-from graphkiln.example import build
+from examples.digits import build
 from tests.devices import need_webgpu
 from tests.graphs import normal, parse
 from tests.needs import TOOLS, program

@@ -23,7 +23,7 @@ def check_service(python, folder):
         assert len(assets) > 10
         for path in (*assets, "assets/vendor/dagre.LICENSE"):
             assert service.http.get(f"/{path}").is_success, path
-        (folder / "m.onnx").write_bytes(service.http.get("/digits.onnx").content)
+        (folder / "m.onnx").write_bytes(service.http.get("/example.onnx").content)
         command = [python.with_name("graphkiln"), "compile", "m.onnx", "-o", "out", "--name", "m"]
         done = subprocess.check_output([*command, "--server", service.rest_url], cwd=folder)
         assert done.startswith(b"verdict  verified")

@@ -28,15 +28,20 @@ def spread(arguments: Sequence[str]) -> list[str]:
     return spelled
 
 
-def parse_shapes(flag: str, entries: Sequence[str] | None, model: Path) -> dict[str, list[int]]:
-    """Read entries such as `x:1,3,8,8`. A name may hold colons, and a sole input needs none."""
+def parse_shapes(
+    flag: str, entries: Sequence[str] | None, model: Path | None = None
+) -> dict[str, list[int]]:
+    """Read entries such as `x:1,3,8,8`. A name may hold colons, and a sole input needs none.
+
+    Without `model` that name stays empty, for the compile to fill in.
+    """
     shapes: dict[str, list[int]] = {}
     for entry in entries or ():
         name, _, sizes = entry.strip().rpartition(":")
         if not entry.strip() or not _SIZES.fullmatch(sizes.strip()):
             message = f"{flag}: expected NAME:SIZES, such as x:1,3,224,224, not {entry!r}"
             raise GraphkilnError(Code.INVALID_OPTIONS, message)
-        name = name or _sole_input(flag, model)
+        name = _sole_input(flag, model) if model and not name else name
         if name in shapes:
             raise GraphkilnError(Code.INVALID_OPTIONS, f"{flag}: {name!r} is given twice")
         shapes[name] = [int(size) for size in re.findall(r"-?[0-9]+", sizes)]

@@ -113,7 +113,7 @@ def test_the_example_by_keyboard_and_the_other_pages(page, service):
     page.keyboard.press("Enter")
     expect(page.get_by_text("/v2/models/digits/infer")).to_be_visible()
     for name, text in {
-        "Recent": "digits.onnx",
+        "Recent": "example.onnx",
         "Workers": "cpu:generic",
         "Cache": "digits",
         "API": "POST /v1/compilations?wait=",

@@ -56,8 +56,8 @@ async def docs() -> Response:
     return RedirectResponse("./#/api")
 
 
-@router.get("/digits.onnx")
+@router.get("/example.onnx")
 def example() -> Response:
-    from graphkiln.example import build
+    from graphkiln_service.example import build
 
-    return Response(build().SerializeToString(), media_type="application/octet-stream")
+    return Response(build(), media_type="application/octet-stream")

@@ -140,7 +140,7 @@ async function formPage(signal) {
   const tryExample = async () => {
     choice.entries = [];
     for (const name of ["input_shapes", "precision"]) form.elements[name].value = "";
-    add([{ path: "digits.onnx", file: new File([await (await api.fetch("digits.onnx")).blob()], "digits.onnx") }]);
+    add([{ path: "example.onnx", file: new File([await (await api.fetch("example.onnx")).blob()], "example.onnx") }]);
     await send();
   };
 

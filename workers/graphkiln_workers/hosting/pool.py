@@ -55,6 +55,15 @@ class Pool:
             self._waiting_bytes -= len(request)
 
     async def _take_turn(self, session: Session, request: bytes) -> bytes:
+        try:
+            was_warm, reply = session.is_running, await self._try(session, request)
+            # It may have died before this request came.
+            return await self._try(session, request) if was_warm and session.has_crashed else reply
+        finally:
+            session.used = time.monotonic()
+            session.turn.release()
+
+    async def _try(self, session: Session, request: bytes) -> bytes:
         setting = "compile_timeout"
         try:
             if not session.is_running:
@@ -74,10 +83,9 @@ class Pool:
             if isinstance(error, TimeoutError) and not error.args:
                 limit = f"{getattr(self._settings, setting):g} s (GRAPHKILN_{setting.upper()})"
                 error = GraphkilnError(Code.TIME_LIMIT, f"the session ran past {limit}")
-            return protocol.failure(refusal(error))
-        finally:
-            session.used = time.monotonic()
-            session.turn.release()
+            if not isinstance(error, GraphkilnError):
+                log.error("a session failed", exc_info=error)
+            return protocol.failure(as_error(error))
 
     async def supervise(self) -> None:
         """Hold the sessions to the limit until cancelled, and then close them."""
@@ -124,9 +132,3 @@ class Pool:
     def _too_large(self) -> GraphkilnError:
         limit = f"{self._memory / 2**20:.0f} MiB (GRAPHKILN_SESSION_MEMORY)"
         return GraphkilnError(Code.MEMORY_LIMIT, f"the session needs over {limit}")
-
-
-def refusal(error: Exception) -> GraphkilnError:
-    if not isinstance(error, GraphkilnError):
-        log.error("a session failed", exc_info=error)
-    return as_error(error)

@@ -29,6 +29,7 @@ class Session:
         self.callers = 0
         self.turn = asyncio.Lock()
         self.description = b""
+        self.has_crashed = False
         self._folder: Path | None = None
         self._process: asyncio.subprocess.Process | None = None
         self._verdict: GraphkilnError | None = None
@@ -49,7 +50,7 @@ class Session:
         self, blobs: BlobStore, scratch: Path, fingerprints: list[dict[str, str]]
     ) -> None:
         """Fetch the files that this host needs, and open them."""
-        self.description = b""
+        self.description, self.has_crashed = b"", False
         await self.close()
         folder = self._folder = Path(tempfile.mkdtemp(dir=scratch))
         try:
@@ -105,6 +106,7 @@ class Session:
             return await process.stdout.readexactly(size)
         except asyncio.IncompleteReadError:
             fate = describe_exit(await process.wait(), "")
+            self.has_crashed = self._verdict is None
             message = f"the session's process {fate}; the next request starts another"
             raise self._verdict or GraphkilnError(Code.UNAVAILABLE, message) from None
 
