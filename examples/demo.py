@@ -22,7 +22,13 @@ def service(data_dir: Path) -> Iterator[dict[str, str]]:
     command += ["--port", "0", "--grpc-port", "0"]
     # Settings meant for another service, such as its Redis, must not reach this one.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("GRAPHKILN_")}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment, text=True) as process:
+    log = data_dir.with_name("service.log")
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=errors, env=environment, text=True
+        ) as process,
+    ):
         try:
             urls: dict[str, str] = {}
             for line in process.stdout or ():
@@ -31,7 +37,7 @@ def service(data_dir: Path) -> Iterator[dict[str, str]]:
                 if len(urls) == 2:
                     break
             else:
-                sys.exit("the service did not start")
+                sys.exit(f"the service did not start:\n{log.read_text()}")
             yield urls
         finally:
             process.terminate()

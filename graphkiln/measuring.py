@@ -51,7 +51,7 @@ def timing_of(race: Race, workload: Workload, *, is_sample: bool) -> Timing:
 
 
 def measure(best: Candidate, reference: Reference, workload: Workload, work: Path) -> Timing | None:
-    """None if the original is too large or slow, or does not run with ONNX Runtime's optimiser on."""
+    """None if the model is too large or slow, or fails in ONNX Runtime's default session."""
     if (feed := workload.feed) is None or reference.file is None:
         return None
     try:

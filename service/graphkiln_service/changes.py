@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from redis.exceptions import RedisError
 
-from graphkiln_workers.jobs import CHANGES
+from graphkiln_workers.job_scripts import CHANGES
 from graphkiln_workers.queue import Redis
 
 _RECONNECT_SECONDS = 0.5

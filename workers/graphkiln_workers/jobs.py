@@ -6,8 +6,7 @@
 
 A compilation shows its job's progress until it has an outcome of its own, which cancelling gives
 it. The job counts who is waiting, and is cancelled when the last one leaves. Every change is one
-Lua script, so any number of API processes and workers can share the records. The scripts keep to
-the commands that the embedded store has.
+Lua script, so any number of API processes and workers can share the records.
 """
 
 import functools
@@ -24,16 +23,11 @@ from graphkiln.errors import Code, GraphkilnError
 from graphkiln.remote.identifiers import is_id
 from graphkiln.remote.wire import Cache, Compilation, CompileRequest, Failure, State
 from graphkiln.report import Summary
+from graphkiln_workers import job_scripts as scripts
 from graphkiln_workers.cache import Result, index_key
 from graphkiln_workers.names import EVERYONE, hashed, redis_key
 from graphkiln_workers.queue import Redis
 
-# The key of each compilation or job that changes is published here.
-CHANGES = redis_key(EVERYONE, "changes")
-_COUNTS = redis_key(EVERYONE, "counts")
-# The jobs that have not ended, by when their records expire. Each tenant has such a set too.
-_UNFINISHED = redis_key(EVERYONE, "unfinished")
-_ALIVE = redis_key(EVERYONE, "alive", "")
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
@@ -79,141 +73,6 @@ class Record:
     queue: str = ""
 
 
-_PRELUDE = f"""
-local function unfinished(job)
-  local state = redis.call('HGET', job, 'state')
-  return state == 'queued' or state == 'running'
-end
-
-local function changed(key)
-  redis.call('PUBLISH', '{CHANGES}', key)
-end
-
-local function finish(job, state, outcome, ttl)
-  redis.call('HSET', job, 'state', state, 'outcome', outcome)
-  redis.call('HDEL', job, 'spec')
-  redis.call('EXPIRE', job, ttl)
-  redis.call('DEL', redis.call('HGET', job, 'flight'))
-  redis.call('ZREM', '{_UNFINISHED}', job)
-  redis.call('ZREM', string.match(job, '^(.*):job:') .. ':unfinished', job)
-  redis.call('HINCRBY', '{_COUNTS}', state, 1)
-  changed(job)
-end
-"""
-
-_ADMIT = """
-local record, list, flight, result, once = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5]
-local id, score, expired, ttl, prefix = ARGV[1], ARGV[2], ARGV[3], ARGV[4], ARGV[5]
-local request_hash, outcome, spec, queue = ARGV[6], ARGV[7], ARGV[8], ARGV[9]
-local key, now, ends, most, forced = ARGV[10], ARGV[11], ARGV[12], tonumber(ARGV[13]), ARGV[14]
-local queues = {prefix .. ':unfinished', KEYS[6]}
-
-if request_hash ~= '' then
-  local earlier = redis.call('HGET', once, 'id')
-  if earlier and redis.call('EXISTS', prefix .. ':compilation:' .. earlier) == 1 then
-    local same = redis.call('HGET', once, 'request') == request_hash
-    return {same and 'repeat' or 'conflict', earlier}
-  end
-end
-
-local cache, job = 'hit', ''
-if outcome ~= '' then
-  redis.call('HSET', record, 'cache', cache, 'outcome', outcome)
-else
-  cache, job = 'joined', redis.call('GET', flight)
-  if not (job and unfinished(prefix .. ':job:' .. job)) then
-    if forced == '0' and redis.call('EXISTS', result) == 1 then return {'published', ''} end
-    for _, set in ipairs(queues) do redis.call('ZREMRANGEBYSCORE', set, 0, now) end
-    if redis.call('ZCARD', queues[1]) >= most then return {'full', ''} end
-    cache, job = 'miss', id
-    redis.call('HSET', prefix .. ':job:' .. job,
-      'state', 'queued', 'spec', spec, 'queue', queue, 'flight', flight)
-  end
-  redis.call('HINCRBY', prefix .. ':job:' .. job, 'waiting', 1)
-  redis.call('EXPIRE', prefix .. ':job:' .. job, ttl)
-  for _, set in ipairs(queues) do redis.call('ZADD', set, ends, prefix .. ':job:' .. job) end
-  redis.call('SET', flight, job, 'EX', ttl)
-  redis.call('HSET', record, 'cache', cache, 'job', job)
-end
-redis.call('HSET', record, 'model', ARGV[15], 'label', ARGV[16])
-redis.call('EXPIRE', record, ttl)
-
-redis.call('ZADD', prefix .. ':used', now, key)
-redis.call('ZADD', list, score, id)
-redis.call('ZREMRANGEBYSCORE', list, expired, '+inf')
-redis.call('EXPIRE', list, ttl)
-if request_hash ~= '' then
-  redis.call('HSET', once, 'id', id, 'request', request_hash)
-  redis.call('EXPIRE', once, ttl)
-end
-return {cache, id}
-"""
-
-_READ = """
-local record, prefix = KEYS[1], ARGV[1]
-local function field(key, name) return redis.call('HGET', key, name) or '' end
-local cache, outcome = field(record, 'cache'), field(record, 'outcome')
-local model, label = field(record, 'model'), field(record, 'label')
-if cache == '' or outcome ~= '' then return {cache, outcome, '', '', '', '', model, label} end
-local id = field(record, 'job')
-local job = prefix .. ':job:' .. id
-return {cache, field(job, 'outcome'), id, field(job, 'state'), field(job, 'stage'),
-  field(job, 'queue'), model, label}
-"""
-
-_LEAVE = """
-local record, list = KEYS[1], KEYS[2]
-local id, prefix, cancelled, ttl, delete = ARGV[1], ARGV[2], ARGV[3], ARGV[4], ARGV[5]
-if redis.call('EXISTS', record) == 0 then return 0 end
-if not redis.call('HGET', record, 'outcome') then
-  local job = prefix .. ':job:' .. redis.call('HGET', record, 'job')
-  if unfinished(job) then
-    redis.call('HSET', record, 'outcome', cancelled)
-    if redis.call('HINCRBY', job, 'waiting', -1) == 0 then
-      finish(job, 'cancelled', cancelled, ttl)
-    end
-  end
-end
-if delete == '1' then
-  redis.call('DEL', record)
-  redis.call('ZREM', list, id)
-end
-changed(record)
-return 1
-"""
-
-_START = f"""
-local job, id, worker, is_sure = KEYS[1], ARGV[1], ARGV[2], ARGV[3] == '1'
-if not unfinished(job) then return {{}} end
-local deaths, owner = 0, redis.call('HGET', job, 'worker')
-if redis.call('HGET', job, 'state') == 'running' and owner and owner ~= worker then
-  local doing = redis.call('GET', '{_ALIVE}' .. owner)
-  if doing == id or not (doing or is_sure) then return {{'', 0}} end
-  if not doing then deaths = 1 end
-end
-redis.call('HSET', job, 'state', 'running', 'stage', '', 'worker', worker)
-redis.call('HINCRBY', '{_COUNTS}', 'started', 1)
-changed(job)
-return {{redis.call('HGET', job, 'spec'), redis.call('HINCRBY', job, 'deaths', deaths)}}
-"""
-
-_PROGRESS = """
-local job, state, stage, deaths = KEYS[1], ARGV[1], ARGV[2], ARGV[3]
-if not unfinished(job) then return 0 end
-redis.call('HSET', job, 'state', state, 'stage', stage)
-redis.call('HINCRBY', job, 'deaths', deaths)
-changed(job)
-return 1
-"""
-
-_FINISH = """
-if unfinished(KEYS[1]) then finish(KEYS[1], ARGV[1], ARGV[2], ARGV[3]) end
-return 1
-"""
-
-_PAGE = "return redis.call('ZRANGEBYSCORE', KEYS[1], ARGV[1], ARGV[2], 'LIMIT', 0, ARGV[3])"
-
-
 def compilation_key(tenant: str, id: str) -> str:
     return redis_key(tenant, "compilation", id)
 
@@ -244,10 +103,10 @@ class Jobs:
             _flight_key(tenant, spec.key, forced=spec.request.no_cache),
             index_key(tenant, spec.key),
             redis_key(tenant, "idempotency", hashed(once.key) if once else ""),
-            _UNFINISHED,
+            scripts.UNFINISHED,
         ]
         reply = await self._run(
-            _ADMIT,
+            scripts.ADMIT,
             keys,
             *(id, _score(id), -(now - self._ttl * 10**6), self._ttl, redis_key(tenant)),
             once.request_hash if once else "",
@@ -272,7 +131,7 @@ class Jobs:
     async def read(self, tenant: str, id: str) -> Record | None:
         if not is_id(id):
             return None
-        reply = await self._run(_READ, [compilation_key(tenant, id)], redis_key(tenant))
+        reply = await self._run(scripts.READ, [compilation_key(tenant, id)], redis_key(tenant))
         cache, outcome, job, state, stage, queue, model, label = (part.decode() for part in reply)
         if not cache:
             return None
@@ -289,11 +148,11 @@ class Jobs:
         """The ids of up to `count` compilations, newest first, continuing `after` an id."""
         keys = [redis_key(tenant, "compilations")]
         if after is None:
-            ids = await self._run(_PAGE, keys, "-inf", "+inf", count)
+            ids = await self._run(scripts.PAGE, keys, "-inf", "+inf", count)
         elif is_id(after):
             score = _score(after)
-            ties = await self._run(_PAGE, keys, score, score, 1000)
-            older = await self._run(_PAGE, keys, score + 1, "+inf", count)
+            ties = await self._run(scripts.PAGE, keys, score, score, 1000)
+            older = await self._run(scripts.PAGE, keys, score + 1, "+inf", count)
             ids = [id for id in ties if id.decode() > after] + older
         else:
             raise GraphkilnError(Code.INVALID_REQUEST, f"{after[:100]!r} is not a page token")
@@ -306,7 +165,7 @@ class Jobs:
         keys = [compilation_key(tenant, id), redis_key(tenant, "compilations")]
         cancelled = Outcome(state=State.CANCELLED).model_dump_json()
         arguments = (id, redis_key(tenant), cancelled, self._ttl, int(delete))
-        return bool(await self._run(_LEAVE, keys, *arguments))
+        return bool(await self._run(scripts.LEAVE, keys, *arguments))
 
     async def start(
         self, tenant: str, job: str, worker: str, *, is_sure: bool = True
@@ -317,20 +176,22 @@ class Jobs:
         queue hands out running jobs again. Unless the caller `is_sure` that workers have had time
         to announce themselves since, one that is silent counts as alive.
         """
-        reply = await self._run(_START, [job_key(tenant, job)], job, worker, int(is_sure))
+        reply = await self._run(scripts.START, [job_key(tenant, job)], job, worker, int(is_sure))
         return (Spec.model_validate_json(reply[0]), int(reply[1])) if reply and reply[0] else None
 
     async def is_held(self, tenant: str, job: str) -> bool:
         """Whether a worker is running the job, which it does for a moment after a cancel."""
         worker = await self._redis.hget(job_key(tenant, job), "worker")
-        return bool(worker) and await self._redis.get(_ALIVE + worker.decode()) == job.encode()
+        return (
+            bool(worker) and await self._redis.get(scripts.ALIVE + worker.decode()) == job.encode()
+        )
 
     async def set_stage(self, tenant: str, job: str, stage: str) -> None:
-        await self._run(_PROGRESS, [job_key(tenant, job)], State.RUNNING, stage, 0)
+        await self._run(scripts.PROGRESS, [job_key(tenant, job)], State.RUNNING, stage, 0)
 
     async def give_back(self, tenant: str, job: str, *, as_death: bool = False) -> None:
         """Undo `start`. That a worker is shutting down is no fault of the job's."""
-        await self._run(_PROGRESS, [job_key(tenant, job)], State.QUEUED, "", int(as_death))
+        await self._run(scripts.PROGRESS, [job_key(tenant, job)], State.QUEUED, "", int(as_death))
 
     async def is_wanted(self, tenant: str, job: str) -> bool:
         return await self._redis.hget(job_key(tenant, job), "state") in (b"queued", b"running")
@@ -338,7 +199,7 @@ class Jobs:
     async def finish(self, tenant: str, job: str, outcome: Outcome) -> None:
         """End a job, unless it has already ended."""
         arguments = (outcome.state, outcome.model_dump_json(), self._ttl)
-        await self._run(_FINISH, [job_key(tenant, job)], *arguments)
+        await self._run(scripts.FINISH, [job_key(tenant, job)], *arguments)
 
     async def in_flight(self, tenant: str, key: str) -> list[str]:
         """The unfinished jobs for a cache key."""
@@ -352,14 +213,18 @@ class Jobs:
     async def count(self, amounts: Mapping[str, int]) -> None:
         """Add to the totals that `counts` gives."""
         for name, amount in amounts.items():
-            await self._redis.hincrby(_COUNTS, name, amount)
+            await self._redis.hincrby(scripts.COUNTS, name, amount)
 
     async def counts(self) -> dict[str, int]:
         """Attempts `started`, jobs by their last state, `failure:CODE`, and `stage:NAME:UNIT`."""
-        return {name.decode(): int(n) for name, n in (await self._redis.hgetall(_COUNTS)).items()}
+        return {
+            name.decode(): int(n) for name, n in (await self._redis.hgetall(scripts.COUNTS)).items()
+        }
 
     async def _run(self, script: str, keys: list[str], *arguments: str | float) -> Any:
-        return await self._redis.eval(_PRELUDE + script, len(keys), *keys, *map(str, arguments))
+        return await self._redis.eval(
+            scripts.PRELUDE + script, len(keys), *keys, *map(str, arguments)
+        )
 
 
 def _flight_key(tenant: str, key: str, *, forced: bool) -> str:
