@@ -60,7 +60,8 @@ digits.onnx: examples/digits.py | .venv/installed
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge mesa-lavapipe
 	@touch $@
 
-.devices/tools/installed:
+# After lavapipe if both are asked for, as micromamba locks its cache.
+.devices/tools/installed: | $(filter devices,$(MAKECMDGOALS))
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge grpcurl docker-compose
 	@touch $@
 

@@ -75,7 +75,7 @@ def test_stages_segments_and_operators_are_right(path, target, tmp_path):
     if target == "webgpu":
         need_webgpu()
     model, feeds = read(path)
-    report = bundled(tmp_path, model, target=target, segments=3)
+    report = bundled(tmp_path, model, target=target, segments=3, measure=False)
     assert not [warning for warning in report.warnings if "stages" in warning or "cut" in warning]
     assert_runs_like(model, tmp_path / "out", feeds)
     if target == "webgpu":
