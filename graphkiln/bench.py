@@ -13,10 +13,9 @@ from graphkiln import measuring
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.memory import workload
 from graphkiln.model import sources
-from graphkiln.model.external import data_files
+from graphkiln.model.external import data_files, is_plain
 from graphkiln.model.load import load
 from graphkiln.model.prepare import check_shapes
-from graphkiln.model.read import text_syntax
 from graphkiln.model.save import save
 from graphkiln.options import Options
 from graphkiln.report import Report, Timing
@@ -84,7 +83,7 @@ def bench(
         work = Path(tmp)
         inputs, is_sample = _inputs(bundle, report, samples, shapes, work)
         is_stranger = original and report.source and digest_of(path) != report.source.digest
-        if not _reads_as_it_is(path):
+        if not is_plain(path, data_files(path).values()):
             save(load(path, work).model, path := work / "original.onnx", external=True)
         session, compiled_open = _timed(lambda: open_bundle(bundle, threads, takes_turns=True))
         has_device = not manifest.fingerprint.differences()
@@ -112,12 +111,6 @@ def bench(
         compiled_open_ms=compiled_open,
         relative_error=error,
     )
-
-
-def _reads_as_it_is(path: Path) -> bool:
-    """ONNX Runtime reads no text, and follows no link out of the model's folder."""
-    home = path.parent.resolve()
-    return not text_syntax(path) and all(f.is_relative_to(home) for f in data_files(path).values())
 
 
 def _timed(action: Callable[[], T]) -> tuple[T, float]:

@@ -1,7 +1,6 @@
 """The public functions that edit or compare model files. None of them optimises or runs a model."""
 
 import contextlib
-import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from graphkiln import finish, outlining, output
+from graphkiln.arguments import File
 from graphkiln.model import inline, prepare, regions, sources
 from graphkiln.model.equality import first_difference
 from graphkiln.model.load import Loaded, load
@@ -20,8 +20,6 @@ from graphkiln.model.validate import GraphError
 from graphkiln.options import MAX_GROUP_SIZE, Options
 from graphkiln.report import Equality, Outlines
 from graphkiln.runtime.manifest import PORTABLE
-
-File = str | os.PathLike[str]
 
 
 @contextlib.contextmanager

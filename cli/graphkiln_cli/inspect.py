@@ -27,7 +27,7 @@ def inspect(
     prepare_short_run()
     from graphkiln.views import inspection, page
 
-    if html and html.exists() and html.suffix.lower() not in (".html", ".htm") and html.is_file():
+    if html and html.is_file() and html.suffix.lower() not in (".html", ".htm"):
         message = f"cannot write {str(html)!r}: it exists, and is not named as a page is"
         raise GraphkilnError(Code.INVALID_OUTPUT, message)
     found = inspection.inspect(path, drawn=html is not None)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln_cli.arguments import DataDir, StoreUrl
 from graphkiln_cli.terminal import say, say_rows
 
@@ -25,21 +24,17 @@ def _with_keys(
 ) -> T:
     import asyncio
 
-    from obstore.exceptions import BaseError as StoreError
-
     from graphkiln_service.keys import Keys
     from graphkiln_workers.blobs import BlobStore
     from graphkiln_workers.settings import Settings
-    from graphkiln_workers.store import open_store
+    from graphkiln_workers.store import explaining_store, open_store
 
     async def run() -> T:
         settings = Settings.load(data_dir=data_dir, store_url=store_url)
         return await action(Keys(BlobStore(*open_store(settings))))
 
-    try:
+    with explaining_store():
         return asyncio.run(run())
-    except (StoreError, OSError) as error:
-        raise GraphkilnError(Code.UNAVAILABLE, f"cannot use the store: {one_line(error)}") from None
 
 
 def _show(key: "Key", text: str) -> None:

@@ -1,17 +1,24 @@
 """Find a model's external data, and confine it to the model's own files."""
 
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import onnx
 
 from graphkiln.model import protos
-from graphkiln.model.read import LFS_POINTER, OWN_FILE, invalid, read_proto
+from graphkiln.model.read import LFS_POINTER, OWN_FILE, invalid, read_proto, text_syntax
 
 
 def data_files(model: Path) -> dict[str, Path]:
     """Map the relative path of each data file that `model` needs to the file."""
     files = locate(read_proto(model), model)
     return {str(PurePosixPath(location)): file for location, file in files.items()}
+
+
+def is_plain(model: Path, data: Iterable[Path]) -> bool:
+    """Whether ONNX Runtime can open it: it reads no text, and follows no link out of the folder."""
+    home = model.parent.resolve()
+    return not text_syntax(model) and all(file.is_relative_to(home) for file in data)
 
 
 def locate(proto: onnx.ModelProto, model: Path) -> dict[str, Path]:

@@ -12,7 +12,14 @@ from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.remote import messages
 from graphkiln.remote.stubs import compiler_pb2 as pb
 from graphkiln.remote.stubs.compiler_pb2_grpc import CompilerStub
-from graphkiln.remote.transport import LONG_SECONDS, PATIENCE_SECONDS, Link, is_loopback, no_answer
+from graphkiln.remote.transport import (
+    LONG_SECONDS,
+    PATIENCE_SECONDS,
+    Link,
+    authority,
+    is_loopback,
+    no_answer,
+)
 from graphkiln.remote.wire import (
     CacheUsage,
     Compilation,
@@ -42,7 +49,7 @@ class GrpcTransport:
         self, host: str, port: int, link: Link | None = None, *, tls: bool = False
     ) -> None:
         link = self._link = link or Link()
-        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        address = authority(host, port)
         self._name = f"{'grpcs' if tls else 'grpc'}://{address}"
         options = [
             ("grpc.enable_http_proxy", int(not is_loopback(host))),

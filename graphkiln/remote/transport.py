@@ -86,6 +86,10 @@ def no_answer(service: str, cause: str) -> GraphkilnError:
     return GraphkilnError(Code.UNAVAILABLE, f"no answer from the service at {service}: {cause}")
 
 
+def authority(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 @functools.lru_cache(64)
 def is_loopback(host: str) -> bool:
     """Whether `host` is this machine, which a proxy named in the environment cannot reach."""

@@ -16,7 +16,8 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 PORTABLE = "model.onnx"
 REPORT = "report.json"
-SESSION = "session/model.onnx"
+SESSION_FOLDER = "session/"
+SESSION = f"{SESSION_FOLDER}model.onnx"
 STAGES = "segments"
 DUMPS = "ir"
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.model import kernels, prepare
+from graphkiln.model.external import is_plain
 from graphkiln.model.load import Loaded, load
 from graphkiln.model.read import text_syntax
 from graphkiln.model.save import save
@@ -107,9 +108,7 @@ class Reference:
 
     def _runnable(self, original: Loaded, keep: Sequence[str]) -> Path:
         """The original's own file where possible, so that our loader is checked too."""
-        home = original.path.parent.resolve()
-        is_linked = not all(file.is_relative_to(home) for file in original.data_files)
-        if keep or self.seeds or is_linked or text_syntax(original.path):
+        if keep or self.seeds or not is_plain(original.path, original.data_files):
             return self._copy(original.path, keep)
         return original.path
 

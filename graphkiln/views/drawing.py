@@ -11,9 +11,9 @@ from graphkiln.model.shapes import Facts
 from graphkiln.options import MAX_GROUP_SIZE
 from graphkiln.partition.groups import find_groups
 from graphkiln.report import DrawnNode, Placement
+from graphkiln.targets import CPU
 
 MAX_NODES = 20_000
-_CPU = "cpu"
 
 
 def draw(path: Path, work: Path, placement: Placement | None = None) -> list[DrawnNode]:
@@ -35,7 +35,7 @@ class _Drawing:
         self.nodes: list[DrawnNode] = []
         self._facts, self._groups = facts, itertools.count()
         self._makers: dict[ir.Value | None, int] = {}
-        self._device = next((d for d in placement.nodes if d != _CPU), _CPU) if placement else None
+        self._device = next((d for d in placement.nodes if d != CPU), CPU) if placement else None
         back_offs = placement.back_offs if placement else []
         self._on_cpu = {name for each in back_offs for name in (each.node, each.output)}
 
@@ -74,7 +74,7 @@ class _Drawing:
         first = next((value.name for value in node.outputs if value.name), "")
         drawn = self.add(name or node.name or first, node.op_type, reads, list(node.outputs))
         is_on_cpu = not self._on_cpu.isdisjoint((drawn.name, first))
-        drawn.device, drawn.group = _CPU if is_on_cpu else self._device, group
+        drawn.device, drawn.group = CPU if is_on_cpu else self._device, group
 
     def _add_group(self, call: ir.Node, function: ir.Function) -> None:
         def pass_on(sources: list[ir.Value | None], values: list[ir.Value]) -> None:

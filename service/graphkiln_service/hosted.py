@@ -7,7 +7,7 @@ from graphkiln.errors import Code, GraphkilnError
 from graphkiln.remote.identifiers import check_name, is_id
 from graphkiln.remote.stubs import inference_pb2 as pb
 from graphkiln.remote.wire import Compilation, NamedModel
-from graphkiln.runtime.manifest import MANIFEST
+from graphkiln.runtime.manifest import MANIFEST, SESSION_FOLDER
 from graphkiln.version import __version__
 from graphkiln_service.forwarding import Forwarder
 from graphkiln_service.metrics import Metrics
@@ -76,7 +76,7 @@ class Hosted:
 
     async def _with_bundle(self, tenant: str, id: str) -> Compilation:
         compilation = await self._succeeded(tenant, id)
-        if not any(path.startswith("session/") for path in compilation.files):
+        if not any(path.startswith(SESSION_FOLDER) for path in compilation.files):
             is_graph, summary = MANIFEST not in compilation.files, compilation.summary
             cause = "it is a graph alone" if is_graph or not summary else summary.reason
             message = f"compilation {id} has no session: {cause}"

@@ -7,11 +7,8 @@ import socket
 import grpc
 
 from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.remote.transport import authority
 from graphkiln_service.tls import Certificate
-
-
-def authority(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def resolve(host: str) -> str:

@@ -6,9 +6,7 @@ import sys
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
-from obstore.exceptions import BaseError as StoreError
-
-from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.errors import Code, GraphkilnError
 from graphkiln_service import data_folder, ports, private_redis
 from graphkiln_service.children import Child
 from graphkiln_service.core import open_core
@@ -22,7 +20,7 @@ from graphkiln_workers import standalone
 from graphkiln_workers.backend import Backend, open_backend
 from graphkiln_workers.blobs import BlobStore
 from graphkiln_workers.settings import EMBEDDED_URL
-from graphkiln_workers.store import open_store
+from graphkiln_workers.store import explaining_store, open_store
 from graphkiln_workers.tasks import in_background
 from graphkiln_workers.worker import work
 
@@ -53,12 +51,8 @@ async def serve(settings: ServiceSettings, on_ready: Callable[[Ready], None]) ->
     async with contextlib.AsyncExitStack() as parts:
         lock = parts.enter_context(data_folder.locked(settings, shared=shared))
         gate = Gate(settings, Keys(BlobStore(*open_store(settings))), ports.resolve(settings.host))
-        try:
+        with explaining_store():
             await gate.check_settings()
-        except (StoreError, OSError) as error:
-            raise GraphkilnError(
-                Code.UNAVAILABLE, f"cannot use the store: {one_line(error)}"
-            ) from None
         socket = parts.enter_context(ports.listen(settings.host, settings.port, "--port"))
         grpc_server = rpc.create_server(int(settings.max_inference))
         grpc_port = ports.listen_grpc(grpc_server, settings.host, settings.grpc_port, certificate)

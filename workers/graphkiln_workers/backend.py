@@ -14,7 +14,7 @@ from graphkiln_workers.cache import ResultCache
 from graphkiln_workers.jobs import Jobs
 from graphkiln_workers.roster import Roster
 from graphkiln_workers.settings import Settings
-from graphkiln_workers.store import open_store
+from graphkiln_workers.store import explaining_store, open_store
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,8 @@ class Backend:
 @contextlib.asynccontextmanager
 async def open_backend(settings: Settings, url: str) -> AsyncIterator[Backend]:
     blobs = BlobStore(*open_store(settings))
-    try:
+    with explaining_store():
         await blobs.probe()
-    except (StoreError, OSError) as error:
-        raise GraphkilnError(Code.UNAVAILABLE, f"cannot use the store: {one_line(error)}") from None
     async with queue.connect(url) as redis:
         jobs = Jobs(redis, settings.record_ttl, settings.max_queue)
         try:

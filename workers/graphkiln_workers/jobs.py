@@ -25,7 +25,7 @@ from graphkiln.remote.wire import Cache, Compilation, CompileRequest, Failure, S
 from graphkiln.report import Summary
 from graphkiln_workers import job_scripts as scripts
 from graphkiln_workers.cache import Result, index_key
-from graphkiln_workers.names import EVERYONE, hashed, redis_key
+from graphkiln_workers.names import hashed, redis_key
 from graphkiln_workers.queue import Redis
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -206,9 +206,9 @@ class Jobs:
         keys = (_flight_key(tenant, key, forced=forced) for forced in (False, True))
         return [job.decode() for job in await self._redis.mget(*keys) if job]
 
-    async def unfinished(self, tenant: str = EVERYONE) -> int:
+    async def unfinished(self) -> int:
         """How many jobs are queued or running."""
-        return int(await self._redis.zcount(redis_key(tenant, "unfinished"), time.time(), 2**53))
+        return int(await self._redis.zcount(scripts.UNFINISHED, time.time(), 2**53))
 
     async def count(self, amounts: Mapping[str, int]) -> None:
         """Add to the totals that `counts` gives."""

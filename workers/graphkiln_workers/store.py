@@ -1,6 +1,8 @@
 """Opening the object store: a folder, or a bucket of S3."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 
@@ -35,3 +37,12 @@ def open_store(settings: Settings) -> tuple[ObjectStore, Path | None]:
         message = f"setting store_url (GRAPHKILN_STORE_URL): {one_line(error)}"
         raise GraphkilnError(Code.INVALID_SETTINGS, message) from None
     return store, None
+
+
+@contextlib.contextmanager
+def explaining_store() -> Iterator[None]:
+    """For the operator, who unlike a caller may see the store's own error."""
+    try:
+        yield
+    except (StoreError, OSError) as error:
+        raise GraphkilnError(Code.UNAVAILABLE, f"cannot use the store: {one_line(error)}") from None

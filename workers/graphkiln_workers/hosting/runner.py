@@ -54,6 +54,7 @@ class Model:
                 error.code, error.message.replace(f" {str(folder)!r}", "").replace(f"{folder}/", "")
             ) from None
         self._inputs = {arg.name: arg for arg in session.get_inputs()}
+        self._listing = "the inputs are " + ", ".join(map(_spelled, self._inputs.values()))
         self._outputs = {a.name: a for a in session.get_outputs() if tensors.datatype_of(a.type)}
         defaults: list[Any] = getattr(session, "get_overridable_initializers", list)()
         self._accepted = self._inputs | {arg.name: arg for arg in defaults}
@@ -99,7 +100,6 @@ class Model:
 
     def _feed(self, request: pb.ModelInferRequest) -> dict[str, Any]:
         raws, feed = request.raw_input_contents, {}
-        known = "the inputs are " + ", ".join(map(_spelled, self._inputs.values()))
         if raws and len(raws) != len(request.inputs):
             raise _invalid(
                 f"{len(request.inputs)} inputs need as many raw contents, not {len(raws)}"
@@ -107,7 +107,7 @@ class Model:
         for index, given in enumerate(request.inputs):
             name, datatype, shape = given.name, given.datatype, list(given.shape)
             if name not in self._accepted:
-                raise _invalid(f"there is no input {name[:200]!r}; {known}")
+                raise _invalid(f"there is no input {name[:200]!r}; {self._listing}")
             if name in feed:
                 raise tensors.refuse(name, "is given twice")
             _check(self._accepted[name], datatype, shape)
@@ -126,7 +126,7 @@ class Model:
                 raise tensors.refuse(name, f"is {datatype}, which needs raw_input_contents")
         for name, arg in self._inputs.items():
             if name not in feed and not arg.type.startswith("optional"):
-                raise tensors.refuse(name, f"is missing; {known}")
+                raise tensors.refuse(name, f"is missing; {self._listing}")
         return feed
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 
 from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.remote.transport import authority
 from graphkiln_workers import logs
 from graphkiln_workers.hosting import protocol
 from graphkiln_workers.hosting.pool import Pool
@@ -23,10 +24,6 @@ _OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", protocol.PING_MS // 2),
 ]
 _EVERYWHERE = ("0.0.0.0", "::")
-
-
-def _authority(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 @contextlib.asynccontextmanager
@@ -53,15 +50,15 @@ async def hosting(pool: Pool, settings: Settings) -> AsyncIterator[Endpoint]:
         [grpc.method_handlers_generic_handler(protocol.SERVICE, methods)]
     )
     try:
-        port = server.add_insecure_port(_authority(host, settings.session_port))
+        port = server.add_insecure_port(authority(host, settings.session_port))
         reached = socket.gethostbyname(socket.gethostname()) if host in _EVERYWHERE else host
     except (RuntimeError, OSError) as error:
-        where = f"{_authority(host, settings.session_port)} (GRAPHKILN_SESSION_HOST and _PORT)"
+        where = f"{authority(host, settings.session_port)} (GRAPHKILN_SESSION_HOST and _PORT)"
         message = f"cannot host sessions at {where}: {one_line(error)}"
         raise GraphkilnError(Code.INVALID_SETTINGS, message) from None
     async with in_background([pool.supervise(), pool.audit()]):
         await server.start()
         try:
-            yield Endpoint(address=_authority(reached, port), token=token)
+            yield Endpoint(address=authority(reached, port), token=token)
         finally:
             await server.stop(_GRACE_SECONDS)

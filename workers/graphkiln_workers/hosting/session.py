@@ -12,12 +12,10 @@ import psutil
 
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.runtime.host import has_feature
-from graphkiln.runtime.manifest import MANIFEST, PORTABLE, SESSION, Manifest
+from graphkiln.runtime.manifest import MANIFEST, PORTABLE, SESSION_FOLDER, Manifest
 from graphkiln_workers.blobs import BlobStore
 from graphkiln_workers.hosting import protocol
 from graphkiln_workers.isolation import child_environment, describe_exit
-
-_SESSION_FOLDER = SESSION.partition("/")[0] + "/"
 
 
 class Session:
@@ -114,7 +112,7 @@ class Session:
 def _needed(manifest: Manifest, fingerprints: list[dict[str, str]]) -> tuple[str, ...]:
     specs = [manifest.session] if manifest.session else [s.session for s in manifest.segments]
     suits = vars(manifest.fingerprint) in fingerprints and all(
-        spec.model.startswith(_SESSION_FOLDER) and all(map(has_feature, spec.needs))
+        spec.model.startswith(SESSION_FOLDER) and all(map(has_feature, spec.needs))
         for spec in specs
     )
-    return (_SESSION_FOLDER,) if suits else (_SESSION_FOLDER, PORTABLE, *manifest.stages)
+    return (SESSION_FOLDER,) if suits else (SESSION_FOLDER, PORTABLE, *manifest.stages)
