@@ -1,5 +1,6 @@
 """Race a bundle against its original on this host."""
 
+import contextlib
 import functools
 import tempfile
 import time
@@ -7,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from graphkiln import measuring
 from graphkiln.errors import Code, GraphkilnError, one_line
@@ -38,8 +39,6 @@ class Bench(BaseModel):
     """`original` is null if it was not found, and the portable graph raced in its place."""
 
     original: str | None
-    is_other_model: bool = Field(exclude=True)
-    """Whether it is not the file that was compiled, and gives other outputs too."""
     timing: Timing
     threads: int | None
     provider: str
@@ -62,7 +61,7 @@ def find_original(bundle: Path, report: Report) -> Path | None:
 
 
 def bench(
-    bundle: Path,
+    given: Path,
     original: Path | None,
     samples: Sequence[Sample],
     shapes: Mapping[str, Sequence[int]],
@@ -70,19 +69,18 @@ def bench(
     seconds: float,
 ) -> Bench:
     """Both get the same threads and provider, and the original ONNX Runtime's default options."""
-    manifest, report = Manifest.read(bundle), read_report(bundle)
-    if report.session_bytes is None and report.placement is None:
-        message = f"the bundle has no session to race: {report.summary.reason}"
-        raise GraphkilnError(Code.UNSUPPORTED_MODEL, message)
-    original = original or find_original(bundle, report)
-    threads = threads or (manifest.session or manifest.fallback).threads
-    with (
-        sources.opened(original or bundle / PORTABLE) as path,
-        tempfile.TemporaryDirectory() as tmp,
-    ):
-        work = Path(tmp)
+    with contextlib.ExitStack() as held:
+        bundle = held.enter_context(sources.bundle(given))
+        manifest, report = Manifest.read(bundle), read_report(bundle)
+        if report.session_bytes is None and report.placement is None:
+            message = f"the bundle has no session to race: {report.summary.reason}"
+            raise GraphkilnError(Code.UNSUPPORTED_MODEL, message)
+        is_chosen, original = original is not None, original or find_original(given, report)
+        threads = threads or (manifest.session or manifest.fallback).threads
+        path = held.enter_context(sources.opened(original or bundle / PORTABLE))
+        work = Path(held.enter_context(tempfile.TemporaryDirectory()))
         inputs, is_sample = _inputs(bundle, report, samples, shapes, work)
-        is_stranger = original and report.source and digest_of(path) != report.source.digest
+        is_stranger = is_chosen and report.source and digest_of(path) != report.source.digest
         if not is_plain(path, data_files(path).values()):
             save(load(path, work).model, path := work / "original.onnx", external=True)
         session, compiled_open = _timed(lambda: open_bundle(bundle, threads, takes_turns=True))
@@ -99,11 +97,13 @@ def bench(
         except Exception as cause:  # ONNX Runtime's errors share no base class.
             message = f"the original and the bundle do not run alike: {one_line(cause)}"
             raise GraphkilnError(Code.INVALID_MODEL, message) from None
+        allowed = 2 * report.precision.max_error if report.precision else _ROUNDING
+        if is_stranger and error > allowed:
+            message = f"the bundle was not compiled from {str(original)!r}, and its outputs differ"
+            raise GraphkilnError(Code.INVALID_MODEL, f"{message} by {error:.2g}")
         timing = measuring.timing_of(rounds(runs, _ROUNDS, seconds), inputs, is_sample=is_sample)
-    allowed = 2 * report.precision.max_error if report.precision else _ROUNDING
     return Bench(
         original=str(original).encode(errors="replace").decode() if original else None,
-        is_other_model=bool(is_stranger) and error > allowed,
         timing=timing,
         threads=threads,
         provider=provider,

@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from graphkiln.errors import Code, GraphkilnError
 from graphkiln_cli.arguments import AsJson, Bundle, repeatable
 from graphkiln_cli.shapes import parse_shapes
 from graphkiln_cli.startup import prepare_short_run
@@ -39,16 +38,12 @@ def bench(
     """Race a bundle's session against ONNX Runtime's default session of the original, here."""
     prepare_short_run()
     import graphkiln.bench
-    from graphkiln.model import sources
 
     shapes = parse_shapes("--test-shape", test_shape, bundle)
-    with warnings.catch_warnings(record=True) as caught, sources.bundle(bundle) as folder:
-        result = graphkiln.bench.bench(folder, original, sample or (), shapes, threads, seconds)
+    with warnings.catch_warnings(record=True) as caught:
+        result = graphkiln.bench.bench(bundle, original, sample or (), shapes, threads, seconds)
     for each in caught:
         say(f"warning: {each.message}", error=True)
-    if result.is_other_model:
-        message = f"the bundle was not compiled from {result.original!r}, and its outputs differ"
-        raise GraphkilnError(Code.INVALID_MODEL, f"{message} by {result.relative_error:.2g}")
     if as_json:
         print(result.model_dump_json(indent=2, ensure_ascii=True))
         return

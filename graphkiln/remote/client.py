@@ -1,12 +1,14 @@
 """Compile on a service, with the same call as a local compile."""
 
 import contextlib
+import functools
 import math
 import os
 import posixpath
 import tempfile
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
@@ -167,12 +169,17 @@ class Client:
 
     def purge(self, model: str | os.PathLike[str]) -> Pruned:
         """Remove a model, given as a file or a digest, with its uploads, samples and results."""
-        is_digest = isinstance(model, str) and model.startswith("sha256:")
-        if not is_digest:
+        if isinstance(model, str) and model.startswith("sha256:"):
+            digests = [model]
+        else:
+            # A client sends what is in a zip. A form or the page sends the zip itself.
             with sources.opened(model) as source:
-                model = _digest(source)
-        request = PruneRequest.parse({"model": model})
-        return self._call(lambda: self._transport.prune(request))
+                digests = [_digest(file) for file in {source, Path(model)} if not file.is_dir()]
+        removed = Counter[str]()
+        for digest in digests:
+            request = PruneRequest.parse({"model": digest})
+            removed.update(dict(self._call(functools.partial(self._transport.prune, request))))
+        return Pruned(**removed)
 
     def close(self) -> None:
         self._transport.close()

@@ -65,10 +65,12 @@ def test_bench_finds_the_original_or_says_that_it_did_not(digits, tmp_path):
     assert (result["original"], result["timing"]["rounds"]) == (str(digits), 5)
     assert result["timing"]["input_shapes"] == {"image": [5, 1, 28, 28]}
     assert result["relative_error"] < 1e-5
+    shutil.make_archive(tmp_path / "out", "zip", tmp_path / "out")
+    zipped = graphkiln("bench", tmp_path / "out.zip", "--seconds", 0, "--json")
+    assert json.loads(zipped.stdout)["original"] == str(digits)
     other = onnx.load(digits)
     other.graph.initializer[-1].raw_data = normal(10).tobytes()
     onnx.save(other, digits)
-    shutil.make_archive(tmp_path / "out", "zip", tmp_path / "out")
     done = graphkiln("bench", tmp_path / "out.zip", "--seconds", 0, "--original", digits)
     assert (done.returncode, "its outputs differ" in done.stderr) == (1, True)
     shown = dict(

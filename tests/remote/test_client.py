@@ -256,3 +256,14 @@ def test_closing_waits_for_calls_that_wait_their_turn(url):
         assert all(call.result() for call in calls)
 
     asyncio.run(scenario())
+
+
+def test_purging_a_zip_takes_it_however_it_was_sent(service, url, tmp_path):
+    with zipfile.ZipFile(zipped := tmp_path / "m.zip", "w") as archive:
+        archive.writestr("m.onnx", models.small())
+    form = {"model": ("m.zip", zipped.read_bytes())}
+    assert service.http.post("/v1/compilations?wait=100", files=form).json()["state"] == "succeeded"
+    with Client(url) as client:
+        client.compile(zipped, tmp_path / "out")
+        assert client.purge(zipped).results == 2
+    assert service.http.head(f"/v1/blobs/{digest_of(zipped.read_bytes())}").status_code == 404
