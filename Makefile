@@ -41,7 +41,7 @@ docs: .venv/installed-dev
 	$(BIN)/python docs/generate.py
 
 # The page's one library is kept in the package, so that installing needs no npm. It takes npm.
-vendor: TO = graphkiln/views/assets/vendor
+vendor: TO = graphkiln/tools/assets/vendor
 vendor:
 	file=$$(npm pack --silent @dagrejs/dagre@3.1.5) \
 		&& tar -xzOf $$file package/dist/dagre.min.js | grep -v '^//# sourceMap' > $(TO)/dagre.min.js \

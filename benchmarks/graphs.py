@@ -8,8 +8,8 @@ from pathlib import Path
 import graphkiln
 from benchmarks.measure import Cost, cost_of, print_table
 from benchmarks.workspace import Workspace, graphkiln_command
-from graphkiln.model import protos
-from graphkiln.model.read import read_proto
+from graphkiln.ir import protos
+from graphkiln.ir.read import read_proto
 
 ROUNDS = 3
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import typer
 
 from graphkiln import Options, passes
+from graphkiln.backend import lowering
 from graphkiln.errors import Code
-from graphkiln.targets import lowering
 from graphkiln_cli.main import app
 from graphkiln_service.status import status_of
 

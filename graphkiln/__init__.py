@@ -13,12 +13,12 @@ from graphkiln.version import __version__
 if TYPE_CHECKING:
     from graphkiln import patterns
     from graphkiln.api import compile, verify
-    from graphkiln.editing import defuse, extract, fuse, replace, structural_equal
+    from graphkiln.client.async_client import AsyncClient
+    from graphkiln.client.client import Client
     from graphkiln.options import Options
-    from graphkiln.remote.async_client import AsyncClient
-    from graphkiln.remote.client import Client
     from graphkiln.report import Report
     from graphkiln.runtime.session import HostMismatchWarning, load_session
+    from graphkiln.tools.editing import defuse, extract, fuse, replace, structural_equal
 
 __all__ = [
     "AsyncClient",
@@ -40,8 +40,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "AsyncClient": "graphkiln.remote.async_client",
-    "Client": "graphkiln.remote.client",
+    "AsyncClient": "graphkiln.client.async_client",
+    "Client": "graphkiln.client.client",
     "HostMismatchWarning": "graphkiln.runtime.session",
     "Options": "graphkiln.options",
     "Report": "graphkiln.report",
@@ -49,7 +49,7 @@ _HOMES = {
     "load_session": "graphkiln.runtime.session",
     "verify": "graphkiln.api",
     **dict.fromkeys(
-        ("defuse", "extract", "fuse", "replace", "structural_equal"), "graphkiln.editing"
+        ("defuse", "extract", "fuse", "replace", "structural_equal"), "graphkiln.tools.editing"
     ),
 }
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
 
-from graphkiln import output, pipeline
 from graphkiln.arguments import OnProgress, OptionValues
-from graphkiln.model import sources
+from graphkiln.driver import output, pipeline
+from graphkiln.ir import sources
 from graphkiln.report import Report, Verification
 from graphkiln.runtime.manifest import MANIFEST
 from graphkiln.verification.samples import Sample, pack

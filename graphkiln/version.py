@@ -21,7 +21,7 @@ def compiler_version() -> str:
     digest = hashlib.sha256()
     for path in sorted(root.rglob("*.py")):
         name = path.relative_to(root)
-        if name.parts[0] != "remote":
+        if name.parts[0] not in ("client", "protocol"):
             digest.update(name.as_posix().encode() + b"\0" + path.read_bytes())
     for library in _COMPILER_LIBRARIES:
         digest.update(f"{library}=={metadata.version(library)}".encode())

@@ -10,7 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = "proto/graphkiln/v1"
-STUBS = "graphkiln/remote/stubs"
+STUBS = "graphkiln/protocol/stubs"
 
 
 def generate() -> dict[str, bytes]:

@@ -96,7 +96,7 @@ def test_a_fault_that_no_rule_explains_fails_the_compile(digits, tmp_path, monke
     def spoil(self, **_):
         next(n for n in self._model.graph if n.op_type == "LogSoftmax").op_type = "Softmax"
 
-    monkeypatch.setattr("graphkiln.optimise.Optimiser.finish", spoil)
+    monkeypatch.setattr("graphkiln.passes.optimise.Optimiser.finish", spoil)
     with pytest.raises(graphkiln.GraphkilnError, match="before any rule") as caught:
         graphkiln.compile(digits, tmp_path / "out")
     assert caught.value.code == "verification_failed"

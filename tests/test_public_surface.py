@@ -8,11 +8,11 @@ import typer
 
 import graphkiln
 from graphkiln import patterns
+from graphkiln.backend.build import rule_names
 from graphkiln.errors import Code
 from graphkiln.passes import RETIRED
 from graphkiln.patterns.data import PatternNode
 from graphkiln.report import Summary, Verification
-from graphkiln.targets.build import rule_names
 from graphkiln_cli.main import app
 
 EDITS = ("defuse", "extract", "fuse", "replace", "structural_equal")

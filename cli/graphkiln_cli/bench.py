@@ -37,11 +37,13 @@ def bench(
 ) -> None:
     """Race a bundle's session against ONNX Runtime's default session of the original, here."""
     prepare_short_run()
-    import graphkiln.bench
+    import graphkiln.tools.bench
 
     shapes = parse_shapes("--test-shape", test_shape, bundle)
     with warnings.catch_warnings(record=True) as caught:
-        result = graphkiln.bench.bench(bundle, original, sample or (), shapes, threads, seconds)
+        result = graphkiln.tools.bench.bench(
+            bundle, original, sample or (), shapes, threads, seconds
+        )
     for each in caught:
         say(f"warning: {each.message}", error=True)
     if as_json:

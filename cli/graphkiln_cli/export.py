@@ -25,10 +25,10 @@ def export(
 ) -> None:
     """Write a bundle's graph as the next version of a model for Triton."""
     prepare_short_run()
-    import graphkiln.triton
-    from graphkiln.model import sources
+    import graphkiln.tools.triton
+    from graphkiln.ir import sources
 
-    name = name or graphkiln.triton.name_for(bundle)
+    name = name or graphkiln.tools.triton.name_for(bundle)
     with sources.bundle(bundle) as folder:
-        made = graphkiln.triton.export(folder, triton, name, session=session)
+        made = graphkiln.tools.triton.export(folder, triton, name, session=session)
     say_rows([*(("note", note) for note in made.notes), ("wrote", str(made.folder))])

@@ -11,7 +11,7 @@ from graphkiln_cli.startup import prepare_short_run
 from graphkiln_cli.terminal import say_rows, spell_size, summary_rows
 
 if TYPE_CHECKING:
-    from graphkiln.views.overview import Overview
+    from graphkiln.tools.overview import Overview
 
 _SHOWN = 12
 
@@ -25,7 +25,7 @@ def inspect(
 ) -> None:
     """Summarise a model, or a bundle and its report."""
     prepare_short_run()
-    from graphkiln.views import inspection, page
+    from graphkiln.tools import inspection, page
 
     if html and html.is_file() and html.suffix.lower() not in (".html", ".htm"):
         message = f"cannot write {str(html)!r}: it exists, and is not named as a page is"

@@ -9,7 +9,7 @@ from graphkiln_cli.terminal import say_rows
 def rules(as_json: AsJson = False) -> None:
     """List the rules, by the names that reports show and --skip takes."""
     from graphkiln import passes
-    from graphkiln.targets import lowering
+    from graphkiln.backend import lowering
 
     listed = [*passes.all_rules(), *lowering.all_rules()]
     if as_json:

@@ -70,7 +70,7 @@ def serve(
 
 
 def _greet(ready: "Ready", data_dir: Path) -> None:
-    from graphkiln.remote.transport import authority
+    from graphkiln.client.transport import authority
 
     address = ipaddress.ip_address(ready.host)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(ready.host, ready.host)

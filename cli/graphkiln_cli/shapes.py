@@ -49,8 +49,8 @@ def parse_shapes(
 
 
 def _sole_input(flag: str, model: Path) -> str:
-    from graphkiln.model import sources
-    from graphkiln.views.overview import sole_input
+    from graphkiln.ir import sources
+    from graphkiln.tools.overview import sole_input
 
     with sources.opened(model) as path:
         return sole_input(path, flag)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.model.operators import operand
-from graphkiln.model.shapes.site import Undecided
-from graphkiln.model.tensors import Array
+from graphkiln.analysis.shapes.site import Undecided
+from graphkiln.ir.operators import operand
+from graphkiln.ir.tensors import Array
 from graphkiln.passes.growth import may_copy
 from graphkiln.passes.sensitivity import ignoring_rounding, not_seen_rounded
 from graphkiln.rewrite import Builder, Const, Maybe, Scalar, Var, any_op, one_of, op, rule

@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.model import walk
-from graphkiln.model.operators import BROADCASTING, constant
-from graphkiln.model.shapes.fact import broadcast_shapes
+from graphkiln.analysis.shapes.fact import broadcast_shapes
+from graphkiln.ir import walk
+from graphkiln.ir.operators import BROADCASTING, constant
 from graphkiln.rewrite import Builder, Var, any_op, op, rule
 
 # These only broadcast from opset 8.

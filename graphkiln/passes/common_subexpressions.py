@@ -5,11 +5,11 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from graphkiln.model import tensors, walk
-from graphkiln.model.attributes import attribute_key
-from graphkiln.model.operators import constant
-from graphkiln.model.shapes.fact import is_static
-from graphkiln.model.tensors import MappedTensor
+from graphkiln.analysis.shapes.fact import is_static
+from graphkiln.ir import tensors, walk
+from graphkiln.ir.attributes import attribute_key
+from graphkiln.ir.operators import constant
+from graphkiln.ir.tensors import MappedTensor
 from graphkiln.rewrite import Editor, sweep
 
 _A = ir.AttributeType

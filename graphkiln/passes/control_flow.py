@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from graphkiln.model import walk
-from graphkiln.model.operators import RUNTIME
+from graphkiln.ir import walk
+from graphkiln.ir.operators import RUNTIME
 from graphkiln.rewrite import Builder, Const, Editor, Rule, Sweep, Var, op, rule, sweep
 
 _BRANCHES = {"then_branch": Var("then"), "else_branch": Var("otherwise")}

@@ -1,6 +1,6 @@
 """Remove what no output depends on. Inputs stay: they are the model's interface."""
 
-from graphkiln.model import walk
+from graphkiln.ir import walk
 from graphkiln.rewrite import Editor, sweep
 
 

@@ -6,10 +6,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from graphkiln.model import kernels, walk
-from graphkiln.model.operators import constant
-from graphkiln.model.shapes.fact import MAX_CONTENT, is_static
-from graphkiln.model.tensors import Array
+from graphkiln.analysis.shapes.fact import MAX_CONTENT, is_static
+from graphkiln.ir import walk
+from graphkiln.ir.operators import constant
+from graphkiln.ir.tensors import Array
+from graphkiln.ort import kernels
 from graphkiln.passes import growth
 from graphkiln.rewrite import Builder, any_op, op, rule
 

@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from graphkiln.model.operators import operand
-from graphkiln.model.shapes import dims
+from graphkiln.analysis.shapes import dims
+from graphkiln.ir.operators import operand
 from graphkiln.passes.no_ops import keeps_shape
 from graphkiln.passes.transposes import permutation
 from graphkiln.rewrite import Builder, Const, Maybe, Var, any_op, one_of, op, rule

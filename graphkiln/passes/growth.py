@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.model import walk
-from graphkiln.model.operators import constant
-from graphkiln.model.tensors import Array
+from graphkiln.ir import walk
+from graphkiln.ir.operators import constant
+from graphkiln.ir.tensors import Array
 from graphkiln.rewrite import Editor
 
 # One result may exceed the constants that it frees by this much.

@@ -5,10 +5,10 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.model import walk
-from graphkiln.model.operators import VIEWS, draws
-from graphkiln.model.shapes import layout
-from graphkiln.model.shapes.site import from_front
+from graphkiln.analysis.shapes import layout
+from graphkiln.analysis.shapes.site import from_front
+from graphkiln.ir import walk
+from graphkiln.ir.operators import VIEWS, draws
 from graphkiln.passes.sensitivity import ignoring_sign_of_zero
 from graphkiln.rewrite import Builder, Const, Var, any_op, one_of, op, rule
 

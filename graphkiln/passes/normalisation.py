@@ -5,9 +5,9 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.model.operators import operand
-from graphkiln.model.shapes.fact import is_static
-from graphkiln.model.shapes.site import Undecided, from_front
+from graphkiln.analysis.shapes.fact import is_static
+from graphkiln.analysis.shapes.site import Undecided, from_front
+from graphkiln.ir.operators import operand
 from graphkiln.rewrite import Builder, Const, Scalar, Var, any_op, one_of, op, rule
 from graphkiln.rewrite.pattern import OneOf, Pattern
 

@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.model.shapes import Dim, layout
-from graphkiln.model.shapes.fact import is_static
-from graphkiln.model.shapes.site import Undecided, from_front
+from graphkiln.analysis.shapes import Dim, layout
+from graphkiln.analysis.shapes.fact import is_static
+from graphkiln.analysis.shapes.site import Undecided, from_front
 from graphkiln.passes.views import view_as
 from graphkiln.rewrite import Builder, Editor, Scalar, Var, op, rule
 from graphkiln.rewrite.links import sole_reader

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.model.shapes import dims, layout
-from graphkiln.model.shapes.fact import is_static
-from graphkiln.model.shapes.site import Undecided
+from graphkiln.analysis.shapes import dims, layout
+from graphkiln.analysis.shapes.fact import is_static
+from graphkiln.analysis.shapes.site import Undecided
 from graphkiln.rewrite import Builder, Var, op, rule
 
 _pad = op.Pad(Var("x"), mode="constant", constant_value=Var("fill")).named("pad")

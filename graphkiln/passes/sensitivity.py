@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 
 import onnx_ir as ir
 
-from graphkiln.model import walk
-from graphkiln.model.operators import COMPARISONS, constant
+from graphkiln.ir import walk
+from graphkiln.ir.operators import COMPARISONS, constant
 from graphkiln.rewrite import Editor
 
 _MIXING = frozenset(

@@ -3,9 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.model import walk
-from graphkiln.model.operators import RUNTIME, constant, operand
-from graphkiln.model.shapes.site import Undecided, from_front
+from graphkiln.analysis.shapes.site import Undecided, from_front
+from graphkiln.ir import walk
+from graphkiln.ir.operators import RUNTIME, constant, operand
 from graphkiln.passes.views import view_as
 from graphkiln.rewrite import Builder, Maybe, Scalar, Var, any_op, op, rule
 from graphkiln.rewrite.links import sole_reader

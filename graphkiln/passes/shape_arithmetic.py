@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.model import walk
-from graphkiln.model.operators import BROADCASTING, VIEWS
-from graphkiln.model.shapes import Shape
-from graphkiln.model.shapes.fact import is_static
+from graphkiln.analysis.shapes import Shape
+from graphkiln.analysis.shapes.fact import is_static
+from graphkiln.ir import walk
+from graphkiln.ir.operators import BROADCASTING, VIEWS
 from graphkiln.rewrite import Builder, any_op, rule
 
 _REARRANGING = VIEWS | {"Cast", "Concat", "Gather", "Slice", "Transpose", "Where"}

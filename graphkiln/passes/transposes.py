@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.model import walk
-from graphkiln.model.operators import BROADCASTING, UNARY, constant
-from graphkiln.model.shapes import dims
-from graphkiln.model.shapes.site import from_front
-from graphkiln.model.shapes.views import is_only_zero
+from graphkiln.analysis.shapes import dims
+from graphkiln.analysis.shapes.site import from_front
+from graphkiln.analysis.shapes.views import is_only_zero
+from graphkiln.ir import walk
+from graphkiln.ir.operators import BROADCASTING, UNARY, constant
 from graphkiln.rewrite import Builder, Var, any_op, op, rule
 
 x = Var("x")

@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from graphkiln.model.operators import VIEWS, constant
-from graphkiln.model.shapes import Shape, dims
-from graphkiln.model.shapes.site import Undecided
+from graphkiln.analysis.shapes import Shape, dims
+from graphkiln.analysis.shapes.site import Undecided
+from graphkiln.ir.operators import VIEWS, constant
 from graphkiln.rewrite import Builder, Var, any_op, one_of, op, rule
 
 x = Var("x")

@@ -5,9 +5,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from graphkiln.model.attributes import FILLINGS, WINDOWED
-from graphkiln.model.operators import FORMER_NAMES
-from graphkiln.model.shapes import Facts
+from graphkiln.analysis.shapes import Facts
+from graphkiln.ir.attributes import FILLINGS, WINDOWED
+from graphkiln.ir.operators import FORMER_NAMES
 
 _AS_INPUTS = {(op_type, old): new for (op_type, new), old in FORMER_NAMES.items()}
 

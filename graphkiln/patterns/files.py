@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from graphkiln import documents
+from graphkiln.patterns import documents
 from graphkiln.patterns.check import PatternFault, Place, parse
 from graphkiln.patterns.data import Pattern, PatternFile
 

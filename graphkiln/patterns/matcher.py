@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from graphkiln.model import walk
-from graphkiln.model.operators import RUNTIME, constant
-from graphkiln.model.shapes import Facts
+from graphkiln.analysis.shapes import Facts
+from graphkiln.ir import walk
+from graphkiln.ir.operators import RUNTIME, constant
 from graphkiln.patterns import attributes
 from graphkiln.rewrite.matcher import Bindings, Matcher
 from graphkiln.rewrite.pattern import Absent, Const, Named, Number, Op, Output, Pattern, Var

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from graphkiln.model.operators import operand
+from graphkiln.ir.operators import operand
 from graphkiln.rewrite.matcher import Bindings
 from graphkiln.rewrite.outline import Slot
 from graphkiln.rewrite.pattern import Absent, Maybe, Named, Number, OneOf, Op, Output, Pattern, Var

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from graphkiln.analysis.shapes import Facts
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln.model import walk
-from graphkiln.model.operators import draws
-from graphkiln.model.shapes import Facts
+from graphkiln.ir import walk
+from graphkiln.ir.operators import draws
 from graphkiln.patterns import data
 from graphkiln.patterns.matcher import BoundedMatcher, Miss, TooManySteps
 from graphkiln.patterns.parameters import parameters

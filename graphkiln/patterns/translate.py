@@ -4,7 +4,7 @@ import itertools
 
 import onnx_ir as ir
 
-from graphkiln.model.operators import COMMUTATIVE
+from graphkiln.ir.operators import COMMUTATIVE
 from graphkiln.patterns import data, vocabulary
 from graphkiln.rewrite.pattern import (
     Absent,

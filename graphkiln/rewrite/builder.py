@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.model import walk
-from graphkiln.model.operators import RUNTIME, Signature, constant, find_signature
-from graphkiln.model.shapes import Fact, Shape
-from graphkiln.model.shapes.site import Site, Undecided
-from graphkiln.model.tensors import Array
+from graphkiln.analysis.shapes import Fact, Shape
+from graphkiln.analysis.shapes.site import Site, Undecided
+from graphkiln.ir import walk
+from graphkiln.ir.operators import RUNTIME, Signature, constant, find_signature
+from graphkiln.ir.tensors import Array
 from graphkiln.rewrite import links, support
 from graphkiln.rewrite.editor import Editor
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 
 import onnx_ir as ir
 
+from graphkiln.analysis.shapes.site import DECLINED
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln.model import walk
-from graphkiln.model.shapes.site import DECLINED
+from graphkiln.ir import walk
 from graphkiln.rewrite.builder import Builder
 from graphkiln.rewrite.editor import Editor
 from graphkiln.rewrite.matcher import Bindings, Matcher

@@ -5,11 +5,12 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
-from graphkiln.model import kernels, tensors, walk
-from graphkiln.model.names import Names
-from graphkiln.model.operators import constant, find_signature
-from graphkiln.model.shapes import Facts
-from graphkiln.model.tensors import MappedTensor, Scratch
+from graphkiln.analysis.shapes import Facts
+from graphkiln.ir import tensors, walk
+from graphkiln.ir.names import Names
+from graphkiln.ir.operators import constant, find_signature
+from graphkiln.ir.tensors import MappedTensor, Scratch
+from graphkiln.ort import kernels
 from graphkiln.rewrite import links
 from graphkiln.rewrite.trace import Trace
 

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from graphkiln.model import walk
+from graphkiln.ir import walk
 
 _WIDE = 16
 

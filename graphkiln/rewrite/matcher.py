@@ -6,9 +6,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from graphkiln.model import walk
-from graphkiln.model.operators import BROADCASTING, COMMUTATIVE, RUNTIME, constant
-from graphkiln.model.shapes import Facts
+from graphkiln.analysis.shapes import Facts
+from graphkiln.ir import walk
+from graphkiln.ir.operators import BROADCASTING, COMMUTATIVE, RUNTIME, constant
 from graphkiln.rewrite.pattern import (
     Absent,
     Const,

@@ -8,8 +8,8 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from graphkiln.model import composites, walk
-from graphkiln.model.attributes import attribute_key
+from graphkiln.ir import composites, walk
+from graphkiln.ir.attributes import attribute_key
 
 _MAX_NAME = 64
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import onnx
 import onnx_ir as ir
 
-from graphkiln.model import kernels
-from graphkiln.model.operators import Signature, find_signature
+from graphkiln.ir.operators import Signature, find_signature
+from graphkiln.ort import kernels
 
 _USUAL_TYPES = (ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL, ir.DataType.UINT8)
 _ANY_VALUE = {ir.AttributeType.INT: 1, ir.AttributeType.INTS: [1], ir.AttributeType.FLOAT: 1.0}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-from graphkiln.model import protos, slicing
+from graphkiln.ir import protos, slicing
 from graphkiln.runtime.chain import Chain, Part, part_options
 from graphkiln.runtime.manifest import Interface, SessionSpec
 from graphkiln.runtime.opening import open_model

@@ -5,11 +5,11 @@ from typing import Any
 
 import onnxruntime as ort
 
+from graphkiln.backend.recipe import KERNEL, Recipe, choices
 from graphkiln.errors import one_line
 from graphkiln.runtime import providers
 from graphkiln.runtime.host import ANY_ISA, Fingerprint
 from graphkiln.targets import support
-from graphkiln.targets.recipe import KERNEL, Recipe, choices
 from graphkiln.targets.target import Target, UnavailableError
 
 SWITCH, NUMBER = "0|1", "[0-9]{1,15}"

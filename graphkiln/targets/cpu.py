@@ -4,9 +4,9 @@ import functools
 import os
 from dataclasses import replace
 
+from graphkiln.backend.recipe import Recipe, choices
 from graphkiln.runtime.host import ANY_ISA, VNNI, Fingerprint, has_feature, host_isa
 from graphkiln.runtime.providers import CPU_PROVIDER
-from graphkiln.targets.recipe import Recipe, choices
 from graphkiln.targets.target import Target
 
 _ON_ANY_CPU = ("long_attention", "lookup", "fused", "nan_guards", "rotary")

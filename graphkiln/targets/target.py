@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+from graphkiln.backend.recipe import Recipe
 from graphkiln.errors import Code, GraphkilnError, suggest
 from graphkiln.runtime.host import Fingerprint
-from graphkiln.targets.recipe import Recipe
 
 CPU = "cpu"
 

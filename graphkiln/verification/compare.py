@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.model.tensors import Array
+from graphkiln.ir.tensors import Array
 
 NOISE_FACTOR = 4
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import onnx_ir as ir
 
 from graphkiln.errors import GraphkilnError
-from graphkiln.model import kernels
-from graphkiln.model.load import load
-from graphkiln.model.save import save
+from graphkiln.ir.load import load
+from graphkiln.ir.save import save
+from graphkiln.ort import kernels
 from graphkiln.verification.compare import Tolerance, compare
 from graphkiln.verification.reference import Reference
 

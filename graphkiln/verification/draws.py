@@ -5,10 +5,10 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from graphkiln.model import protos, walk
-from graphkiln.model.operators import draws
-from graphkiln.model.protos import DRAWING
-from graphkiln.model.read import read_proto
+from graphkiln.ir import protos, walk
+from graphkiln.ir.operators import draws
+from graphkiln.ir.protos import DRAWING
+from graphkiln.ir.read import read_proto
 
 Seeds = dict[tuple[str, str], int]
 """The seed for each unseeded random node of the original, by its name and its output's name."""

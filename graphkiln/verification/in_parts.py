@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import onnx
 import onnx_ir as ir
 
-from graphkiln.model import kernels, maps, sparse, walk
-from graphkiln.model.load import load
-from graphkiln.model.save import save_proto, to_proto
-from graphkiln.model.shapes import Facts
-from graphkiln.model.tensors import Array, MappedTensor
-from graphkiln.verification.running import Interruptible
+from graphkiln.analysis.shapes import Facts
+from graphkiln.ir import maps, sparse, walk
+from graphkiln.ir.load import load
+from graphkiln.ir.save import save_proto, to_proto
+from graphkiln.ir.tensors import Array, MappedTensor
+from graphkiln.ort import kernels
+from graphkiln.ort.running import Interruptible
 
 PART_BYTES = 128 << 20
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.model import maps
+from graphkiln.ir import maps
 from graphkiln.verification.roles import Role, find_roles
 from graphkiln.verification.samples import Feed
 from graphkiln.verification.values import Style, fill

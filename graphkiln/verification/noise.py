@@ -7,11 +7,11 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from graphkiln.model import protos, walk
-from graphkiln.model.load import Loaded
-from graphkiln.model.operators import constant
-from graphkiln.model.read import read_proto
-from graphkiln.model.tensors import Array
+from graphkiln.ir import protos, walk
+from graphkiln.ir.load import Loaded
+from graphkiln.ir.operators import constant
+from graphkiln.ir.read import read_proto
+from graphkiln.ir.tensors import Array
 
 # Constants that other operators read are settings (scales of a Resize, bounds), not weights.
 _WEIGHTED = frozenset(

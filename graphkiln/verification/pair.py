@@ -7,15 +7,15 @@ from pathlib import Path
 import onnx_ir as ir
 
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln.model import kernels
-from graphkiln.model.load import load
+from graphkiln.ir.load import load
+from graphkiln.ort import kernels
+from graphkiln.ort.running import Interruptible
 from graphkiln.report import DIFFERENT, Verification
 from graphkiln.runtime.manifest import PORTABLE
 from graphkiln.runtime.session import load_session
 from graphkiln.verification.compare import Tolerance
 from graphkiln.verification.divergence import first_divergence
 from graphkiln.verification.reference import Reference
-from graphkiln.verification.running import Interruptible
 from graphkiln.verification.samples import read_samples
 
 

@@ -9,19 +9,20 @@ from typing import Any, Protocol
 import numpy as np
 
 from graphkiln.errors import Code, GraphkilnError, one_line
-from graphkiln.model import kernels, prepare
-from graphkiln.model.external import is_plain
-from graphkiln.model.load import Loaded, load
-from graphkiln.model.read import text_syntax
-from graphkiln.model.save import save
-from graphkiln.model.tensors import Array
+from graphkiln.ir import prepare
+from graphkiln.ir.external import is_plain
+from graphkiln.ir.load import Loaded, load
+from graphkiln.ir.read import text_syntax
+from graphkiln.ir.save import save
+from graphkiln.ir.tensors import Array
+from graphkiln.ort import kernels
+from graphkiln.ort.running import Interruptible
 from graphkiln.report import DIFFERENT, UNVERIFIED, VERIFIED, OutputCheck, Verification
 from graphkiln.verification import draws, noise
 from graphkiln.verification.compare import Distance, Tolerance, compare
 from graphkiln.verification.error import has_content, relative_error
 from graphkiln.verification.in_parts import SessionInParts
 from graphkiln.verification.inputs import Generator
-from graphkiln.verification.running import Interruptible
 from graphkiln.verification.samples import Feed
 
 NOT_ASKED_FOR = Verification(verdict=UNVERIFIED, reason="verification was switched off")

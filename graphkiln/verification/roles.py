@@ -8,9 +8,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from graphkiln.model import walk
-from graphkiln.model.operators import BROADCASTING, COMPARISONS, VIEWS, constant
-from graphkiln.model.shapes import Dim, Facts
+from graphkiln.analysis.shapes import Dim, Facts
+from graphkiln.ir import walk
+from graphkiln.ir.operators import BROADCASTING, COMPARISONS, VIEWS, constant
 
 # The elements of these operators' first input come out unchanged.
 _CARRYING = VIEWS | {"Cast", "Expand", "Flatten", "Gather", "Identity", "Slice", "Split"}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.model.tensors import Array
+from graphkiln.ir.tensors import Array
 from graphkiln.verification.roles import Role
 
 _WORDS = ("", "a", "graph", "Kiln", "two words", "naïve")

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln.remote.wire import Target
+from graphkiln.protocol.wire import Target
 from graphkiln_workers.roster import Announcement, Member, Offer, Roster
 
 # Reading the roster for every request would cost more than the rest of a cache hit.

@@ -12,8 +12,8 @@ from redis.exceptions import RedisError
 
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.options import Options
-from graphkiln.remote import paths
-from graphkiln.remote.wire import (
+from graphkiln.protocol import paths
+from graphkiln.protocol.wire import (
     Blob,
     Compilation,
     CompilationPage,

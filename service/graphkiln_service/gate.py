@@ -5,8 +5,8 @@ import secrets
 import time
 from urllib.parse import urlsplit
 
+from graphkiln.client.transport import is_loopback
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln.remote.transport import is_loopback
 from graphkiln_service.keys import Keys
 from graphkiln_service.settings import ServiceSettings
 from graphkiln_workers import logs

@@ -4,9 +4,9 @@ import time
 from collections.abc import Awaitable, Callable
 
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln.remote.identifiers import check_name, is_id
-from graphkiln.remote.stubs import inference_pb2 as pb
-from graphkiln.remote.wire import Compilation, NamedModel
+from graphkiln.protocol.identifiers import check_name, is_id
+from graphkiln.protocol.stubs import inference_pb2 as pb
+from graphkiln.protocol.wire import Compilation, NamedModel
 from graphkiln.runtime.manifest import MANIFEST, SESSION_FOLDER
 from graphkiln.version import __version__
 from graphkiln_service.forwarding import Forwarder

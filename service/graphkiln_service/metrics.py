@@ -18,7 +18,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from graphkiln.remote.wire import Cache, State, Target
+from graphkiln.protocol.wire import Cache, State, Target
 
 
 class Metrics:

@@ -5,8 +5,8 @@ import time
 from datetime import UTC, datetime
 
 from graphkiln.errors import Code, GraphkilnError, suggest
-from graphkiln.remote.identifiers import is_name
-from graphkiln.remote.wire import Compilation, NamedModel
+from graphkiln.protocol.identifiers import is_name
+from graphkiln.protocol.wire import Compilation, NamedModel
 from graphkiln_workers import bindings, inventory
 from graphkiln_workers.backend import Backend
 from graphkiln_workers.names import hashed, redis_key

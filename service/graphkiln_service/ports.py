@@ -6,8 +6,8 @@ import socket
 
 import grpc
 
+from graphkiln.client.transport import authority
 from graphkiln.errors import Code, GraphkilnError, one_line
-from graphkiln.remote.transport import authority
 from graphkiln_service.tls import Certificate
 
 

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Sequence
 from redis.exceptions import RedisError
 
 from graphkiln.errors import Code, GraphkilnError, one_line
-from graphkiln.remote.wire import (
+from graphkiln.protocol.wire import (
     MAX_FILES,
     MAX_SAMPLES,
     Blob,

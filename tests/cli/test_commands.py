@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from graphkiln import passes, structural_equal
-from graphkiln.targets import lowering
+from graphkiln.backend import lowering
 from tests.graphs import normal, parse, write
 from tests.service.harness import environment
 

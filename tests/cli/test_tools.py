@@ -15,7 +15,7 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 import graphkiln as library
-from graphkiln import triton
+from graphkiln.tools import triton
 from tests.cli.test_commands import graphkiln
 from tests.graphs import normal, parse, write
 from tests.service import models

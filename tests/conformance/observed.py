@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from graphkiln.model.load import load
-from graphkiln.model.shapes import Facts, dims
+from graphkiln.analysis.shapes import Facts, dims
+from graphkiln.ir.load import load
 from tests.graphs import run
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from graphkiln.model import kernels
+from graphkiln.ort import kernels
 from tests.conformance.judge import try_run
 
 _OPSETS = (7, 9, 10, 11, 12, 13, 13, 14, 15, 17, 18, 18, 19, 20, 21, 23, 24)

@@ -7,8 +7,8 @@ import onnx
 import pytest
 from onnx.backend.test.loader import load_model_tests
 
-from graphkiln.model import kernels
-from graphkiln.model.protos import DRAWING
+from graphkiln.ir.protos import DRAWING
+from graphkiln.ort import kernels
 from tests.conformance.judge import assert_faithful, compiled, passes_checker, try_run
 from tests.conformance.length import is_long_run
 from tests.conformance.observed import assert_facts_hold

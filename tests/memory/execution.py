@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from graphkiln.model import slicing
+from graphkiln.ir import slicing
 
 
 def _session(piece):

@@ -6,10 +6,10 @@ import onnx
 import pytest
 
 import graphkiln
-from graphkiln.memory import arena
-from graphkiln.memory.lifetimes import Buffer
-from graphkiln.memory.program import ELEMENTWISE
-from graphkiln.model.operators import UNARY
+from graphkiln.backend.memory import arena
+from graphkiln.backend.memory.lifetimes import Buffer
+from graphkiln.backend.memory.program import ELEMENTWISE
+from graphkiln.ir.operators import UNARY
 from tests.bundles import bundled
 from tests.conformance.judge import assert_same_values, try_run
 from tests.conformance.random_steps import random_model

@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from graphkiln.partition.dominators import post_dominators
+from graphkiln.fusion.dominators import post_dominators
 from tests.graphs import normal
 from tests.outlines import calls, fused
 from tests.passes.cases import Case

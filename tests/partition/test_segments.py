@@ -1,8 +1,8 @@
 import itertools
 import random
 
-from graphkiln.model.load import load
-from graphkiln.partition.segments import partition
+from graphkiln.backend.placement.segments import partition
+from graphkiln.ir.load import load
 from tests.graphs import normal, write
 
 

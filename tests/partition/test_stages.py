@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import graphkiln
-from graphkiln.partition import cuts
+from graphkiln.backend.split import cuts
 from graphkiln.patterns import op, pattern, wildcard
 from tests.bundles import bundled
 from tests.conformance.judge import assert_same_values

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from graphkiln.model import kernels
+from graphkiln.ort import kernels
 from tests.passes.cases import END, SPECIALS, Case, Fires, Stays, each_of, operators
 
 X, ODD = "float[n] x", [{"x": SPECIALS}]

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from graphkiln.precision.switchboard import FULL, Switchboard
-from graphkiln.tuning import timing
+from graphkiln.search.precision.switchboard import FULL, Switchboard
+from graphkiln.search.tuning import timing
 from tests.graphs import normal, write
 
 SECONDS = {FULL: 10, "int8 by tensor": 2, "int8 balanced": 3, "int8 by row": 4, "int8 by block": 6}

@@ -4,15 +4,16 @@ import numpy as np
 import onnx
 import pytest
 
-from graphkiln.precision import schemes
-from graphkiln.precision.layers import PRODUCTS, Layer, calibrate, find_layers
-from graphkiln.precision.mixes import Trade, ladder
-from graphkiln.precision.switchboard import Switchboard
+from graphkiln.backend import lowering
+from graphkiln.backend.build import SessionBuilder
+from graphkiln.backend.recipe import Recipe
 from graphkiln.rewrite.trace import Trace
 from graphkiln.runtime.opening import open_spec, session_options
-from graphkiln.targets import lowering, resolve
-from graphkiln.targets.build import SessionBuilder
-from graphkiln.targets.recipe import Recipe
+from graphkiln.search.precision import schemes
+from graphkiln.search.precision.layers import PRODUCTS, Layer, calibrate, find_layers
+from graphkiln.search.precision.mixes import Trade, ladder
+from graphkiln.search.precision.switchboard import Switchboard
+from graphkiln.targets import resolve
 from tests.graphs import normal, run, write
 from tests.precision.rigging import dense, feeds, l2
 

@@ -7,8 +7,8 @@ import pytest
 
 import graphkiln
 from graphkiln import targets
-from graphkiln.precision.switchboard import FULL
 from graphkiln.runtime import session as runtime
+from graphkiln.search.precision.switchboard import FULL
 from tests.graphs import normal, run, write
 from tests.precision.rigging import dense, feed_forward, feeds, l2, residual, rig_clock
 

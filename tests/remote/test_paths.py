@@ -1,6 +1,6 @@
 import pytest
 
-from graphkiln.remote.paths import find_fault
+from graphkiln.protocol.paths import find_fault
 
 
 def test_ordinary_paths_pass():

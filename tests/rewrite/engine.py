@@ -1,8 +1,8 @@
 """Run chosen rules over a text graph, without the rest of the pipeline."""
 
-from graphkiln.model.load import load
-from graphkiln.model.save import to_proto
-from graphkiln.model.shapes import Facts
+from graphkiln.analysis.shapes import Facts
+from graphkiln.ir.load import load
+from graphkiln.ir.save import to_proto
 from graphkiln.rewrite import Editor
 from graphkiln.rewrite.driver import Driver
 from graphkiln.rewrite.trace import Trace

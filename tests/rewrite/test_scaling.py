@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from graphkiln import passes
-from graphkiln.model.load import load
-from graphkiln.optimise import Optimiser
+from graphkiln.ir.load import load
+from graphkiln.passes.optimise import Optimiser
 from graphkiln.rewrite.trace import Trace
 from tests.graphs import normal, write
 

@@ -4,11 +4,11 @@ import contextlib
 import hashlib
 from urllib.parse import urlsplit
 
-from graphkiln.remote import messages
-from graphkiln.remote.rest import RestTransport
-from graphkiln.remote.rpc import GrpcTransport
-from graphkiln.remote.stubs import compiler_pb2 as pb
-from graphkiln.remote.wire import Compilation, CompilationPage, CompileRequest
+from graphkiln.client.rest import RestTransport
+from graphkiln.client.rpc import GrpcTransport
+from graphkiln.protocol import messages
+from graphkiln.protocol.stubs import compiler_pb2 as pb
+from graphkiln.protocol.wire import Compilation, CompilationPage, CompileRequest
 from tests.service import models
 from tests.service.harness import eventually
 

@@ -9,8 +9,8 @@ import pytest
 import trustme
 
 from graphkiln import Client, GraphkilnError
-from graphkiln.remote.connect import connect
-from graphkiln.remote.wire import CompileRequest, PruneRequest
+from graphkiln.client.connect import connect
+from graphkiln.protocol.wire import CompileRequest, PruneRequest
 from graphkiln_service.gate import Gate
 from graphkiln_service.keys import Keys
 from graphkiln_service.settings import ServiceSettings

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from graphkiln import GraphkilnError
-from graphkiln.remote.wire import CompileRequest
+from graphkiln.protocol.wire import CompileRequest
 from tests.service import models
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize 90387606\n" % (

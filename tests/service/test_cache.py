@@ -8,7 +8,7 @@ import zipfile
 
 import numpy as np
 
-from graphkiln.remote.wire import PruneRequest
+from graphkiln.protocol.wire import PruneRequest
 from tests.graphs import write
 from tests.service import models
 from tests.service.callers import WAIT, RestCaller

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from graphkiln import GraphkilnError, targets
-from graphkiln.remote.wire import CompileRequest
+from graphkiln.protocol.wire import CompileRequest
 from graphkiln.version import compiler_version
 from tests.service import models
 from tests.service.callers import WAIT, digest_of

@@ -16,8 +16,8 @@ import pytest
 
 import graphkiln
 from graphkiln import Client, GraphkilnError
-from graphkiln.remote import transfers
-from graphkiln.remote.stubs import compiler_pb2 as pb
+from graphkiln.client import transfers
+from graphkiln.protocol.stubs import compiler_pb2 as pb
 from tests.graphs import write
 from tests.service import models
 from tests.service.callers import WAIT, GrpcCaller, RestCaller

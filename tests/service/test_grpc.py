@@ -8,8 +8,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
-from graphkiln.remote.stubs import compiler_pb2 as pb
-from graphkiln.remote.stubs.compiler_pb2_grpc import CompilerStub
+from graphkiln.protocol.stubs import compiler_pb2 as pb
+from graphkiln.protocol.stubs.compiler_pb2_grpc import CompilerStub
 from tests.service.callers import digest_of
 from tests.service.harness import eventually
 

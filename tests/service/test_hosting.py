@@ -17,7 +17,7 @@ from tritonclient.grpc import service_pb2
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from graphkiln import Client, GraphkilnError
-from graphkiln.remote.stubs import compiler_pb2 as pb
+from graphkiln.protocol.stubs import compiler_pb2 as pb
 from graphkiln_workers.hosting import protocol
 from tests.graphs import parse
 from tests.needs import program

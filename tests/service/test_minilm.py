@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime
 
 import graphkiln
-from graphkiln.remote.wire import CompileRequest
+from graphkiln.protocol.wire import CompileRequest
 from graphkiln.runtime.manifest import digest_of
 from tests.needs import missing
 from tests.service.callers import GrpcCaller

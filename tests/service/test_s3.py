@@ -10,7 +10,7 @@ from moto.server import ThreadedMotoServer
 
 import graphkiln
 from graphkiln import Client, GraphkilnError
-from graphkiln.remote import transfers
+from graphkiln.client import transfers
 from tests.service import models
 from tests.service.callers import RestCaller, digest_of
 from tests.service.harness import Program, Service, eventually, outside_redis

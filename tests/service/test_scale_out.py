@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from graphkiln import GraphkilnError
-from graphkiln.remote.wire import CompileRequest
+from graphkiln.protocol.wire import CompileRequest
 from tests.service import models
 from tests.service.callers import WAIT, GrpcCaller, RestCaller
 from tests.service.harness import all_exit, eventually

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 
-from graphkiln.remote.stubs import compiler_pb2
+from graphkiln.protocol.stubs import compiler_pb2
 from graphkiln_service.rest.app import create_app
 
 ROOT = Path(__file__).parents[2]

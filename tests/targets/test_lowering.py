@@ -4,11 +4,12 @@ import numpy as np
 import onnx
 import pytest
 
+from graphkiln.backend import lowering
+from graphkiln.backend.build import SessionBuilder
+from graphkiln.backend.recipe import Recipe
 from graphkiln.runtime.host import host_isa
 from graphkiln.runtime.opening import open_spec, session_options
-from graphkiln.targets import lowering, resolve
-from graphkiln.targets.build import SessionBuilder
-from graphkiln.targets.recipe import Recipe
+from graphkiln.targets import resolve
 from tests.conformance.judge import assert_same_values
 from tests.graphs import normal, run
 from tests.passes.cases import INF, Case, each_of

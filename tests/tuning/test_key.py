@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from graphkiln.options import Options
-from graphkiln.tuning import key
+from graphkiln.search.tuning import key
 from tests.graphs import normal, write
 
 TEXT = """g (float[n,32] x) => (float[?,?] y) {

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import graphkiln
-from graphkiln import pipeline
+from graphkiln.backend import lowering
+from graphkiln.driver import pipeline
 from graphkiln.options import Options
 from graphkiln.rewrite import Var, op, rule
-from graphkiln.targets import lowering
-from graphkiln.tuning import timing
+from graphkiln.search.tuning import timing
 from tests.graphs import normal, run, write
 
 MODEL = """g (float[N,8] x) => (float[N,8] y) <float r = {1.4142135}, float one = {1},

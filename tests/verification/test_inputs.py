@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphkiln
-from graphkiln.model.load import load
+from graphkiln.ir.load import load
 from graphkiln.verification.reference import Reference
 from tests.graphs import normal, write
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from graphkiln import GraphkilnError
-from graphkiln.remote.wire import CompileRequest
+from graphkiln.protocol.wire import CompileRequest
 from graphkiln.report import Summary, Tuning
 from graphkiln_workers import tunings
 from graphkiln_workers.backend import open_backend

@@ -4,8 +4,8 @@ import logging
 
 from pydantic import ValidationError
 
-from graphkiln.remote.identifiers import is_name
-from graphkiln.remote.wire import NamedModel
+from graphkiln.protocol.identifiers import is_name
+from graphkiln.protocol.wire import NamedModel
 from graphkiln_workers.blobs import BlobStore
 from graphkiln_workers.names import store_path
 

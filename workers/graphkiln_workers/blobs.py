@@ -16,8 +16,8 @@ from obstore.exceptions import BaseError as StoreError
 from obstore.store import ObjectStore
 
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln.remote import digests
-from graphkiln.remote.wire import Blob
+from graphkiln.protocol import digests
+from graphkiln.protocol.wire import Blob
 from graphkiln_workers.names import EVERYONE, FORMAT, store_path
 
 # Uploads stay in this folder of a tenant until their digest is known.

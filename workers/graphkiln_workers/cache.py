@@ -3,7 +3,7 @@
 from pydantic import BaseModel, ValidationError
 
 from graphkiln.options import Options
-from graphkiln.remote.wire import CompileRequest, Digest
+from graphkiln.protocol.wire import CompileRequest, Digest
 from graphkiln.report import Summary
 from graphkiln_workers.blobs import BlobStore
 from graphkiln_workers.names import hashed, redis_key, store_path

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln.remote.wire import CacheUsage, Pruned, State
+from graphkiln.protocol.wire import CacheUsage, Pruned, State
 from graphkiln_workers import uploads
 from graphkiln_workers.backend import Backend
 from graphkiln_workers.blobs import INCOMING, blob_path

@@ -25,13 +25,14 @@ from io import FileIO
 from pathlib import Path
 from typing import Any, NoReturn
 
-from graphkiln import pipeline, targets
+from graphkiln import targets
+from graphkiln.driver import pipeline
 from graphkiln.errors import Code, GraphkilnError, one_line
-from graphkiln.model import sources
-from graphkiln.optimise import with_inputs_named
+from graphkiln.ir import sources
 from graphkiln.options import Options
+from graphkiln.passes.optimise import with_inputs_named
 from graphkiln.report import Tuning
-from graphkiln.tuning.key import tuning_key
+from graphkiln.search.tuning.key import tuning_key
 from graphkiln.version import compiler_version
 from graphkiln_workers import model_limits
 

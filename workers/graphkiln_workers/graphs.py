@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from graphkiln.errors import GraphkilnError
 from graphkiln.options import Options
-from graphkiln.remote.wire import CompileRequest, Digest
+from graphkiln.protocol.wire import CompileRequest, Digest
 from graphkiln.runtime.manifest import DUMPS, PORTABLE, REPORT
 from graphkiln_workers.blobs import BlobStore
 from graphkiln_workers.names import hashed, store_path

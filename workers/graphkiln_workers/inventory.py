@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from pydantic import BaseModel, ValidationError
 
-from graphkiln.remote.wire import Digest
+from graphkiln.protocol.wire import Digest
 from graphkiln_workers import bindings
 from graphkiln_workers.blobs import BLOBS, BlobStore, Stored, digest_at
 from graphkiln_workers.cache import RESULTS, Result

@@ -20,8 +20,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln.remote.identifiers import is_id
-from graphkiln.remote.wire import Cache, Compilation, CompileRequest, Failure, State
+from graphkiln.protocol.identifiers import is_id
+from graphkiln.protocol.wire import Cache, Compilation, CompileRequest, Failure, State
 from graphkiln.report import Summary
 from graphkiln_workers import job_scripts as scripts
 from graphkiln_workers.cache import Result, index_key

@@ -9,8 +9,8 @@ import onnx
 import onnx_ir as ir
 
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln.model import protos
-from graphkiln.model.read import read_proto
+from graphkiln.ir import protos
+from graphkiln.ir.read import read_proto
 from graphkiln.options import Options
 
 Key = tuple[str, str, str]

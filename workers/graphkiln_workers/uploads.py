@@ -3,8 +3,8 @@
 from collections.abc import AsyncIterable, AsyncIterator
 
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln.remote import digests
-from graphkiln.remote.wire import Blob, Upload
+from graphkiln.protocol import digests
+from graphkiln.protocol.wire import Blob, Upload
 from graphkiln_workers.blobs import BlobStore
 from graphkiln_workers.names import store_path
 

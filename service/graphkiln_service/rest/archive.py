@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
-from graphkiln.remote.wire import Blob
+from graphkiln.protocol.wire import Blob
 from graphkiln_workers.blobs import Download
 
 

@@ -11,7 +11,7 @@ from fastapi import Request
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.options import Options
 from graphkiln.patterns import files
-from graphkiln.remote.wire import (
+from graphkiln.protocol.wire import (
     MAX_FILES,
     MAX_LABEL,
     MAX_REQUEST_BYTES,

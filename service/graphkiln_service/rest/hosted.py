@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
-from graphkiln.remote.stubs import inference_pb2 as pb
-from graphkiln.remote.wire import BindRequest, NamedModel, NamedModelList
+from graphkiln.protocol.stubs import inference_pb2 as pb
+from graphkiln.protocol.wire import BindRequest, NamedModel, NamedModelList
 from graphkiln_service import hosted
 from graphkiln_service.rest import bodies, schema, tensors
 from graphkiln_service.rest.callers import Tenant, TheCore

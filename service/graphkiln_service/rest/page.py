@@ -7,10 +7,10 @@ from pathlib import Path
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 
-import graphkiln.views
+import graphkiln.tools
 from graphkiln.errors import Code, GraphkilnError
 
-_FOLDERS = Path(graphkiln.views.__file__).with_name("assets"), Path(__file__).parents[1] / "web"
+_FOLDERS = Path(graphkiln.tools.__file__).with_name("assets"), Path(__file__).parents[1] / "web"
 _TYPES = {
     ".html": "text/html",
     ".css": "text/css",

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln.remote.wire import Problem, invalid_request
+from graphkiln.protocol.wire import Problem, invalid_request
 from graphkiln_service.core import Core
 from graphkiln_service.status import RETRY_SECONDS, status_of
 

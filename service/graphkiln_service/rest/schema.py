@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from graphkiln.options import Options
-from graphkiln.remote.wire import BindRequest, CompileRequest, Problem, PruneRequest
+from graphkiln.protocol.wire import BindRequest, CompileRequest, Problem, PruneRequest
 from graphkiln_service.rest import problems
 from graphkiln_service.rest.tensors import InferRequest
 

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Header, Request, Response
 from fastapi.responses import StreamingResponse
 
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln.remote.wire import Blob, CacheUsage, Pruned, PruneRequest, Upload
+from graphkiln.protocol.wire import Blob, CacheUsage, Pruned, PruneRequest, Upload
 from graphkiln_service.core import Core
 from graphkiln_service.rest import bodies, schema
 from graphkiln_service.rest.callers import Tenant, TheCore

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, ValidationError
 
 from graphkiln.errors import Code, GraphkilnError, one_line
-from graphkiln.remote.stubs import inference_pb2 as pb
-from graphkiln.remote.wire import invalid_request
+from graphkiln.protocol.stubs import inference_pb2 as pb
+from graphkiln.protocol.wire import invalid_request
 from graphkiln_workers.hosting import tensors
 
 JSON_LENGTH = "Inference-Header-Content-Length"

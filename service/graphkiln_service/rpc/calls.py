@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from graphkiln.remote import messages
+from graphkiln.protocol import messages
 from graphkiln_service.core import Core
 from graphkiln_service.gate import begin_request
 from graphkiln_service.status import RETRY_SECONDS, status_of

@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator
 from google.protobuf.empty_pb2 import Empty
 
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln.remote import messages
-from graphkiln.remote.stubs import compiler_pb2 as pb
-from graphkiln.remote.stubs import compiler_pb2_grpc
-from graphkiln.remote.wire import MAX_REQUEST_BYTES, PruneRequest
+from graphkiln.protocol import messages
+from graphkiln.protocol.stubs import compiler_pb2 as pb
+from graphkiln.protocol.stubs import compiler_pb2_grpc
+from graphkiln.protocol.wire import MAX_REQUEST_BYTES, PruneRequest
 from graphkiln_service.core import DEFAULT_PAGE_SIZE
 from graphkiln_service.rpc.calls import Context, Servicer
 

@@ -5,8 +5,8 @@ from typing import Any
 import grpc
 
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln.remote.stubs import inference_pb2 as pb
-from graphkiln.remote.stubs import inference_pb2_grpc
+from graphkiln.protocol.stubs import inference_pb2 as pb
+from graphkiln.protocol.stubs import inference_pb2_grpc
 from graphkiln_service import hosted
 from graphkiln_service.rpc.calls import Context, Servicer
 

@@ -8,7 +8,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from graphkiln.remote.stubs import compiler_pb2_grpc
+from graphkiln.protocol.stubs import compiler_pb2_grpc
 from graphkiln_service.core import Core
 from graphkiln_service.rpc import compiler, inference
 

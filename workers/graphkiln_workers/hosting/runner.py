@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 import onnxruntime as ort
 
 from graphkiln.errors import Code, GraphkilnError, one_line
-from graphkiln.remote.stubs import inference_pb2 as pb
+from graphkiln.protocol.stubs import inference_pb2 as pb
 from graphkiln.runtime.manifest import Manifest
 from graphkiln.runtime.providers import CPU_PROVIDER
 from graphkiln.runtime.session import load_session

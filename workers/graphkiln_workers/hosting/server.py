@@ -9,8 +9,8 @@ from typing import Any
 
 import grpc
 
+from graphkiln.client.transport import authority
 from graphkiln.errors import Code, GraphkilnError, one_line
-from graphkiln.remote.transport import authority
 from graphkiln_workers import logs
 from graphkiln_workers.hosting import protocol
 from graphkiln_workers.hosting.pool import Pool

@@ -1,0 +1,131 @@
+"""The size of each tensor for given shapes of inputs, and whether data can change it.
+
+Inference knows neither ONNX Runtime's own operators nor sizes that are computed in floats, so what
+it leaves open is observed in a run. An observed size counts as known only if no value of an input,
+and no random draw, can reach an operand that decides it.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import onnx_ir as ir
+
+from graphkiln.analysis.shapes import Fact, Facts
+from graphkiln.analysis.shapes.fact import is_static, of_input
+from graphkiln.ir import walk
+from graphkiln.ir.operators import MEASURING, REDUCTIONS, draws
+
+_ALL, _FIRST, _REST = slice(None), slice(1), slice(1, None)
+_DECIDING = {
+    **dict.fromkeys(("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow"), _ALL),
+    **dict.fromkeys(("ImageDecoder", "MelWeightMatrix", "NonMaxSuppression", "NonZero"), _ALL),
+    **dict.fromkeys(("Range", "RemovePadding", "StringNormalizer", "StringSplit"), _ALL),
+    **dict.fromkeys(("Tokenizer", "Unique"), _FIRST),
+    **dict.fromkeys(("AffineGrid", "CenterCropPad", "Col2Im", "Compress", "DFT"), _REST),
+    **dict.fromkeys(("Expand", "ExpandDims", "Reshape", "Resize", "Slice", "Split"), _REST),
+    **dict.fromkeys(("Squeeze", "Tile", "TopK", "Unsqueeze", "Upsample", *REDUCTIONS), _REST),
+    **dict.fromkeys(("Pad", "STFT"), slice(1, None, 2)),
+    "MaxUnpool": slice(2, 3),
+    "OneHot": slice(1, 2),
+}
+"""The operands whose values, not only their shapes, decide an operator's sizes."""
+
+_OWN_DOMAINS = ("", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc", "com.ms.internal.nhwc")
+# ONNX Runtime's other operators may take a length as an integer tensor.
+_TAKE_INDICES = frozenset(
+    {"Attention", "EmbedLayerNormalization", "GatherBlockQuantized", "MultiHeadAttention"}
+    | {"QAttention", "RotaryEmbedding"}
+)
+_LENGTH_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
+
+
+class Sizes:
+    """Sizes in the main graph of `model`. `observe` is called only if inference falls short."""
+
+    def __init__(
+        self,
+        model: ir.Model,
+        shapes: Mapping[str, Sequence[int]],
+        observe: Callable[[], Mapping[str, Fact]],
+    ) -> None:
+        self._model, self._shapes = model, shapes
+        self._observe = functools.cache(observe)
+        self._known = self.facts = self._infer(trust_run=False)
+        """What is known, and else what the run showed."""
+        made = (value for node in model.graph for value in node.outputs if value.name)
+        if not all(map(self.is_known, made)):
+            self.facts = self._infer(trust_run=True)
+
+    def is_known(self, value: ir.Value) -> bool:
+        """Whether `value` has this size on all inputs of these shapes."""
+        return bytes_of(self._known.of(value)) is not None
+
+    def known_bytes(self, value: ir.Value) -> int | None:
+        """Its size, if that is known."""
+        return bytes_of(self._known.of(value))
+
+    def likely_bytes(self, value: ir.Value) -> int:
+        """Its size as known or as observed; where it is neither, with 1 for each open axis."""
+        return likely_bytes(self.facts.of(value))
+
+    def _start(self) -> Facts:
+        inputs = []
+        for value in self._model.graph.inputs:
+            default = None if value.const_value is None else value.const_value.shape.numpy()
+            shape, fact = self._shapes.get(value.name or "", default), of_input(value)
+            inputs.append(fact if shape is None else fact._replace(shape=tuple(shape)))
+        return Facts(self._model, self._model.graph, inputs)
+
+    def _infer(self, *, trust_run: bool) -> Facts:
+        facts = self._start()
+        data = set(self._model.graph.inputs)  # The tensors whose values differ from run to run.
+        for node in self._model.graph:
+            facts.infer(node)
+            reads = walk.reads(node)
+            is_sized = all(is_static(facts.of(value).shape) for value in reads)
+            for value in node.outputs:
+                fact = facts.of(value)
+                if value.name and not is_static(fact.shape):
+                    may_trust = trust_run or (is_sized and not _is_decided_by(node, data, facts))
+                    if may_trust and (seen := self._observe().get(value.name)) is not None:
+                        facts.assume({value: seen._replace(dtype=seen.dtype or fact.dtype)})
+            if node.op_type in MEASURING and not node.domain:
+                varies = not is_sized
+            else:
+                varies = not data.isdisjoint(reads) or any(map(draws, (node, *walk.inside(node))))
+            if varies or node.domain not in _OWN_DOMAINS:
+                data.update(node.outputs)
+        return facts
+
+
+def _is_decided_by(node: ir.Node, data: set[ir.Value], facts: Facts) -> bool:
+    operands: Sequence[ir.Value | None] = ()
+    if walk.subgraphs(node) or node.domain not in _OWN_DOMAINS:
+        if any(map(draws, walk.inside(node))):
+            return True
+        operands = walk.reads(node)
+    elif node.op_type in _DECIDING:
+        operands = node.inputs[_DECIDING[node.op_type]]
+    elif node.domain == "com.microsoft" and node.op_type not in _TAKE_INDICES:
+        lengths = (value for value in node.inputs if facts.of(value).dtype in _LENGTH_TYPES)
+        operands = () if "MatMul" in node.op_type else list(lengths)
+    return not data.isdisjoint(operands)
+
+
+def bytes_of(fact: Fact) -> int | None:
+    """The size of a tensor of numbers whose shape is fixed."""
+    is_plain = fact.is_tensor and fact.dtype not in (None, ir.DataType.STRING)
+    return likely_bytes(fact) if is_plain and is_static(fact.shape) else None
+
+
+def likely_shape(fact: Fact) -> tuple[int, ...]:
+    """A shape with 1 for each size that is open."""
+    return tuple(size if isinstance(size, int) else 1 for size in fact.shape or ())
+
+
+def likely_bytes(fact: Fact) -> int:
+    """The size of a tensor of that shape."""
+    dtype = fact.dtype
+    bits = 32 if dtype is None or dtype == ir.DataType.STRING else dtype.bitwidth
+    return (math.prod(likely_shape(fact)) * bits + 7) // 8

@@ -1,0 +1,1 @@
+"""From the portable graph to a session."""

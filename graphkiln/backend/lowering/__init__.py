@@ -1,0 +1,104 @@
+"""Rules that make a graph faster on ONNX Runtime's CPU provider, and no longer portable.
+
+They come in groups that help or hurt together. They apply to float32 alone, and may assume that
+activations are finite.
+"""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+
+from graphkiln import passes
+from graphkiln.backend.lowering import (
+    attention,
+    blocked,
+    fused,
+    lifting,
+    lookup,
+    opset,
+    parallel,
+    products,
+    rotary,
+    upsampling,
+    winograd,
+)
+from graphkiln.errors import GraphkilnError
+from graphkiln.ir import inline, prepare, walk
+from graphkiln.ir.load import Loaded, load
+from graphkiln.passes import Rules, affine, common_subexpressions
+from graphkiln.passes.optimise import Optimiser
+from graphkiln.rewrite import Rule
+from graphkiln.rewrite.trace import Trace
+
+GROUPS: dict[str, Rules] = {
+    "lookup": [*lookup.RULES],
+    "nan_guards": [*attention.GUARD_RULES],
+    "rotary": [*rotary.RULES],
+    "long_attention": [attention.use_kernel_for_long_attention],
+    "attention": [attention.use_attention_kernel],
+    "parallel": [*parallel.RULES],
+    "products": [*products.RULES],
+    "fused": [*fused.RULES],
+    "upsampling": [*upsampling.RULES],
+    "lifting": [*lifting.RULES],
+    "blocked": [*blocked.RULES],
+    "large_winograd": [winograd.winograd_conv],
+    "winograd": [winograd.winograd_conv_of_any_size],
+}
+"""In the order in which they run."""
+
+_TIDY: Rules = [*passes.SIMPLIFY, affine.fuse_conv_scale_shift]
+
+
+def all_rules() -> Rules:
+    """Every lowering rule."""
+    return [each for rules in GROUPS.values() for each in rules]
+
+
+def open_graph(path: Path, work: Path, trace: Trace, *, flat: bool = True) -> Loaded:
+    """Load a portable graph with its composites and groups inlined.
+
+    If `flat`, so are its other functions, and its opset is raised for the rules that need that.
+    """
+    loaded = load(path, work)
+    had_composites = inline.inline(loaded.model, inline.is_ours)
+    if flat:
+        try:
+            loaded = opset.raised(prepare.flatten(loaded), products.OPSET)
+        except GraphkilnError:  # Most rules do without.
+            return open_graph(path, work, trace, flat=False)
+    if had_composites:  # They have kept their operators from the portable graph's fusions.
+        optimiser = Optimiser(loaded, trace)
+        for name in ("recognise", "fuse"):
+            optimiser.run_stage(name, passes.STAGES[name])
+    return loaded
+
+
+def lower(
+    path: Path, work: Path, groups: Collection[str], trace: Trace, precision: Sequence[Rule] = ()
+) -> Loaded:
+    """Load the model at `path`; apply `precision`, then `groups`, each as a stage of `trace`."""
+    loaded = open_graph(path, work, trace, flat=bool(precision) or "products" in groups)
+    optimiser = Optimiser(loaded, trace, lowering=True)
+    stages: dict[str, Rules] = {"precision": list(precision)} if precision else {}
+    for name, rules in (stages | {name: GROUPS[name] for name in GROUPS if name in groups}).items():
+        fired = len(trace.firings)
+        optimiser.run_stage(name, rules)
+        if len(trace.firings) > fired:
+            # These look for the nodes that they made, which tidying would disturb.
+            tidy = [*common_subexpressions.RULES] if name in ("precision", "products") else _TIDY
+            optimiser.run_stage(name, [*tidy, *rules])
+    if trace.firings:
+        optimiser.run_stage("tidy", _TIDY)
+    optimiser.finish(fix_outputs=False)
+    import_extensions(loaded.model)
+    return loaded
+
+
+def import_extensions(model: ir.Model) -> None:
+    """Import ONNX Runtime's own domain wherever rules have used it."""
+    for root in walk.roots(model):
+        if any(node.domain == fused.MICROSOFT for node in walk.nodes(root)):
+            for imports in (root.opset_imports, model.opset_imports):
+                imports.setdefault(fused.MICROSOFT, 1)

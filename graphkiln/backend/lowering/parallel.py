@@ -1,0 +1,111 @@
+"""Merge the products or convolutions that read one tensor into a single wider one, and a Split.
+
+That saves calls and fills vectors where each is small. Where they are large, the Split costs more.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from graphkiln.analysis.shapes.site import DECLINED
+from graphkiln.ir import walk
+from graphkiln.ir.operators import constant, operand
+from graphkiln.ir.tensors import Array
+from graphkiln.rewrite import Builder, Editor, sweep
+from graphkiln.rewrite.links import sole_reader
+
+
+class _Branch(NamedTuple):
+    """A product or a Conv, with outputs first in its weights. `last` is it, or its bias's Add."""
+
+    node: ir.Node
+    last: ir.Node
+    weights: ir.TensorProtocol
+    is_transposed: bool
+    bias: ir.TensorProtocol | None
+
+    @property
+    def width(self) -> int:
+        return self.weights.shape.numpy()[int(self.is_transposed)]
+
+    def filters(self) -> Array:
+        return np.asarray(self.weights.numpy().T if self.is_transposed else self.weights.numpy())
+
+    def biases(self) -> Array:
+        return np.zeros(self.width, np.float32) if self.bias is None else self.bias.numpy()
+
+
+def _branch(node: ir.Node, editor: Editor) -> tuple[Hashable, _Branch] | None:
+    """The node as a branch, and a key that it shares with those that it can merge with."""
+    opset = editor.opset
+    if node.op_type not in ("Conv", "Gemm", "MatMul") or not opset.is_plain(node):
+        return None
+    weights, last, bias = constant(node.inputs[1]), node, operand(node, 2)
+    if weights is None or weights.dtype != ir.DataType.FLOAT:
+        return None
+    settings: Hashable = None
+    if node.op_type == "Conv":
+        names = ("auto_pad", "dilations", "pads", "strides")
+        settings = repr([opset.setting(node, name) for name in names]), weights.shape.numpy()[1:]
+        is_plain = opset.setting(node, "group") == 1
+    elif node.op_type == "Gemm":
+        is_plain = [opset.setting(node, name) for name in ("alpha", "beta", "transA")] == [1, 1, 0]
+    else:
+        is_plain, reader = len(weights.shape) == 2, sole_reader(node.outputs[0])
+        if reader is not None and reader.op_type == "Add" and opset.is_plain(reader):
+            added = reader.inputs[reader.inputs[0] is node.outputs[0]]
+            if (tensor := constant(added)) is not None and tensor.shape == weights.shape[1:]:
+                last, bias = reader, added
+    is_transposed = node.op_type != "Conv" and not node.attributes.get_int("transB")
+    branch = _Branch(node, last, weights, is_transposed, constant(bias))
+    if not is_plain or (bias and (branch.bias is None or branch.bias.shape != (branch.width,))):
+        return None
+    return (node.inputs[0], node.op_type, settings), branch
+
+
+def _merged(branches: Sequence[_Branch], g: Builder) -> Sequence[ir.Value]:
+    node, x = branches[0].node, branches[0].node.inputs[0]
+    filters = np.concatenate([branch.filters() for branch in branches])
+    biases = None
+    if any(branch.bias is not None for branch in branches):
+        biases = np.concatenate([branch.biases() for branch in branches])
+    if node.op_type == "MatMul":
+        whole = g.MatMul(x, filters.T)
+        whole = whole if biases is None else g.Add(whole, biases)
+    else:
+        whole = g.like(
+            node, x, filters, biases, **({"transB": 1} if node.op_type == "Gemm" else {})
+        )
+    axis = g.rank(whole) - 1 if node.op_type == "MatMul" else 1
+    settings = {"axis": axis, "split": [branch.width for branch in branches]}
+    return g.node("Split", [whole], settings, outputs=len(branches)).outputs
+
+
+@sweep
+def merge_parallel_layers(editor: Editor) -> None:
+    """Run the MatMuls, Gemms or Convs that read one tensor as a single one."""
+    editor.facts.infer_graph(editor.root)
+    for graph in list(walk.graphs(editor.root)):
+        order = {node: index for index, node in enumerate(graph)}
+        groups = defaultdict(list)
+        for node in graph:
+            if found := _branch(node, editor):
+                groups[found[0]].append(found[1])
+        for branches in (group for group in groups.values() if len(group) > 1):
+            branches.sort(key=lambda branch: order[branch.last])
+            builders = [Builder(editor, branch.last, [branch.node]) for branch in branches]
+            try:
+                parts = _merged(branches, builders[0])
+            except DECLINED:
+                parts = ()
+            if not parts or not editor.may_fire(branches[0].last.outputs[0]):
+                builders[0].discard()
+                continue
+            for builder, part in zip(builders, parts, strict=True):
+                builder.commit([part])
+
+
+RULES = [merge_parallel_layers]

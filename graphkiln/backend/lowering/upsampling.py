@@ -1,0 +1,76 @@
+"""Run a strided ConvTranspose as a Conv, which has far better kernels, and a shuffle.
+
+Output position `stride * i + phase` only depends on a few inputs round `i`, with weights that
+depend on the phase alone. So a Conv computes all phases as channels, which are then interleaved.
+"""
+
+import numpy as np
+import onnx_ir as ir
+
+from graphkiln.backend.lowering.fused import is_float
+from graphkiln.ir.operators import UNARY
+from graphkiln.rewrite import Builder, Const, Maybe, Var, any_op, op, rule
+
+x = Var("x")
+TRANSPOSED = op.ConvTranspose(
+    x, Const("w"), Maybe(Const("bias")), group=1, auto_pad="NOTSET", output_shape=None
+)
+
+
+def is_dense(node: ir.Node, g: Builder) -> bool:
+    """Whether a ConvTranspose has no dilation and no further output."""
+    dilations, extra = g.setting(node, "dilations") or (), g.setting(node, "output_padding") or ()
+    return set(dilations) <= {1} and not any(extra)
+
+
+@rule(TRANSPOSED)
+def tiling_conv_transpose_to_conv(
+    node: ir.Node, x: ir.Value, w: ir.Value, bias: ir.Value | None, g: Builder
+) -> ir.Value | None:
+    """A 2-D ConvTranspose whose square windows tile the output is a 1x1 Conv and DepthToSpace."""
+    if g.rank(w) != 4 or not is_float(w, g) or not is_dense(node, g):
+        return None
+    inputs, _, size, width = g.array(w).shape
+    if [size, size] != g.setting(node, "strides") or size != width or size < 2:
+        return None
+    if any(g.setting(node, "pads") or ()):
+        return None
+    weights = g.array(w).transpose(2, 3, 1, 0).reshape(-1, inputs, 1, 1)
+    biases = None if bias is None else np.tile(g.array(bias), size * size)
+    return g.DepthToSpace(g.Conv(x, weights, biases), blocksize=size)
+
+
+_shuffle = op.DepthToSpace(x, blocksize=Var("size")).named("shuffle")
+
+
+@rule(any_op(UNARY)(_shuffle))
+def activate_before_shuffle(node: ir.Node, shuffle: ir.Node, x: ir.Value, g: Builder) -> ir.Value:
+    """An activation before DepthToSpace can be fused into the Conv."""
+    return g.like(shuffle, g.like(node, x))
+
+
+@rule(op.Conv(_shuffle, Const("w"), Maybe(Const("bias")), group=1))
+def convolve_before_shuffle(
+    node: ir.Node,
+    shuffle: ir.Node,
+    x: ir.Value,
+    size: int,
+    w: ir.Value,
+    bias: ir.Value | None,
+    g: Builder,
+) -> ir.Value | None:
+    """A 1x1 Conv to a few channels goes before DepthToSpace, which then has less to move."""
+    outputs, inputs, *kernel = g.array(w).shape
+    phases = size * size
+    if kernel != [1, 1] or outputs * phases > 16 or outputs >= inputs or not is_float(w, g):
+        return None
+    if g.setting(shuffle, "mode") == "CRD" or set(g.setting(node, "strides") or ()) - {1}:
+        return None
+    if any(g.setting(node, "pads") or ()):
+        return None
+    weights = np.kron(np.eye(phases, dtype=np.float32), g.array(w)[:, :, 0, 0])[:, :, None, None]
+    biases = None if bias is None else np.tile(g.array(bias), phases)
+    return g.like(shuffle, g.Conv(x, weights, biases))
+
+
+RULES = [tiling_conv_transpose_to_conv, activate_before_shuffle, convolve_before_shuffle]

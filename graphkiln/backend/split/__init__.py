@@ -1,0 +1,1 @@
+"""Cut the portable graph into standalone files."""

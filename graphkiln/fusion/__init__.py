@@ -1,0 +1,1 @@
+"""Fusion groups: the operators that one kernel can compute together."""

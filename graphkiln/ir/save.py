@@ -1,0 +1,106 @@
+"""Write a loaded model, streaming its weights from where they lie."""
+
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from graphkiln.ir import maps, protos, sparse, wire
+from graphkiln.ir.tensors import chunks
+
+# Protobuf cannot parse a message of 2 GiB.
+_MAX_INLINE_BYTES = 2**31 - 2**24
+_RAW_DATA = 9
+# `data_location: EXTERNAL`, as it is serialised.
+_EXTERNAL_MARK = b"\x70\x01"
+
+
+def data_path(model: Path) -> Path:
+    """Where the weights of `model` go when they are external."""
+    return model.with_name(model.name + ".data")
+
+
+def save(model: ir.Model, path: Path, *, external: bool = False) -> None:
+    """Write `model` to `path`, with its weights beside it if asked or if one file cannot hold them.
+
+    The model is not changed, and equal models give equal bytes.
+    """
+    save_proto(to_proto(model), path, external=external)
+
+
+def save_proto(proto: onnx.ModelProto, path: Path, *, external: bool = False) -> None:
+    """Write, and use up, a model whose large tensors are as `to_proto` leaves them."""
+    weights = [tensor for tensor in protos.tensors(proto) if protos.is_external(tensor)]
+    total = proto.ByteSize() + sum(protos.span_of(tensor).length for tensor in weights)
+    if weights and (external or total > _MAX_INLINE_BYTES):
+        _write_data_file(weights, data_path(path))
+        path.write_bytes(proto.SerializeToString())
+    else:
+        _write_inline(proto.SerializeToString(), path)
+
+
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    """Serialise `model`. Its large tensors are external data at absolute paths."""
+    proto = ir.serde.serialize_model(model)
+    for function, body in zip(model.functions.values(), proto.functions, strict=True):
+        for index, value in enumerate(function.graph.initializers.values()):
+            assert value.const_value is not None
+            tensor = ir.serde.serialize_tensor(value.const_value)
+            tensor.ClearField("name")
+            node = onnx.helper.make_node("Constant", [], [value.name or ""], value=tensor)
+            body.node.insert(index, node)
+    if model.ir_version < 4:
+        _list_initializers_as_inputs(proto)
+    proto.graph.name = proto.graph.name or "main"
+    sparse.restore(proto)
+    maps.restore(proto)
+    return proto
+
+
+def point_at_data_file(path: Path, location: str) -> None:
+    """Make the saved model at `path` look for its one data file under the name `location`."""
+    with protos.editing(path) as proto:
+        for tensor in filter(protos.is_external, protos.tensors(proto)):
+            span = protos.span_of(tensor)
+            protos.point_at(tensor, wire.Span(Path(location), span.offset, span.length))
+
+
+def _list_initializers_as_inputs(proto: onnx.ModelProto) -> None:
+    """IR version 3 asks for that. Subgraphs cannot gain inputs, so theirs move to the top."""
+    main, *inner = protos.bodies(proto)
+    assert isinstance(main, onnx.GraphProto)
+    for body in inner:
+        if isinstance(body, onnx.GraphProto):
+            main.initializer.extend(body.initializer)
+            del body.initializer[:]
+    for tensor in main.initializer:
+        listed = onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+        main.input.append(listed)
+
+
+def _write_data_file(weights: list[onnx.TensorProto], path: Path) -> None:
+    with path.open("wb") as file:
+        for tensor in weights:
+            span = protos.span_of(tensor)
+            # Runtimes map large tensors, which must then start on a page.
+            alignment = 65536 if span.length >= 1 << 20 else 64
+            file.write(bytes(-file.tell() % alignment))
+            protos.point_at(tensor, wire.Span(Path(path.name), file.tell(), span.length))
+            file.writelines(chunks(span))
+
+
+def _write_inline(slim: bytes, path: Path) -> None:
+    def with_data(start: int, end: int) -> list[wire.Piece]:
+        tensor = onnx.TensorProto.FromString(slim[start:end])
+        if not protos.is_external(tensor):
+            return [slim[start:end]]
+        span = protos.span_of(tensor)
+        protos.drop_reference(tensor)
+        return [tensor.SerializeToString(), wire.prefix(_RAW_DATA, span.length), span]
+
+    pieces = wire.replace_tensors(
+        slim, lambda a, b: slim.find(_EXTERNAL_MARK, a, b) >= 0, with_data
+    )
+    with path.open("wb") as file:
+        for piece in pieces:
+            file.writelines([piece] if isinstance(piece, bytes) else chunks(piece))

@@ -1,0 +1,1 @@
+"""Every call into ONNX Runtime that a compile makes."""

@@ -1,0 +1,97 @@
+"""What the installed ONNX Runtime can read and run on the CPU."""
+
+import functools
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+
+from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.ir.tensors import Array
+
+OLDEST_OPSET = 7
+_CPU = "CPUExecutionProvider"
+
+
+def open_plain(
+    model: Path | bytes, threads: int = 0, weights: Mapping[str, Array] = {}
+) -> ort.InferenceSession:
+    """Open a model on the CPU with ONNX Runtime's optimiser off: the meaning that we preserve.
+
+    `weights` stand in for the constants of those names.
+    """
+    options = ort.SessionOptions()
+    values = {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in weights.items()}
+    for name, value in values.items():
+        options.add_initializer(name, value)
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4
+    options.enable_cpu_mem_arena = False
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    source = model if isinstance(model, bytes) else str(model)
+    session = ort.InferenceSession(source, options, providers=[_CPU], enable_fallback=False)
+    session.borrowed_weights = values  # It does not hold on to them itself.
+    return session
+
+
+def explain_refusal(error: Exception, name: str) -> str:
+    """Say which operator ONNX Runtime lacks, or raise `invalid_model` if that is not the cause."""
+    detail = re.sub(r"^.*?(Load model from .*? failed:|\d+ : [A-Z_]+ : (?!Load))", "", str(error))
+    detail = one_line(Exception(detail))
+    signs = "NOT_IMPLEMENTED", "is not a registered function/op", "No Op registered for"
+    if any(sign in str(error) for sign in signs):
+        return f"ONNX Runtime lacks an operator that the model uses: {detail}"
+    raise GraphkilnError(Code.INVALID_MODEL, f"{name}: ONNX Runtime refuses it: {detail}") from None
+
+
+def check_readable(model: ir.Model, name: str) -> None:
+    """Raise `unsupported_model` if the model's IR version or an opset is too new."""
+
+    def refuse(what: str, newest: int) -> GraphkilnError:
+        reader = f"ONNX Runtime {ort.__version__} reads up to {newest}"
+        message = f"{name}: {what}, but {reader}; export the model for an older one"
+        return GraphkilnError(Code.UNSUPPORTED_MODEL, message)
+
+    for imports in (model.opset_imports, *(f.opset_imports for f in model.functions.values())):
+        for domain in ("", "ai.onnx.ml"):
+            version = imports.get(domain, 0)
+            if version > (newest := newest_opset(domain)):
+                raise refuse(f"it uses {domain} opset {version}".replace("  ", " "), newest)
+    versions = range(min(model.ir_version, onnx.IR_VERSION), 0, -1)
+    newest = next((version for version in versions if _reads(version, "", OLDEST_OPSET)), 0)
+    if model.ir_version > newest:
+        raise refuse(f"it has IR version {model.ir_version}", newest)
+
+
+@functools.cache
+def newest_opset(domain: str = "") -> int:
+    """The newest version of a standard domain that both onnx and ONNX Runtime know."""
+    known = onnx.defs.onnx_ml_opset_version() if domain else onnx.defs.onnx_opset_version()
+    return next(version for version in range(known, 0, -1) if _reads(8, domain, version))
+
+
+@functools.cache
+def _reads(ir_version: int, domain: str, opset: int) -> bool:
+    x, y = (onnx.helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, [1]) for n in "xy")
+    graph = onnx.helper.make_graph([onnx.helper.make_node("Neg", ["x"], ["y"])], "probe", [x], [y])
+    imports = [onnx.helper.make_opsetid(*entry) for entry in {"": 13, domain: opset}.items()]
+    model = onnx.helper.make_model(graph, ir_version=ir_version, opset_imports=imports)
+    try:
+        open_plain(model.SerializeToString(), threads=1)
+    except Exception:  # ONNX Runtime's errors share no base class.
+        return False
+    return True
+
+
+def is_numpy_type(dtype: ir.DataType) -> bool:
+    """Whether a session takes and returns numbers of this type as numpy arrays."""
+    return dtype != ir.DataType.STRING and dtype.numpy().isbuiltin == 1
+
+
+def type_name(dtype: ir.DataType) -> str:
+    """An element type as schemas spell it."""
+    return f"tensor({dtype.name.lower()})"

@@ -1,1 +1,0 @@
-"""Cut a graph into parts."""

@@ -1,1 +1,0 @@
-"""Talking to a service: the wire types, the two transports, and the client over them."""

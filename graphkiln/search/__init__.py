@@ -1,0 +1,1 @@
+"""What builds several candidate sessions and picks one."""

@@ -1,0 +1,1 @@
+"""What works on finished models and bundles: editing, benchmarks, exports, the HTML report."""

@@ -1,0 +1,140 @@
+"""Race a bundle against its original on this host."""
+
+import contextlib
+import functools
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel
+
+from graphkiln.analysis import workload
+from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.ir import sources
+from graphkiln.ir.external import data_files, is_plain
+from graphkiln.ir.load import load
+from graphkiln.ir.prepare import check_shapes
+from graphkiln.ir.save import save
+from graphkiln.options import Options
+from graphkiln.report import Report, Timing
+from graphkiln.runtime.manifest import PORTABLE, Manifest, digest_of
+from graphkiln.runtime.providers import CPU_PROVIDER
+from graphkiln.runtime.session import open_bundle
+from graphkiln.search import measuring
+from graphkiln.search.tuning.timing import rounds
+from graphkiln.tools.inspection import read_report
+from graphkiln.verification.error import relative_error
+from graphkiln.verification.reference import Reference
+from graphkiln.verification.samples import Sample, pack, read_samples
+
+T = TypeVar("T")
+
+_ROUNDS = range(5, 10**6)
+_ROUNDING = 1e-3
+
+
+class Bench(BaseModel):
+    """`original` is null if it was not found, and the portable graph raced in its place."""
+
+    original: str | None
+    timing: Timing
+    threads: int | None
+    provider: str
+    original_open_ms: float
+    compiled_open_ms: float
+    relative_error: float
+
+
+def find_original(bundle: Path, report: Report) -> Path | None:
+    """A bundle holds no path, so its original is sought by digest: here, and beside the bundle."""
+    if (source := report.source) is None:
+        return None
+    for folder in (Path(), bundle.absolute().parent):
+        for file in (*sorted(folder.glob("*.onnx*")), *sorted(folder.glob("*/*.onnx"))):
+            has_size = file.is_file() and file.stat().st_size == source.bytes
+            if has_size and file.parent.resolve() != bundle.resolve():  # noqa: SIM102
+                if digest_of(file) == source.digest:
+                    return file
+    return None
+
+
+def bench(
+    given: Path,
+    original: Path | None,
+    samples: Sequence[Sample],
+    shapes: Mapping[str, Sequence[int]],
+    threads: int | None,
+    seconds: float,
+) -> Bench:
+    """Both get the same threads and provider, and the original ONNX Runtime's default options."""
+    with contextlib.ExitStack() as held:
+        bundle = held.enter_context(sources.bundle(given))
+        manifest, report = Manifest.read(bundle), read_report(bundle)
+        if report.session_bytes is None and report.placement is None:
+            message = f"the bundle has no session to race: {report.summary.reason}"
+            raise GraphkilnError(Code.UNSUPPORTED_MODEL, message)
+        is_chosen, original = original is not None, original or find_original(given, report)
+        threads = threads or (manifest.session or manifest.fallback).threads
+        path = held.enter_context(sources.opened(original or bundle / PORTABLE))
+        work = Path(held.enter_context(tempfile.TemporaryDirectory()))
+        inputs, is_sample = _inputs(bundle, report, samples, shapes, work)
+        is_stranger = is_chosen and report.source and digest_of(path) != report.source.digest
+        if not is_plain(path, data_files(path).values()):
+            save(load(path, work).model, path := work / "original.onnx", external=True)
+        session, compiled_open = _timed(lambda: open_bundle(bundle, threads, takes_turns=True))
+        has_device = not manifest.fingerprint.differences()
+        provider = manifest.fingerprint.provider if has_device else CPU_PROVIDER
+        try:
+            providers = list(dict.fromkeys([provider, CPU_PROVIDER]))
+            plain, opening = _timed(lambda: measuring.default_session(path, threads, providers))
+            names = [each.name for each in plain.get_outputs()]
+            runs = [
+                functools.partial(each.run, names, inputs.feed or {}) for each in (plain, session)
+            ]
+            error = relative_error(runs[0](), runs[1]())
+        except Exception as cause:  # ONNX Runtime's errors share no base class.
+            message = f"the original and the bundle do not run alike: {one_line(cause)}"
+            raise GraphkilnError(Code.INVALID_MODEL, message) from None
+        allowed = 2 * report.precision.max_error if report.precision else _ROUNDING
+        if is_stranger and error > allowed:
+            message = f"the bundle was not compiled from {str(original)!r}, and its outputs differ"
+            raise GraphkilnError(Code.INVALID_MODEL, f"{message} by {error:.2g}")
+        timing = measuring.timing_of(rounds(runs, _ROUNDS, seconds), inputs, is_sample=is_sample)
+    return Bench(
+        original=str(original).encode(errors="replace").decode() if original else None,
+        timing=timing,
+        threads=threads,
+        provider=provider,
+        original_open_ms=opening,
+        compiled_open_ms=compiled_open,
+        relative_error=error,
+    )
+
+
+def _timed(action: Callable[[], T]) -> tuple[T, float]:
+    started = time.perf_counter()
+    return action(), round(1000 * (time.perf_counter() - started), 3)
+
+
+def _inputs(
+    bundle: Path,
+    report: Report,
+    samples: Sequence[Sample],
+    shapes: Mapping[str, Sequence[int]],
+    work: Path,
+) -> tuple[workload.Workload, bool]:
+    """The largest sample; or inputs generated at `shapes`, or at those of the compile's samples."""
+    if samples and shapes:
+        raise GraphkilnError(Code.INVALID_OPTIONS, "give samples or test shapes, not both")
+    loaded = load(bundle / PORTABLE, work)
+    check_shapes(loaded.model.graph, shapes, "test_shapes")
+    feeds = read_samples(pack(samples, work), loaded.model.graph)
+    if not feeds:
+        if not shapes and report.timing is not None and report.timing.is_sample:
+            shapes = report.timing.input_shapes
+        feeds = Reference(loaded, work, [], shapes).feeds
+    if not feeds:
+        raise GraphkilnError(Code.INVALID_SAMPLE, "no generated input runs; give one with --sample")
+    return workload.choose(loaded.model, feeds, [], Options()), bool(samples)

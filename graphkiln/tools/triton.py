@@ -1,0 +1,147 @@
+"""Write a bundle into a model repository for Triton's ONNX Runtime backend."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx
+from google.protobuf.text_encoding import CEscape
+
+from graphkiln.backend.build import quiet_options
+from graphkiln.errors import Code, GraphkilnError
+from graphkiln.ir.external import data_files
+from graphkiln.ir.read import read_proto
+from graphkiln.runtime import providers
+from graphkiln.runtime.manifest import PORTABLE, Manifest, SessionSpec
+from graphkiln.runtime.opening import open_spec
+from graphkiln.tools.inspection import read_report
+
+CONFIG = "config.pbtxt"
+_RENAMED = {"FLOAT": "FP32", "DOUBLE": "FP64", "FLOAT16": "FP16", "BFLOAT16": "BF16"}
+_SAME = {"BOOL", "STRING", *(f"{u}INT{bits}" for u in ("", "U") for bits in (8, 16, 32, 64))}
+# The backend's number for ORT_DISABLE_ALL.
+_NO_OPTIMISER = "optimization { graph { level: 2 } }"
+_HEADER = "# Written by graphkiln export, which replaces this file for each new version."
+
+
+@dataclass(frozen=True)
+class Exported:
+    folder: Path
+    notes: list[str]
+
+
+def name_for(bundle: Path) -> str:
+    """A name that Triton takes, from that of a bundle's folder or zip."""
+    own = bundle.resolve().name.removesuffix(".zip")
+    return re.sub(r"[^\w.-]+", "_", own, flags=re.ASCII).lstrip(".")
+
+
+def export(bundle: Path, repository: Path, name: str, *, session: bool) -> Exported:
+    """Add the portable graph, or the `session` graph, as the next version of the model `name`."""
+    manifest = Manifest.read(bundle)
+    if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
+        message = f"a model's name is letters, digits, '_', '.' and '-', not {name!r}: use --name"
+        raise GraphkilnError(Code.INVALID_OPTIONS, message)
+    spec, notes = (_session_spec if session else _portable_spec)(bundle, manifest)
+    lines = [_HEADER, f'name: "{name}"', 'backend: "onnxruntime"', "max_batch_size: 0"]
+    lines += _interface(read_proto(bundle / PORTABLE).graph, _inferred(bundle, spec), notes)
+    lines += _settings(spec, manifest)
+    try:
+        folder = _install(bundle / spec.model, repository / name, "\n".join(lines) + "\n")
+    except OSError as error:
+        message = f"cannot write {str(repository / name)!r}: {error.strerror}"
+        raise GraphkilnError(Code.INVALID_OUTPUT, message) from None
+    return Exported(folder, notes)
+
+
+def _portable_spec(bundle: Path, manifest: Manifest) -> tuple[SessionSpec, list[str]]:
+    """Triton cannot switch off one optimiser, so one that went wrong costs them all."""
+    report, spec = read_report(bundle), manifest.fallback
+    notes = ["Triton optimises the portable graph on loading it, which has not been verified"]
+    if blamed := [each.rule for each in report.blamed if each.owner == "onnxruntime"]:
+        spec = replace(spec, graph_optimization_level="ORT_DISABLE_ALL")
+        notes = [f"ONNX Runtime's optimiser is off, as {blamed[0]} is wrong on this model"]
+    if report.tuning or report.precision or report.budgets:
+        notes.append("tuning, lower precision and budgets are in the session: see --session")
+    return spec, notes
+
+
+def _session_spec(bundle: Path, manifest: Manifest) -> tuple[SessionSpec, list[str]]:
+    spec, built = manifest.session, manifest.fingerprint
+    is_supported = built.provider in (providers.CPU_PROVIDER, providers.CUDA_PROVIDER)
+    if spec is None or spec.model == PORTABLE or not is_supported:
+        message = "--session needs a bundle with one session, for cpu or cuda"
+        raise GraphkilnError(Code.INVALID_OPTIONS, message)
+    notes = [f"Triton's host must be {manifest.target}, with ONNX Runtime {built.onnxruntime}"]
+    if spec.reserve_bytes or spec.execution_order != "DEFAULT":
+        notes.append("Triton cannot set the order of nodes, so a memory budget will not hold")
+    return spec, notes
+
+
+def _inferred(bundle: Path, spec: SessionSpec) -> dict[str, list[int]]:
+    """Triton wants an output's sizes exactly as ONNX Runtime has them, which may know more."""
+    try:
+        session = open_spec(bundle, spec.on_cpu(), quiet_options(spec))
+    except Exception:  # It has a custom operator, or one that only a GPU has.
+        return {}
+    return {
+        output.name: [size if isinstance(size, int) else -1 for size in output.shape]
+        for output in session.get_outputs()
+    }
+
+
+def _interface(
+    graph: onnx.GraphProto, inferred: dict[str, list[int]], notes: list[str]
+) -> Iterator[str]:
+    stored = {tensor.name for tensor in graph.initializer}
+    ends = [("input", v) for v in graph.input if v.name not in stored]
+    for kind, value in (*ends, *(("output", v) for v in graph.output)):
+        tensor = value.type.tensor_type
+        element = onnx.TensorProto.DataType.Name(tensor.elem_type)
+        if element not in _SAME | _RENAMED.keys():
+            fault = f"Triton has no type for {kind} {value.name!r}"
+            if kind == "input" or len(graph.output) == 1:
+                raise GraphkilnError(Code.UNSUPPORTED_MODEL, fault)
+            notes.append(f"{fault}, which is left out")
+            continue
+        sizes = [dim.dim_value if dim.dim_value > 0 else -1 for dim in tensor.shape.dim]
+        sizes = inferred.get(value.name, sizes) if kind == "output" else sizes
+        # The backend takes [1] for a scalar. Without batching, Triton refuses an empty reshape.
+        shape = f"dims: {sizes or [1]}"
+        if not sizes and not tensor.HasField("shape"):
+            shape = "dims: [-1]"
+            notes.append(f"the model gives no rank for {kind} {value.name!r}: set its dims")
+        name, element = CEscape(value.name.encode(), False), _RENAMED.get(element, element)
+        yield f'{kind} {{ name: "{name}" data_type: TYPE_{element} {shape} }}'
+
+
+def _settings(spec: SessionSpec, manifest: Manifest) -> Iterator[str]:
+    is_cuda = manifest.fingerprint.provider == providers.CUDA_PROVIDER
+    yield f"instance_group {{ kind: {'KIND_GPU' if is_cuda else 'KIND_CPU'} }}"
+    if spec.graph_optimization_level == "ORT_DISABLE_ALL":
+        yield _NO_OPTIMISER
+    if spec.threads:
+        value = f'value {{ string_value: "{spec.threads}" }}'
+        yield f'parameters {{ key: "intra_op_thread_count" {value} }}'
+
+
+def _install(graph: Path, model: Path, config: str) -> Path:
+    """Earlier versions stay, and Triton serves the last. It never sees half of one."""
+    if (model / CONFIG).exists() and _HEADER.encode() not in (model / CONFIG).read_bytes():
+        message = f"{str(model / CONFIG)!r} is not one of ours: move it, or choose another --name"
+        raise GraphkilnError(Code.INVALID_OUTPUT, message)
+    files = {PORTABLE: graph, **data_files(graph)}
+    model.mkdir(parents=True, exist_ok=True)
+    versions = [int(each.name) for each in model.iterdir() if each.name.isdecimal()]
+    with tempfile.TemporaryDirectory(prefix=".graphkiln-", dir=model) as holder:
+        staged = Path(holder, "version")
+        for place, file in files.items():
+            (staged / place).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, staged / place)
+        Path(holder, CONFIG).write_text(config, encoding="ascii")
+        folder = staged.rename(model / str(max(versions, default=0) + 1))
+        Path(holder, CONFIG).replace(model / CONFIG)
+    return folder

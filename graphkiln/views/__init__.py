@@ -1,1 +1,0 @@
-"""Models and reports for people: a summary, a drawing of the graph, and a page of HTML."""
