@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
 
-from graphkiln.arguments import OnProgress, OptionValues
-from graphkiln.driver import output, pipeline
+from graphkiln.driver import pipeline
+from graphkiln.files import output
+from graphkiln.files.samples import Sample, pack
 from graphkiln.ir import sources
+from graphkiln.options import OnProgress, OptionValues
 from graphkiln.report import Report, Verification
 from graphkiln.runtime.manifest import MANIFEST
-from graphkiln.verification.samples import Sample, pack
 
 
 def compile(

@@ -1,8 +1,9 @@
 """The options of a compile, the same for Python, the command line, REST and gRPC."""
 
 import json
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal, Self, TypedDict
 
 from pydantic import (
     BaseModel,
@@ -15,7 +16,8 @@ from pydantic import (
 )
 
 from graphkiln.errors import Code, GraphkilnError, suggest
-from graphkiln.patterns import Pattern, check
+from graphkiln.pattern_format import check
+from graphkiln.pattern_format.data import Pattern
 
 MAX_GROUP_SIZE = 256
 
@@ -234,3 +236,38 @@ class Options(BaseModel):
         """Spell the options so that equal requests give equal text. Defaults are left out."""
         values = self.model_dump(mode="json", exclude_defaults=True)
         return json.dumps(values, sort_keys=True, separators=(",", ":"))
+
+
+File = str | os.PathLike[str]
+
+OnProgress = Callable[[str, int, int | None], None]
+"""Gets the step's name and, for an upload or a download, the bytes done and the total."""
+
+
+class OptionValues(TypedDict, total=False):
+    """The fields of `Options` as keywords, for type checkers."""
+
+    target: str
+    provider_options: Mapping[str, str | int]
+    place: Mapping[str, str]
+    fallback: bool
+    segments: int | None
+    memory_budget: int | str | None
+    emit: Literal["bundle", "graph"]
+    verify: bool
+    require_verified: bool
+    measure: bool
+    input_shapes: Mapping[str, Sequence[int]]
+    test_shapes: Mapping[str, Sequence[int]]
+    threads: int | None
+    tune: bool
+    tune_seconds: float
+    precision: Literal["int8", "fp16"] | None
+    max_error: float | None
+    patterns: Any
+    fuse_groups: bool
+    max_group_size: int
+    opset: int | None
+    skip: Sequence[str]
+    keep: Sequence[str]
+    dump_ir: bool

@@ -11,7 +11,7 @@ from graphkiln import patterns
 from graphkiln.backend.build import rule_names
 from graphkiln.errors import Code
 from graphkiln.passes import RETIRED
-from graphkiln.patterns.data import PatternNode
+from graphkiln.pattern_format.data import PatternNode
 from graphkiln.report import Summary, Verification
 from graphkiln_cli.main import app
 

@@ -81,7 +81,7 @@ def parse_pairs(flag: str, form: str, entries: Sequence[str] | None) -> dict[str
 
 def read_options(path: Path) -> dict[str, Any]:
     """Read a file of options, as REST takes them."""
-    from graphkiln.patterns import documents
+    from graphkiln.pattern_format import documents
 
     values, _ = documents.parse(documents.read(path, "options"), path.name)
     if not isinstance(values, dict):

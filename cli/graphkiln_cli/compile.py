@@ -193,7 +193,7 @@ def compile(
 
 def _check(out: Path, options: dict[str, Any], name: str | None) -> None:
     """Here, as a file's keys would otherwise pass for arguments such as `samples`."""
-    from graphkiln.driver import output
+    from graphkiln.files import output
     from graphkiln.protocol.identifiers import check_name
 
     if name:

@@ -10,7 +10,7 @@ from graphkiln_cli.arguments import DataDir, StoreUrl
 from graphkiln_cli.terminal import say, say_rows
 
 if TYPE_CHECKING:
-    from graphkiln_service.keys import Key, Keys
+    from graphkiln_service.auth.keys import Key, Keys
 
 T = TypeVar("T")
 
@@ -24,10 +24,10 @@ def _with_keys(
 ) -> T:
     import asyncio
 
-    from graphkiln_service.keys import Keys
-    from graphkiln_workers.blobs import BlobStore
+    from graphkiln_service.auth.keys import Keys
     from graphkiln_workers.settings import Settings
-    from graphkiln_workers.store import explaining_store, open_store
+    from graphkiln_workers.store.blobs import BlobStore
+    from graphkiln_workers.store.opening import explaining_store, open_store
 
     async def run() -> T:
         settings = Settings.load(data_dir=data_dir, store_url=store_url)

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from graphkiln.arguments import OnProgress
+from graphkiln.options import OnProgress
 from graphkiln_cli.terminal import printable, say, spell_size
 
 _TRANSFERS = ("upload", "download")

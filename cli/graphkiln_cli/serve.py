@@ -10,7 +10,7 @@ import typer
 from graphkiln_cli.arguments import DataDir, StoreUrl
 
 if TYPE_CHECKING:
-    from graphkiln_service.server import Ready
+    from graphkiln_service.launch.server import Ready
 
 _EXAMPLE = "digits.onnx"
 
@@ -45,9 +45,9 @@ def serve(
 
     Each option can also be set as a variable, such as GRAPHKILN_GRPC_PORT.
     """
-    from graphkiln_service import server
+    from graphkiln_service.launch import server
     from graphkiln_service.settings import ServiceSettings
-    from graphkiln_workers.process import run_until_signalled
+    from graphkiln_workers.process.signals import run_until_signalled
 
     settings = ServiceSettings.load(
         host=host,

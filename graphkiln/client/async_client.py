@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
-from graphkiln.arguments import File, OnProgress, OptionValues
 from graphkiln.client.client import Client, RemoteReport
+from graphkiln.files.samples import Sample
+from graphkiln.options import File, OnProgress, OptionValues
 from graphkiln.protocol.wire import CacheUsage, NamedModel, Pruned, Target
-from graphkiln.verification.samples import Sample
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession

@@ -15,14 +15,15 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from pydantic import TypeAdapter
 
-from graphkiln.arguments import OnProgress, OptionValues
 from graphkiln.client.connect import connect
 from graphkiln.client.exchange import Exchange
 from graphkiln.client.retries import retrying
-from graphkiln.driver import output
 from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.files import output
+from graphkiln.files.samples import Sample, pack
 from graphkiln.ir import sources
 from graphkiln.ir.external import data_files
+from graphkiln.options import OnProgress, OptionValues
 from graphkiln.protocol.identifiers import check_name
 from graphkiln.protocol.wire import (
     CacheUsage,
@@ -36,7 +37,6 @@ from graphkiln.protocol.wire import (
 from graphkiln.report import Report
 from graphkiln.runtime.host import host_isa
 from graphkiln.runtime.manifest import digest_of
-from graphkiln.verification.samples import Sample, pack
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession

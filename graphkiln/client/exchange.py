@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphkiln.arguments import OnProgress
 from graphkiln.client import transfers
 from graphkiln.client.retries import retrying
 from graphkiln.client.transport import Link, Transport
 from graphkiln.errors import Code, GraphkilnError
+from graphkiln.options import OnProgress
 from graphkiln.protocol import paths
 from graphkiln.protocol.wire import Compilation, CompileRequest, State
 

@@ -11,7 +11,7 @@ from graphkiln.fusion.groups import find_groups
 from graphkiln.ir import composites, walk
 from graphkiln.ir.inline import is_ours
 from graphkiln.ir.validate import callers_first
-from graphkiln.patterns.data import Pattern
+from graphkiln.pattern_format.data import Pattern
 from graphkiln.patterns.search import Findings, Search
 from graphkiln.report import CallRecord, Fusion, GroupRecord, NearMiss, PatternRecord
 from graphkiln.rewrite.outline import Outliner, in_order

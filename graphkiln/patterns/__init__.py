@@ -7,8 +7,8 @@
 A pattern is plain data, whether it was written in Python or in a file.
 """
 
-from graphkiln.patterns.data import Pattern
-from graphkiln.patterns.files import load, schema
+from graphkiln.pattern_format.data import Pattern
+from graphkiln.pattern_format.files import load, schema
 from graphkiln.patterns.terms import Term, constant, one_of, op, optional, pattern, wildcard
 
 __all__ = [

@@ -12,7 +12,7 @@ from graphkiln.analysis.shapes import Facts
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.ir import walk
 from graphkiln.ir.operators import draws
-from graphkiln.patterns import data
+from graphkiln.pattern_format import data
 from graphkiln.patterns.matcher import BoundedMatcher, Miss, TooManySteps
 from graphkiln.patterns.parameters import parameters
 from graphkiln.patterns.translate import Translation

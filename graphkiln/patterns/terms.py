@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln.patterns.check import PatternFault, parse
-from graphkiln.patterns.data import Pattern
+from graphkiln.pattern_format.check import PatternFault, parse
+from graphkiln.pattern_format.data import Pattern
 
 Sizes = Sequence[int | str | None]
 Types = str | Sequence[str]

@@ -5,7 +5,7 @@ import itertools
 import onnx_ir as ir
 
 from graphkiln.ir.operators import COMMUTATIVE
-from graphkiln.patterns import data, vocabulary
+from graphkiln.pattern_format import data, vocabulary
 from graphkiln.rewrite.pattern import (
     Absent,
     Const,

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from graphkiln.analysis import workload
 from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.files.samples import Sample, pack
 from graphkiln.ir import sources
 from graphkiln.ir.external import data_files, is_plain
 from graphkiln.ir.load import load
@@ -27,7 +28,7 @@ from graphkiln.search.tuning.timing import rounds
 from graphkiln.tools.inspection import read_report
 from graphkiln.verification.error import relative_error
 from graphkiln.verification.reference import Reference
-from graphkiln.verification.samples import Sample, pack, read_samples
+from graphkiln.verification.samples import read_samples
 
 T = TypeVar("T")
 

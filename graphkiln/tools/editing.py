@@ -9,15 +9,15 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from graphkiln.arguments import File
-from graphkiln.driver import finish, outlining, output
+from graphkiln.driver import finish, outlining
+from graphkiln.files import output
 from graphkiln.ir import inline, prepare, regions, sources
 from graphkiln.ir.equality import first_difference
 from graphkiln.ir.load import Loaded, load
 from graphkiln.ir.read import invalid
 from graphkiln.ir.save import save
 from graphkiln.ir.validate import GraphError
-from graphkiln.options import MAX_GROUP_SIZE, Options
+from graphkiln.options import MAX_GROUP_SIZE, File, Options
 from graphkiln.report import Equality, Outlines
 from graphkiln.runtime.manifest import PORTABLE
 

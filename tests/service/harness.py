@@ -15,7 +15,7 @@ import psutil
 import redis
 from prometheus_client.parser import text_string_to_metric_families
 
-from graphkiln_service.private_redis import find_program
+from graphkiln_service.launch.private_redis import find_program
 from tests.devices import SOFTWARE_ADAPTER
 from tests.needs import missing
 
@@ -108,7 +108,7 @@ class Program:
         return found
 
     def compile_processes(self):
-        forked = self.find("graphkiln_workers.forkserver")
+        forked = self.find("graphkiln_workers.compile.forkserver")
         with contextlib.suppress(psutil.Error):
             return [process for process in forked if process.parent() in forked]
         return []

@@ -22,9 +22,9 @@ from graphkiln_workers.hosting import protocol
 from tests.graphs import parse
 from tests.needs import program
 from tests.service import models
+from tests.service.auth.test_access import new_key
 from tests.service.callers import GrpcCaller, RestCaller
 from tests.service.harness import Service, all_exit, eventually
-from tests.service.test_access import new_key
 from tests.service.test_minilm import INPUTS, minilm
 
 X = np.array([[-1, 2, -3, 4]], "f")

@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 import graphkiln
-from graphkiln.verification.samples import pack
+from graphkiln.files.samples import pack
 from tests.graphs import normal, write
 
 # The two models agree unless the first element of `x:0` is 12345, which only a sample will hit.

@@ -7,13 +7,13 @@ import pytest
 from graphkiln import GraphkilnError
 from graphkiln.protocol.wire import CompileRequest
 from graphkiln.report import Summary, Tuning
-from graphkiln_workers import tunings
 from graphkiln_workers.backend import open_backend
-from graphkiln_workers.cache import Result
-from graphkiln_workers.jobs import Spec
-from graphkiln_workers.queue import Queues
+from graphkiln_workers.jobs.queue import Queues
+from graphkiln_workers.jobs.records import Spec
+from graphkiln_workers.process.tasks import in_background
 from graphkiln_workers.settings import EMBEDDED_URL, Settings
-from graphkiln_workers.tasks import in_background
+from graphkiln_workers.store import tunings
+from graphkiln_workers.store.cache import Result
 from graphkiln_workers.worker import MAX_ATTEMPTS, work
 from tests.service import models
 
@@ -57,7 +57,7 @@ async def until(read):
 def test_attempts_are_bounded(run, lost, state):
     async def scenario(backend, settings):
         async with in_background([work(backend, settings, "w", ["cpu:generic"])]):
-            (member,) = await until(backend.roster.members)
+            (member,) = await until(backend.registry.members)
             queue = member.announcement.offers[0].queue
             request = CompileRequest(model=(await put(backend, models.small())).digest)
             record = await backend.jobs.admit(

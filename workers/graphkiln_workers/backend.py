@@ -8,23 +8,24 @@ from obstore.exceptions import BaseError as StoreError
 from redis.exceptions import RedisError
 
 from graphkiln.errors import Code, GraphkilnError, one_line
-from graphkiln_workers import queue
-from graphkiln_workers.blobs import BlobStore
-from graphkiln_workers.cache import ResultCache
-from graphkiln_workers.jobs import Jobs
-from graphkiln_workers.roster import Roster
+from graphkiln_workers.jobs import queue
+from graphkiln_workers.jobs.records import Jobs
+from graphkiln_workers.jobs.registry import Registry
 from graphkiln_workers.settings import Settings
-from graphkiln_workers.store import explaining_store, open_store
+from graphkiln_workers.store.blobs import BlobStore
+from graphkiln_workers.store.cache import ResultCache
+from graphkiln_workers.store.opening import explaining_store, open_store
+from graphkiln_workers.store.redis_client import Redis
 
 
 @dataclass(frozen=True)
 class Backend:
     url: str
-    redis: queue.Redis
+    redis: Redis
     blobs: BlobStore
     cache: ResultCache
     jobs: Jobs
-    roster: Roster
+    registry: Registry
 
 
 @contextlib.asynccontextmanager
@@ -39,7 +40,7 @@ async def open_backend(settings: Settings, url: str) -> AsyncIterator[Backend]:
         except RedisError as error:
             raise GraphkilnError(Code.UNAVAILABLE, f"cannot use Redis: {one_line(error)}") from None
         cache = ResultCache(redis, blobs, settings.record_ttl)
-        yield Backend(url, redis, blobs, cache, jobs, Roster(redis, settings.worker_grace))
+        yield Backend(url, redis, blobs, cache, jobs, Registry(redis, settings.worker_grace))
 
 
 def as_error(error: Exception) -> GraphkilnError:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln_workers.backend import open_backend
-from graphkiln_workers.process import run_until_signalled
+from graphkiln_workers.process.signals import run_until_signalled
 from graphkiln_workers.settings import EMBEDDED_URL, Settings
 from graphkiln_workers.worker import work
 

@@ -14,19 +14,25 @@ import psutil
 from redis.exceptions import RedisError
 
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln_workers import logs, queue
-from graphkiln_workers.attempt import attempt
 from graphkiln_workers.backend import Backend, as_error
-from graphkiln_workers.heartbeat import Heartbeat
+from graphkiln_workers.compile.attempt import attempt
+from graphkiln_workers.compile.isolation import (
+    Compiler,
+    ForkserverLostError,
+    Limits,
+    start_compiler,
+)
 from graphkiln_workers.hosting.pool import Pool
 from graphkiln_workers.hosting.server import hosting
-from graphkiln_workers.isolation import Compiler, ForkserverLostError, Limits, start_compiler
-from graphkiln_workers.jobs import Outcome, Spec
-from graphkiln_workers.process import is_draining
-from graphkiln_workers.roster import Announcement
-from graphkiln_workers.scratch import scratch_folder
+from graphkiln_workers.jobs import queue
+from graphkiln_workers.jobs.heartbeat import Heartbeat
+from graphkiln_workers.jobs.records import Outcome, Spec
+from graphkiln_workers.jobs.registry import Announcement
+from graphkiln_workers.process import logs
+from graphkiln_workers.process.scratch import scratch_folder
+from graphkiln_workers.process.signals import is_draining
+from graphkiln_workers.process.tasks import in_background
 from graphkiln_workers.settings import Settings
-from graphkiln_workers.tasks import in_background
 
 # A job that keeps taking its worker down with it must not go round for ever.
 MAX_ATTEMPTS = 3
@@ -61,13 +67,13 @@ async def work(
                     worker=name, started=time.time(), offers=offers, endpoint=endpoint
                 )
                 version = offers[0].compiler_version
-                heart = Heartbeat(backend.roster, announcement)
-                shift = _Shift(backend, compiler, heart, version, limits, scratch)
-                await shift.run(announcement, settings.drain_seconds)
+                heart = Heartbeat(backend.registry, announcement)
+                loop = _WorkerLoop(backend, compiler, heart, version, limits, scratch)
+                await loop.run(announcement, settings.drain_seconds)
             log.warning("the forkserver of worker %s exited; starting another", name)
 
 
-class _Shift:
+class _WorkerLoop:
     """The work done with one forkserver. The next may load other code, so it announces anew."""
 
     def __init__(
@@ -114,7 +120,7 @@ class _Shift:
                         log.info("draining: the running compile has %g s", drain_seconds)
         finally:
             with contextlib.suppress(RedisError):
-                await self._backend.roster.withdraw(name)
+                await self._backend.registry.withdraw(name)
 
     async def _handle(self, source: str, tenant: str, job: str) -> bool:
         if not await self._take_turn(source):
@@ -135,7 +141,7 @@ class _Shift:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_TURN_SECONDS):
                     return await self._turn.acquire()
-            running = [m.announcement for m in await self._backend.roster.members() if m.alive]
+            running = [m.announcement for m in await self._backend.registry.members() if m.alive]
             if sum(offer.queue == source for each in running for offer in each.offers) > 1:
                 return False
 
@@ -167,7 +173,7 @@ class _Shift:
         return True
 
     async def _attempt_while_wanted(self, tenant: str, job: str, spec: Spec) -> Outcome | None:
-        """Return None if the attempt was cut short: nobody waits for it, or the shift is ending."""
+        """Return None if the attempt was cut short: nobody waits for it, or the loop is ending."""
         running = asyncio.create_task(self._attempt(tenant, job, spec))
         try:
             while not self._ending or time.monotonic() < self._drain_until:

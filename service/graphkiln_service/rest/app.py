@@ -3,8 +3,9 @@
 from fastapi import FastAPI
 
 from graphkiln.version import __version__
-from graphkiln_service.core import Core
-from graphkiln_service.rest import hosted, page, problems, routes, schema, storage
+from graphkiln_service.core.operations import Core
+from graphkiln_service.rest import hosted, problems, routes, schema, storage
+from graphkiln_service.web import routes as web
 
 
 def create_app(core: Core) -> FastAPI:
@@ -18,7 +19,7 @@ def create_app(core: Core) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.core = core
-    for router in (routes.router, storage.router, hosted.names, hosted.server, page.router):
+    for router in (routes.router, storage.router, hosted.names, hosted.server, web.router):
         app.include_router(router)
     problems.install(app, core)
     schema.complete(app)

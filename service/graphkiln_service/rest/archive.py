@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
 from graphkiln.protocol.wire import Blob
-from graphkiln_workers.blobs import Download
+from graphkiln_workers.store.blobs import Download
 
 
 class _Sink(io.RawIOBase):

@@ -10,7 +10,7 @@ from fastapi import Request
 
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.options import Options
-from graphkiln.patterns import files
+from graphkiln.pattern_format import files
 from graphkiln.protocol.wire import (
     MAX_FILES,
     MAX_LABEL,
@@ -18,7 +18,7 @@ from graphkiln.protocol.wire import (
     MAX_SAMPLES,
     CompileRequest,
 )
-from graphkiln_service.core import Core, check_data_paths
+from graphkiln_service.core.operations import Core, check_data_paths
 from graphkiln_service.rest import multipart
 
 # The fields of the form, and how often each may come.

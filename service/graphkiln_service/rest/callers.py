@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from graphkiln_service.core import Core
+from graphkiln_service.core.operations import Core
 
 
 async def core_of(request: Request) -> Core:

@@ -5,8 +5,8 @@ import logging
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from graphkiln.errors import GraphkilnError, one_line
-from graphkiln_service.core import Core
-from graphkiln_service.gate import begin_request
+from graphkiln_service.auth.gate import begin_request
+from graphkiln_service.core.operations import Core
 from graphkiln_service.rest import problems
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from fastapi.responses import StreamingResponse
 
 from graphkiln.protocol.stubs import inference_pb2 as pb
 from graphkiln.protocol.wire import BindRequest, NamedModel, NamedModelList
-from graphkiln_service import hosted
+from graphkiln_service.core import hosted
 from graphkiln_service.rest import bodies, schema, tensors
 from graphkiln_service.rest.callers import Tenant, TheCore
 

@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
 
-from graphkiln_service.core import Core
+from graphkiln_service.auth.tls import Certificate
+from graphkiln_service.core.operations import Core
 from graphkiln_service.rest.app import create_app
 from graphkiln_service.rest.front import Front
-from graphkiln_service.tls import Certificate
 
 
 class _Server(uvicorn.Server):

@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect
 
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.protocol.wire import Problem, invalid_request
-from graphkiln_service.core import Core
+from graphkiln_service.core.operations import Core
 from graphkiln_service.status import RETRY_SECONDS, status_of
 
 MEDIA_TYPE = "application/problem+json"

@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.protocol.wire import Compilation, CompilationPage, TargetList
-from graphkiln_service.core import DEFAULT_PAGE_SIZE, MAX_WAIT_SECONDS
+from graphkiln_service.core.operations import DEFAULT_PAGE_SIZE, MAX_WAIT_SECONDS
 from graphkiln_service.rest import archive, bodies, problems, schema, storage
 from graphkiln_service.rest.callers import Tenant, TheCore, core_of, tenant_of
 

@@ -8,7 +8,7 @@ from fastapi.responses import StreamingResponse
 
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.protocol.wire import Blob, CacheUsage, Pruned, PruneRequest, Upload
-from graphkiln_service.core import Core
+from graphkiln_service.core.operations import Core
 from graphkiln_service.rest import bodies, schema
 from graphkiln_service.rest.callers import Tenant, TheCore
 

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import grpc
 
 from graphkiln.protocol import messages
-from graphkiln_service.core import Core
-from graphkiln_service.gate import begin_request
+from graphkiln_service.auth.gate import begin_request
+from graphkiln_service.core.operations import Core
 from graphkiln_service.status import RETRY_SECONDS, status_of
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"

@@ -10,7 +10,7 @@ from graphkiln.protocol import messages
 from graphkiln.protocol.stubs import compiler_pb2 as pb
 from graphkiln.protocol.stubs import compiler_pb2_grpc
 from graphkiln.protocol.wire import MAX_REQUEST_BYTES, PruneRequest
-from graphkiln_service.core import DEFAULT_PAGE_SIZE
+from graphkiln_service.core.operations import DEFAULT_PAGE_SIZE
 from graphkiln_service.rpc.calls import Context, Servicer
 
 NAME = pb.DESCRIPTOR.services_by_name["Compiler"].full_name

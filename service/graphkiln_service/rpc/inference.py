@@ -7,7 +7,7 @@ import grpc
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.protocol.stubs import inference_pb2 as pb
 from graphkiln.protocol.stubs import inference_pb2_grpc
-from graphkiln_service import hosted
+from graphkiln_service.core import hosted
 from graphkiln_service.rpc.calls import Context, Servicer
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]

@@ -9,7 +9,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from graphkiln.protocol.stubs import compiler_pb2_grpc
-from graphkiln_service.core import Core
+from graphkiln_service.core.operations import Core
 from graphkiln_service.rpc import compiler, inference
 
 _HEALTH_SECONDS = 1.0

@@ -10,10 +10,10 @@ import psutil
 
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln_workers.backend import as_error
-from graphkiln_workers.blobs import BlobStore
 from graphkiln_workers.hosting import protocol
 from graphkiln_workers.hosting.session import Session
 from graphkiln_workers.settings import Settings
+from graphkiln_workers.store.blobs import BlobStore
 
 _WATCH_SECONDS = 0.1
 _AUDIT_SECONDS = 5.0

@@ -11,12 +11,12 @@ import grpc
 
 from graphkiln.client.transport import authority
 from graphkiln.errors import Code, GraphkilnError, one_line
-from graphkiln_workers import logs
 from graphkiln_workers.hosting import protocol
 from graphkiln_workers.hosting.pool import Pool
-from graphkiln_workers.roster import Endpoint
+from graphkiln_workers.jobs.registry import Endpoint
+from graphkiln_workers.process import logs
+from graphkiln_workers.process.tasks import in_background
 from graphkiln_workers.settings import Settings
-from graphkiln_workers.tasks import in_background
 
 _GRACE_SECONDS = 5
 _OPTIONS = [

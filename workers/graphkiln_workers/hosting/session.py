@@ -13,9 +13,9 @@ import psutil
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.runtime.host import has_feature
 from graphkiln.runtime.manifest import MANIFEST, PORTABLE, SESSION_FOLDER, Manifest
-from graphkiln_workers.blobs import BlobStore
+from graphkiln_workers.compile.isolation import child_environment, describe_exit
 from graphkiln_workers.hosting import protocol
-from graphkiln_workers.isolation import child_environment, describe_exit
+from graphkiln_workers.store.blobs import BlobStore
 
 
 class Session:

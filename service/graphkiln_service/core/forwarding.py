@@ -1,0 +1,104 @@
+"""Passing a request for a hosted session to a worker that offers its target."""
+
+import json
+import logging
+from collections import Counter
+from typing import Any
+
+import grpc
+
+from graphkiln.errors import Code, GraphkilnError
+from graphkiln_service.core.catalogue import Catalogue
+from graphkiln_workers.hosting import protocol
+from graphkiln_workers.jobs.registry import Announcement, Endpoint
+from graphkiln_workers.process import logs
+from graphkiln_workers.store.blobs import BlobStore
+from graphkiln_workers.store.names import hashed
+
+_OPTIONS = [
+    *protocol.CHANNEL_OPTIONS,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.min_reconnect_backoff_ms", 3000),  # This is how long connecting may take.
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    # A host that vanishes in the middle of a call closes no connection.
+    ("grpc.keepalive_time_ms", protocol.PING_MS),
+    ("grpc.keepalive_timeout_ms", protocol.PING_MS),
+    ("grpc.http2.ping_timeout_ms", protocol.PING_MS),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+_MAX_KNOWN = 10_000
+
+log = logging.getLogger(__name__)
+
+
+class Forwarder:
+    def __init__(self, blobs: BlobStore, catalogue: Catalogue) -> None:
+        self._blobs, self._catalogue = blobs, catalogue
+        self._channels: dict[str, grpc.aio.Channel] = {}
+        self._calls = Counter[str]()
+        self._needs: dict[tuple[str, str], tuple[str, dict[str, str]]] = {}
+
+    async def call(self, tenant: str, manifest: str, request: bytes) -> bytes:
+        """Inference changes nothing, so if a worker does not answer the next one is asked."""
+        target, fingerprint = await self._needs_of(tenant, manifest)
+        tried: set[str] = set()
+        for fresh in (False, True):
+            workers = await self._catalogue.running(fresh=fresh)
+            await self._forget_all_but(workers)
+            for endpoint in _ranked(workers, manifest, target, fingerprint):
+                if endpoint.token not in tried:
+                    tried.add(endpoint.token)
+                    if (reply := await self._ask(endpoint, tenant, manifest, request)) is not None:
+                        return protocol.opened(reply)
+        if not tried:
+            raise GraphkilnError(Code.UNAVAILABLE, f"no running worker offers {target}")
+        hint = "one on another host needs GRAPHKILN_SESSION_HOST"
+        raise GraphkilnError(Code.UNAVAILABLE, f"no worker for {target} answers; {hint}")
+
+    async def aclose(self) -> None:
+        await self._forget_all_but([])
+
+    async def _needs_of(self, tenant: str, manifest: str) -> tuple[str, dict[str, str]]:
+        if (known := self._needs.get((tenant, manifest))) is None:
+            download = await self._blobs.open(tenant, manifest)
+            fields = json.loads(b"".join([chunk async for chunk in download.chunks]))
+            if len(self._needs) >= _MAX_KNOWN:
+                self._needs.clear()
+            known = self._needs[tenant, manifest] = fields["target"], fields["fingerprint"]
+        return known
+
+    async def _ask(
+        self, endpoint: Endpoint, tenant: str, manifest: str, request: bytes
+    ) -> bytes | None:
+        if (channel := self._channels.get(endpoint.address)) is None:
+            channel = grpc.aio.insecure_channel(endpoint.address, _OPTIONS)
+            self._channels[endpoint.address] = channel
+        about = {"token": endpoint.token, "tenant": tenant, "manifest": manifest}
+        metadata = (*about.items(), ("x-request-id", logs.request_id.get()))
+        method: Any = channel.unary_unary(f"/{protocol.SERVICE}/{protocol.METHOD}")
+        self._calls[endpoint.address] += 1
+        try:
+            return bytes(await method(request, metadata=metadata))
+        except grpc.aio.AioRpcError as error:
+            log.warning("the worker at %s gave no answer: %s", endpoint.address, error.code().name)
+            return None
+        finally:
+            self._calls -= Counter([endpoint.address])
+
+    async def _forget_all_but(self, workers: list[Announcement]) -> None:
+        for address in self._channels.keys() - {w.endpoint.address for w in workers if w.endpoint}:
+            if address not in self._calls and (channel := self._channels.pop(address, None)):
+                await channel.close()
+
+
+def _ranked(
+    workers: list[Announcement], manifest: str, target: str, fingerprint: dict[str, str]
+) -> list[Endpoint]:
+    """Exact matches first. Every API process ranks alike, so a session is warm in one place."""
+    ranks = [
+        ((offer.fingerprint != fingerprint, hashed(manifest, each.worker)), each.endpoint)
+        for each in workers
+        for offer in each.offers
+        if offer.target == target and each.endpoint is not None
+    ]
+    return [endpoint for _, endpoint in sorted(ranks, key=lambda pair: pair[0])]

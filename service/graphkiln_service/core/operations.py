@@ -1,0 +1,323 @@
+"""Every operation of the service. It knows nothing of HTTP or gRPC, and keeps no state that
+another API process would need."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+
+from redis.exceptions import RedisError
+
+from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.options import Options
+from graphkiln.protocol import paths
+from graphkiln.protocol.wire import (
+    Blob,
+    Compilation,
+    CompilationPage,
+    CompileRequest,
+    State,
+    Target,
+)
+from graphkiln_service.auth.gate import Gate
+from graphkiln_service.core.catalogue import Catalogue
+from graphkiln_service.core.changes import Changes
+from graphkiln_service.core.forwarding import Forwarder
+from graphkiln_service.core.hosted import Hosted
+from graphkiln_service.core.metrics import Metrics
+from graphkiln_service.core.naming import Names
+from graphkiln_service.core.storage import Storage
+from graphkiln_service.settings import ServiceSettings
+from graphkiln_workers.backend import Backend, as_error
+from graphkiln_workers.compile.attempt import MODEL_NAME
+from graphkiln_workers.jobs.queue import Queues
+from graphkiln_workers.jobs.records import (
+    Idempotency,
+    Outcome,
+    Record,
+    Spec,
+    compilation_key,
+    job_key,
+)
+from graphkiln_workers.jobs.registry import Offer
+from graphkiln_workers.process import logs
+from graphkiln_workers.process.tasks import in_background
+from graphkiln_workers.store import inventory, names
+
+MAX_WAIT_SECONDS = 3600
+DEFAULT_PAGE_SIZE = 50
+MAX_PAGE_SIZE = 500
+_MAX_IDEMPOTENCY_KEY = 255
+_REREAD_SECONDS = 2.0
+
+log = logging.getLogger(__name__)
+
+
+class Core:
+    def __init__(
+        self,
+        backend: Backend,
+        queues: Queues,
+        changes: Changes,
+        settings: ServiceSettings,
+        gate: Gate,
+    ) -> None:
+        self._backend = backend
+        self._blobs = backend.blobs
+        self._jobs = backend.jobs
+        self._queues = queues
+        self._changes = changes
+        self._catalogue = Catalogue(backend.registry)
+        self._metrics = Metrics()
+        self.gate = gate
+        self.storage = Storage(backend, settings, self._metrics)
+        self.names = Names(backend)
+        self.forwarder = Forwarder(backend.blobs, self._catalogue)
+        hosting = self.forwarder, self._metrics, settings.max_inference
+        self.hosted = Hosted(self.names, self._succeeded, *hosting)
+        # After an outage of everything, workers get the full grace period to come back.
+        self._grace = settings.worker_grace
+        self._patient_until = time.monotonic() + self._grace
+        self._closing = False
+
+    async def submit(
+        self,
+        tenant: str,
+        request: CompileRequest,
+        wait: float = 0,
+        idempotency_key: str | None = None,
+    ) -> Compilation:
+        """Answer from the cache, join an identical compile in flight, or queue a new one."""
+        _check_wait(wait)
+        options = Options.parse(request.options)
+        check_data_paths(list(request.files))
+        once = _idempotency(idempotency_key, request, options)
+
+        offer = await self._catalogue.resolve(options.target)
+        options = options.model_copy(update={"target": offer.target})
+        resolved = options.model_dump(mode="json", exclude_defaults=True)
+        spec = Spec(
+            key=cache_key(tenant, request, options, offer),
+            queue=offer.queue,
+            request=request.model_copy(update={"options": resolved}),
+            request_id=logs.request_id.get(),
+        )
+
+        record = None
+        while record is None:
+            hit = None if request.no_cache else await self._backend.cache.find(tenant, spec.key)
+            if not hit:
+                await self.storage.claim(tenant, request.blobs())
+                await inventory.note(self._blobs, tenant, spec.key, request.model, request.blobs())
+            record = await self._jobs.admit(tenant, spec, hit, once)
+        self._metrics.requests.labels(record.compilation.cache).inc()
+        fields = {"tenant": tenant, "compilation": record.compilation.id, "job": record.job}
+        log.info("request taken: %s", record.compilation.cache, extra={"fields": fields})
+        # A caller who hangs up now must not leave a job that others can join but nobody runs.
+        await asyncio.shield(self._keep_queued(tenant, record))
+        return await self._wait(tenant, record, wait)
+
+    async def get(self, tenant: str, id: str, wait: float = 0) -> Compilation:
+        _check_wait(wait)
+        return await self._wait(tenant, await self._tended(tenant, id), wait)
+
+    async def watch(self, tenant: str, id: str) -> AsyncGenerator[Compilation]:
+        """Yield a compilation now, at each change, and unchanged now and then as a sign of life."""
+        record = await self._read(tenant, id)
+        async with contextlib.aclosing(self._follow(tenant, record, math.inf)) as readings:
+            async for compilation in readings:
+                yield compilation
+        if not compilation.state.finished:
+            raise GraphkilnError(Code.UNAVAILABLE, "the service is shutting down")
+
+    async def page(self, tenant: str, size: int, token: str | None) -> CompilationPage:
+        if not 1 <= size <= MAX_PAGE_SIZE:
+            message = f"page_size must be from 1 to {MAX_PAGE_SIZE}, not {size}"
+            raise GraphkilnError(Code.INVALID_REQUEST, message)
+        ids = await self._jobs.newest(tenant, size + 1, token or None)
+        records = [await self._jobs.read(tenant, id) for id in ids[:size]]
+        return CompilationPage(
+            compilations=[record.compilation for record in records if record],
+            next_page_token=ids[size - 1] if len(ids) > size else None,
+        )
+
+    async def cancel(self, tenant: str, id: str) -> Compilation:
+        await self._jobs.leave(tenant, id, delete=False)
+        return (await self._read(tenant, id)).compilation
+
+    async def delete(self, tenant: str, id: str) -> None:
+        if not await self._jobs.leave(tenant, id, delete=True):
+            raise _no_such_compilation(id)
+
+    async def result_files(self, tenant: str, id: str) -> dict[str, Blob]:
+        """The files of a compilation that succeeded, each checked to be still stored."""
+        return await self._stored_files(tenant, await self.get(tenant, id))
+
+    async def _succeeded(self, tenant: str, id: str) -> Compilation:
+        await self._stored_files(tenant, compilation := await self.get(tenant, id))
+        return compilation
+
+    async def _stored_files(self, tenant: str, compilation: Compilation) -> dict[str, Blob]:
+        id = compilation.id
+        if compilation.state is not State.SUCCEEDED:
+            cause = f": {compilation.error.message}" if compilation.error else ""
+            message = f"compilation {id} has no result, as its state is {compilation.state}{cause}"
+            raise GraphkilnError(Code.NO_RESULT, message)
+        files = {}
+        for path, digest in compilation.files.items():
+            if (size := await self._blobs.size(tenant, digest)) is None:
+                message = f"{path!r} of compilation {id} is no longer stored: submit it again"
+                raise GraphkilnError(Code.NOT_FOUND, message)
+            files[path] = Blob(digest=digest, size=size)
+        return files
+
+    async def targets(self) -> list[Target]:
+        return await self._catalogue.targets()
+
+    async def check_ready(self) -> None:
+        """Raise `unavailable` unless a compile could run now."""
+        if self._closing:
+            raise GraphkilnError(Code.UNAVAILABLE, "the service is shutting down")
+        await self.storage.check_ready()
+        if not await self.targets():
+            raise GraphkilnError(Code.UNAVAILABLE, "no worker is running")
+
+    async def metrics(self) -> bytes:
+        return self._metrics.render(
+            await self._jobs.counts(), await self._jobs.unfinished(), await self.targets()
+        )
+
+    def refuse(self, error: Exception) -> GraphkilnError:
+        """Count and log an exception that ends a request, and return what to tell the caller."""
+        refusal = as_error(error)
+        self._metrics.errors.labels(refusal.code).inc()
+        if refusal.code == Code.INTERNAL:
+            log.error("a request failed", exc_info=error)
+        elif refusal is not error:
+            log.warning("a request failed: %s", one_line(error))
+        elif refusal.code in (Code.UNAUTHENTICATED, Code.FORBIDDEN):
+            log.info("a request was refused: %s", refusal.code)
+        if isinstance(error, RedisError):  # Workers have been cut off too.
+            self._patient_until = time.monotonic() + self._grace
+        return refusal
+
+    def stop_waiting(self) -> None:
+        """Answer every waiting request now, so that a shutdown need not cut them off."""
+        self._closing = True
+        self._changes.wake_all()
+
+    async def _read(self, tenant: str, id: str) -> Record:
+        if record := await self._jobs.read(tenant, id):
+            return record
+        raise _no_such_compilation(id)
+
+    async def _tended(self, tenant: str, id: str) -> Record:
+        """Read a compilation, and see to it that its caller is not waiting for nothing."""
+        record = await self._read(tenant, id)
+        if not record.job:
+            return record
+        if time.monotonic() < self._patient_until or await self._catalogue.is_served(record.queue):
+            await self._keep_queued(tenant, record)
+            return record
+        message = "no worker with this job's compiler and target is running: submit it again"
+        stranded = Outcome.of(GraphkilnError(Code.UNAVAILABLE, message))
+        await self._jobs.finish(tenant, record.job, stranded)
+        return await self._read(tenant, id)
+
+    async def _keep_queued(self, tenant: str, record: Record) -> None:
+        # Recording a job and queueing it are two steps, and a process can die between them. So
+        # whoever finds a job waiting queues it, which does nothing if it is queued already.
+        if record.compilation.state is State.QUEUED:
+            await self._queues.add(record.queue, tenant, record.job)
+
+    async def _wait(self, tenant: str, record: Record, seconds: float) -> Compilation:
+        latest = record.compilation
+        if seconds and not latest.state.finished:
+            async for compilation in self._follow(tenant, record, time.monotonic() + seconds):
+                latest = compilation
+        return latest
+
+    async def _follow(
+        self, tenant: str, record: Record, deadline: float
+    ) -> AsyncGenerator[Compilation]:
+        id = record.compilation.id
+        keys = (compilation_key(tenant, id), job_key(tenant, record.job))
+        with self._changes.notice(*keys) as changed:
+            read = self._read
+            while True:
+                changed.clear()
+                compilation = (await read(tenant, id)).compilation
+                yield compilation
+                left = deadline - time.monotonic()
+                if compilation.state.finished or left <= 0 or self._closing:
+                    return
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(changed.wait(), min(left, _REREAD_SECONDS))
+                read = self._read if changed.is_set() else self._tended
+
+
+@contextlib.asynccontextmanager
+async def open_core(backend: Backend, settings: ServiceSettings, gate: Gate) -> AsyncIterator[Core]:
+    changes = Changes(backend.redis)
+    async with (
+        in_background([changes.listen()]),
+        contextlib.aclosing(Queues(backend.url)) as queues,
+    ):
+        core = Core(backend, queues, changes, settings, gate)
+        async with (
+            in_background([core.storage.keep_within_limits()]),
+            contextlib.aclosing(core.forwarder),
+        ):
+            yield core
+
+
+def cache_key(tenant: str, request: CompileRequest, options: Options, offer: Offer) -> str:
+    """Name all that decides the result of a compile. `options` holds the resolved target."""
+    return names.hashed(
+        tenant,
+        request.model,
+        request.files,
+        request.samples,
+        options.canonical(),
+        offer.compiler_version,
+        offer.fingerprint,
+    )
+
+
+def check_data_paths(places: Sequence[str]) -> None:
+    """Refuse paths for external data that could not lie beside the model."""
+    fault = paths.find_fault(places)
+    if not fault and any(place.partition("/")[0] == MODEL_NAME for place in places):
+        fault = f"the name {MODEL_NAME!r} is kept for the model itself"
+    if fault:
+        raise GraphkilnError(Code.INVALID_REQUEST, f"files: {fault}")
+
+
+def _check_wait(seconds: float) -> None:
+    if not 0 <= seconds <= MAX_WAIT_SECONDS:
+        message = f"wait must be from 0 to {MAX_WAIT_SECONDS} seconds, not {seconds:g}"
+        raise GraphkilnError(Code.INVALID_REQUEST, message)
+
+
+def _idempotency(key: str | None, request: CompileRequest, options: Options) -> Idempotency | None:
+    if not key:
+        return None
+    if len(key) > _MAX_IDEMPOTENCY_KEY:
+        message = f"an idempotency key has at most {_MAX_IDEMPOTENCY_KEY} characters"
+        raise GraphkilnError(Code.INVALID_REQUEST, message)
+    # The target is as the caller wrote it: a retry is the same request whoever is working now.
+    asked = names.hashed(
+        request.model,
+        request.files,
+        request.samples,
+        options.canonical(),
+        *["no_cache"] * request.no_cache,
+    )
+    return Idempotency(key, asked)
+
+
+def _no_such_compilation(id: str) -> GraphkilnError:
+    message = f"no compilation {id[:100]!r}: it never existed, was deleted or has expired"
+    return GraphkilnError(Code.NOT_FOUND, message)

@@ -1,0 +1,132 @@
+"""The service's operations on blobs and on the cache as a whole."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterable, AsyncIterator, Sequence
+
+from redis.exceptions import RedisError
+
+from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.protocol.wire import (
+    MAX_FILES,
+    MAX_SAMPLES,
+    Blob,
+    CacheUsage,
+    Pruned,
+    PruneRequest,
+    Upload,
+)
+from graphkiln_service.core.collector import Collector
+from graphkiln_service.core.metrics import Metrics
+from graphkiln_service.settings import ServiceSettings
+from graphkiln_workers.backend import Backend
+from graphkiln_workers.store import inventory, uploads
+from graphkiln_workers.store.blobs import Download
+from graphkiln_workers.store.names import EVERYONE, hashed, redis_key
+
+_PROBE_SECONDS = 2.0
+_SWEEPER = redis_key(EVERYONE, "sweeper")
+
+log = logging.getLogger(__name__)
+
+
+class Storage:
+    def __init__(self, backend: Backend, settings: ServiceSettings, metrics: Metrics) -> None:
+        self._blobs, self._redis = backend.blobs, backend.redis
+        self._settings, self._metrics = settings, metrics
+        limits = settings.cache_size, settings.cache_age, settings.cache_grace
+        self._collector = Collector(backend, *limits)
+        self._probed_at = float("-inf")
+
+    def check_size(self, size: int) -> None:
+        if size > (limit := self._settings.max_upload):
+            message = f"the upload is over the limit of {limit:,} bytes (GRAPHKILN_MAX_UPLOAD)"
+            raise GraphkilnError(Code.TOO_LARGE, message)
+
+    async def _counted(self, chunks: AsyncIterable[bytes], size: int = 0) -> AsyncIterator[bytes]:
+        async for chunk in chunks:
+            self.check_size(size := size + len(chunk))
+            self._metrics.uploaded.inc(len(chunk))
+            yield chunk
+
+    async def put(
+        self, tenant: str, chunks: AsyncIterable[bytes], digest: str | None = None
+    ) -> Blob:
+        return await self._blobs.put(tenant, self._counted(chunks), digest)
+
+    async def upload(self, tenant: str, digest: str) -> Upload:
+        return await uploads.status(self._blobs, tenant, digest)
+
+    async def put_part(
+        self, tenant: str, digest: str, index: int, chunks: AsyncIterable[bytes]
+    ) -> None:
+        parts = (await self.upload(tenant, digest)).parts
+        others = sum(parts.values()) - parts.get(index, 0)
+        await uploads.put_part(self._blobs, tenant, digest, index, self._counted(chunks, others))
+
+    async def finish_upload(self, tenant: str, digest: str, count: int) -> Blob:
+        self.check_size(sum((await self.upload(tenant, digest)).parts.values()))
+        return await uploads.finish(self._blobs, tenant, digest, count)
+
+    async def note_uploads(self, tenant: str, model: str, digests: Sequence[str]) -> None:
+        """Let a purge of `model` find these, even if the request that brought them is refused."""
+        await inventory.note(self._blobs, tenant, hashed(model), model, digests)
+
+    async def open(self, tenant: str, digest: str, offset: int = 0) -> Download:
+        """While it is read, the collector spares the blob and the entries that have it."""
+        download = await self._blobs.open(tenant, digest, offset)
+
+        async def chunks() -> AsyncIterator[bytes]:
+            due = 0.0
+            async for chunk in download.chunks:
+                if time.monotonic() >= due:
+                    due = time.monotonic() + min(self._settings.cache_grace / 4, 60)
+                    with contextlib.suppress(RedisError):
+                        await inventory.touch(self._redis, tenant, [digest])
+                yield chunk
+
+        return Download(download.size, chunks())
+
+    async def size(self, tenant: str, digest: str) -> int | None:
+        return await self._blobs.size(tenant, digest)
+
+    async def missing(self, tenant: str, digests: Sequence[str]) -> list[str]:
+        if len(digests) > (limit := 1 + MAX_FILES + MAX_SAMPLES):
+            raise GraphkilnError(Code.TOO_LARGE, f"ask about at most {limit} digests at a time")
+        return await self._blobs.missing(tenant, digests)
+
+    async def claim(self, tenant: str, digests: Sequence[str]) -> None:
+        """Keep the collector off these blobs, and raise `missing_blob` unless all are there."""
+        await inventory.touch(self._redis, tenant, digests)
+        if missing := await self._blobs.missing(tenant, digests):
+            more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+            raise GraphkilnError(Code.MISSING_BLOB, f"upload {missing[0]}{more} first")
+
+    async def usage(self, tenant: str) -> CacheUsage:
+        return await self._collector.usage(tenant)
+
+    async def prune(self, tenant: str, request: PruneRequest) -> Pruned:
+        if request.model is None:
+            return await self._collector.prune(tenant, request.max_bytes, request.max_age)
+        return await self._collector.purge(tenant, request.model)
+
+    async def check_ready(self) -> None:
+        if time.monotonic() - self._probed_at > _PROBE_SECONDS:
+            await self._blobs.probe()
+            self._probed_at = time.monotonic()
+
+    async def keep_within_limits(self) -> None:
+        """Sweep the store from time to time. API processes that share it take turns."""
+        seconds = self._settings.cache_sweep
+        while True:
+            await asyncio.sleep(seconds)
+            try:
+                if await self._redis.set(_SWEEPER, "1", nx=True, px=int(seconds * 900) + 1):
+                    removed = await self._collector.sweep()
+                    self._metrics.evicted.inc(removed.bytes)
+                    if removed.blobs:
+                        log.info("evicted from the cache", extra={"fields": removed.model_dump()})
+            except Exception as error:  # The next sweep may find Redis and the store back.
+                log.warning("the cache was not swept: %s", one_line(error))

@@ -1,0 +1,1 @@
+"""Starting and stopping `graphkiln serve`: its folder, ports, Redis and workers."""

@@ -1,0 +1,53 @@
+"""Taking charge of the data folder."""
+
+import contextlib
+import fcntl
+import shutil
+import time
+from collections.abc import Iterator
+
+from graphkiln.errors import Code, GraphkilnError
+from graphkiln_workers.settings import Settings
+from graphkiln_workers.store.blobs import INCOMING
+from graphkiln_workers.store.names import store_path
+from graphkiln_workers.store.opening import STORE_FOLDER
+
+# Long enough for the Redis of a service that was just killed to notice, save and exit.
+_PATIENCE_SECONDS = 3.0
+
+
+@contextlib.contextmanager
+def locked(settings: Settings, *, shared: bool) -> Iterator[int]:
+    """Lock the data folder, and yield the descriptor that holds the lock.
+
+    Services that coordinate through an outside Redis may share the folder with each other.
+    """
+    folder = settings.folder()
+    try:
+        lock = (folder / "lock").open("a")
+    except OSError as error:
+        message = f"cannot write in the data folder {str(folder)!r}: {error.strerror}"
+        raise GraphkilnError(Code.INVALID_SETTINGS, message) from None
+    with lock:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not _try_lock(lock.fileno(), fcntl.LOCK_SH if shared else fcntl.LOCK_EX):
+            if time.monotonic() > deadline:
+                message = (
+                    f"another service is using the data folder {str(folder)!r}: "
+                    "stop it, or choose another with --data-dir"
+                )
+                raise GraphkilnError(Code.INVALID_SETTINGS, message)
+            time.sleep(0.05)
+        if not shared:
+            # With nobody else here, whatever is still incoming was cut off by a kill.
+            for uploads in (folder / STORE_FOLDER).glob(store_path("*", INCOMING)):
+                shutil.rmtree(uploads, ignore_errors=True)
+        yield lock.fileno()
+
+
+def _try_lock(descriptor: int, how: int) -> bool:
+    try:
+        fcntl.flock(descriptor, how | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

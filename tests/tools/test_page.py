@@ -1,0 +1,66 @@
+"""`graphkiln inspect --html`, opened from the disk."""
+
+import subprocess
+
+import onnx
+from playwright.sync_api import expect
+
+import graphkiln
+from tests.graphs import parse
+from tests.service.harness import GRAPHKILN
+from tests.service.web.test_page import MARKUP
+
+
+def show(page, source):
+    file = source.with_name("report.html")
+    subprocess.run([*GRAPHKILN, "inspect", source, "--html", file], check=True)
+    page.goto(file.as_uri())
+    expect(page.locator(".graph[data-ready]")).to_be_visible()
+
+
+def picture(page):
+    page.evaluate("new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")
+    return page.locator("canvas").evaluate("(canvas) => canvas.toDataURL()")
+
+
+def test_a_bundle_in_light_and_dark(page, digits, tmp_path):
+    graphkiln.compile(digits, tmp_path / "out")
+    page.emulate_media(color_scheme="dark")
+    show(page, tmp_path / "out")
+    expect(page.locator(".figure")).to_contain_text(["Verified", "a run", "kB", "from 19"])
+    for title in ("Operators before", "Rules that", "Time by stage", "Time by operator", "Memory"):
+        card = page.locator(".card", has=page.get_by_role("heading", name=title))
+        expect(card.locator(".bar i, .area path").first).to_be_attached()
+    dark = picture(page), page.evaluate("getComputedStyle(document.body).backgroundColor")
+    page.get_by_role("button", name="Light").click()
+    assert picture(page) != dark[0]
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") != dark[1]
+    page.set_viewport_size({"width": 380, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_a_graph_of_4000_nodes_can_be_searched_panned_and_zoomed(page, tmp_path):
+    blocks = (
+        f"a{i} = Sin(x{i}) b{i} = Mul(a{i}, mask) c{i} = Softmax(b{i}) x{i + 1} = Add(c{i}, x{i})"
+        for i in range(1000)
+    )
+    model = parse(f"g (float[4] x0, float[4] mask) => (float[4] x1000) {{ {' '.join(blocks)} }}")
+    model.graph.node[3002].name = model.producer_name = MARKUP
+    onnx.save(model, tmp_path / "m.onnx")
+    show(page, tmp_path / "m.onnx")
+    page.get_by_label("Search the graph").fill("softmax")
+    page.keyboard.press("Shift+Enter")
+    expect(page.get_by_role("status")).to_have_text("1,000 of 1,000")
+    page.get_by_label("Search the graph").fill("onerror")
+    expect(page.locator(".details")).to_contain_text(f"SoftmaxName{MARKUP}Tensorc750: float[4]")
+    assert page.locator("main img, main b").count() == 0
+
+    canvas, seen = page.locator("canvas"), {picture(page)}
+    for key in ("ArrowDown", "+", "0"):
+        canvas.press(key)
+        seen.add(picture(page))
+    assert len(seen) == 4
+    canvas.press("n")
+    canvas.press("Escape")
+    canvas.click()  # That node is now in the middle.
+    expect(page.locator(".details")).to_contain_text("x751")

@@ -1,0 +1,1 @@
+"""Running one compile in a child process, within limits."""

@@ -1,0 +1,107 @@
+"""The job queues and the connection to Redis: the only module that knows pydocket.
+
+Delivery is at least once. A task carries two ids and nothing else, as docket pickles arguments.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from datetime import timedelta
+from typing import TypeAlias
+
+import redis.asyncio
+from docket import Docket, Retry, Worker
+from docket.dependencies import ForcedRetry
+from redis.exceptions import RedisError
+
+from graphkiln_workers.settings import EMBEDDED_URL
+from graphkiln_workers.store.names import EVERYONE, redis_key
+from graphkiln_workers.store.redis_client import BatchingRedis, Redis
+
+# Takes a tenant and a job id. Returns False to give the job back to the queue.
+Handler: TypeAlias = Callable[[str, str], Awaitable[bool]]
+
+# A job whose worker stops renewing its lease for this long goes to another.
+_LEASE = timedelta(seconds=8)
+_RETRY_DELAY = timedelta(seconds=1)
+_TASK_NAME = "compile"
+_CONNECTIONS = 64
+
+
+@contextlib.asynccontextmanager
+async def connect(url: str) -> AsyncIterator[Redis]:
+    if url == EMBEDDED_URL:
+        async with _docket(url, "embedded") as docket, docket.redis() as embedded:
+            yield embedded
+    else:
+        # In a burst a blocking pool makes callers wait their turn, where the default one fails.
+        pool = redis.asyncio.BlockingConnectionPool.from_url(
+            url, max_connections=_CONNECTIONS, socket_connect_timeout=5, socket_timeout=30
+        )
+        async with BatchingRedis.from_pool(pool) as client:
+            yield client
+
+
+class Queues:
+    """The sending end of every queue."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._dockets: dict[str, Docket] = {}
+        self._open = contextlib.AsyncExitStack()
+        self._opening = asyncio.Lock()
+        self._connections = asyncio.Semaphore(_CONNECTIONS)
+
+    async def add(self, queue: str, tenant: str, job: str) -> None:
+        """Queue a job. Adding one that is already queued or running does nothing."""
+        async with self._opening:
+            if queue not in self._dockets:
+                docket = _docket(self._url, queue)
+                docket.register(_signature, names=[_TASK_NAME])
+                self._dockets[queue] = await self._open.enter_async_context(docket)
+        async with self._connections:
+            await self._dockets[queue].add(_TASK_NAME, key=f"{tenant}-{job}")(tenant, job)
+
+    async def aclose(self) -> None:
+        await self._open.aclose()
+
+
+async def consume(url: str, queue: str, worker_name: str, handle: Handler) -> None:
+    """Hand the jobs of a queue to `handle`, one at a time.
+
+    When cancelled, it lets `handle` return first. A job whose handler raises is delivered again.
+    """
+    policy = Retry.forever(delay=_RETRY_DELAY)
+
+    async def task(tenant: str, job: str, retry: Retry = policy) -> None:
+        if not await handle(tenant, job):
+            retry.after(_RETRY_DELAY)
+
+    async with _docket(url, queue) as docket:
+        docket.register(task, names=[_TASK_NAME])
+        async with Worker(
+            docket,
+            name=worker_name,
+            concurrency=1,
+            redelivery_timeout=_LEASE,
+            reconnection_delay=_RETRY_DELAY,
+        ) as worker:
+            await worker.run_forever()
+
+
+def tidy_log(record: logging.LogRecord) -> bool:
+    """A log filter: docket reports a job given back, or Redis being away, as if it had crashed."""
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, RedisError):
+        record.msg, record.args, record.exc_info = f"{record.getMessage()}: {error}", None, None
+    return not isinstance(error, ForcedRetry)
+
+
+async def _signature(tenant: str, job: str) -> None:
+    """Docket wants a function even to send a task by name; only a worker's is ever called."""
+
+
+def _docket(url: str, queue: str) -> Docket:
+    name = redis_key(EVERYONE, "queue", queue)
+    return Docket(name=name, url=url, execution_ttl=timedelta(0))

@@ -1,0 +1,257 @@
+"""The records of requests, and of the jobs that they share.
+
+    compilation A (miss)   --\\
+    compilation B (joined) ---+--> job <-- flight:<cache key>, while the job is unfinished
+    compilation C (hit): has its own outcome, and no job
+
+A compilation shows its job's progress until it has an outcome of its own, which cancelling gives
+it. The job counts who is waiting, and is cancelled when the last one leaves. Every change is one
+Lua script, so any number of API processes and workers can share the records.
+"""
+
+import functools
+import secrets
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from pydantic import BaseModel
+
+from graphkiln.errors import Code, GraphkilnError
+from graphkiln.protocol.identifiers import is_id
+from graphkiln.protocol.wire import Cache, Compilation, CompileRequest, Failure, State
+from graphkiln.report import Summary
+from graphkiln_workers.jobs import scripts
+from graphkiln_workers.store.cache import Result, index_key
+from graphkiln_workers.store.names import hashed, redis_key
+from graphkiln_workers.store.redis_client import Redis
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+class Spec(BaseModel):
+    """What a job is to do. The request's options hold the resolved target."""
+
+    key: str
+    queue: str
+    request: CompileRequest
+    request_id: str = ""
+    """Of the request that made the job, for the log."""
+
+
+class Outcome(BaseModel):
+    state: State
+    files: dict[str, str] = {}
+    summary: Summary | None = None
+    error: Failure | None = None
+    bytes: int | None = None
+
+    @classmethod
+    def of(cls, ending: Result | GraphkilnError) -> "Outcome":
+        if isinstance(ending, Result):
+            size = sum(ending.sizes[digest] for digest in ending.files.values())
+            return cls(
+                state=State.SUCCEEDED, files=ending.files, summary=ending.summary, bytes=size
+            )
+        return cls(state=State.FAILED, error=Failure(code=ending.code, message=ending.message))
+
+
+@dataclass(frozen=True)
+class Idempotency:
+    key: str
+    request_hash: str
+
+
+@dataclass(frozen=True)
+class Record:
+    """A compilation, and while it is unfinished the job that it waits for."""
+
+    compilation: Compilation
+    job: str = ""
+    queue: str = ""
+
+
+def compilation_key(tenant: str, id: str) -> str:
+    return redis_key(tenant, "compilation", id)
+
+
+def job_key(tenant: str, job: str) -> str:
+    return redis_key(tenant, "job", job)
+
+
+class Jobs:
+    def __init__(self, redis: Redis, ttl: int, max_queue: int) -> None:
+        self._max_queue = max_queue
+        self._redis = redis
+        self._ttl = ttl
+
+    async def admit(
+        self, tenant: str, spec: Spec, hit: Result | None, once: Idempotency | None = None
+    ) -> Record | None:
+        """Record a request: as a hit, as one more waiting for the job in flight, or with a new job.
+
+        Returns None, having recorded nothing, if a result was published since the caller looked.
+        """
+        now = time.time_ns() // 1000
+        id = f"{now:014x}{secrets.token_hex(9)}"
+        outcome = Outcome.of(hit) if hit else None
+        keys = [
+            compilation_key(tenant, id),
+            redis_key(tenant, "compilations"),
+            _flight_key(tenant, spec.key, forced=spec.request.no_cache),
+            index_key(tenant, spec.key),
+            redis_key(tenant, "idempotency", hashed(once.key) if once else ""),
+            scripts.UNFINISHED,
+        ]
+        reply = await self._run(
+            scripts.ADMIT,
+            keys,
+            *(id, _score(id), -(now - self._ttl * 10**6), self._ttl, redis_key(tenant)),
+            once.request_hash if once else "",
+            outcome.model_dump_json() if outcome else "",
+            "" if outcome else spec.model_dump_json(),
+            *(spec.queue, spec.key, now / 1e6, now // 10**6 + self._ttl, self._max_queue),
+            *(int(spec.request.no_cache), spec.request.model, spec.request.label),
+        )
+        verdict, id = (part.decode() for part in reply)
+        if verdict == "conflict":
+            message = "this idempotency key was already used for a different request"
+            raise GraphkilnError(Code.IDEMPOTENCY_CONFLICT, message)
+        if verdict == "full":
+            limit = f"{self._max_queue:,} unfinished jobs (GRAPHKILN_MAX_QUEUE)"
+            raise GraphkilnError(Code.QUEUE_FULL, f"the tenant is at its limit of {limit}")
+        if outcome and verdict == Cache.HIT:
+            return Record(
+                _compilation(id, Cache.HIT, outcome, spec.request.model, spec.request.label)
+            )
+        return await self.read(tenant, id)
+
+    async def read(self, tenant: str, id: str) -> Record | None:
+        if not is_id(id):
+            return None
+        reply = await self._run(scripts.READ, [compilation_key(tenant, id)], redis_key(tenant))
+        cache, outcome, job, state, stage, queue, model, label = (part.decode() for part in reply)
+        if not cache:
+            return None
+        about = functools.partial(_compilation, id, Cache(cache), model=model, label=label)
+        if outcome:
+            return Record(about(Outcome.model_validate_json(outcome)))
+        if not state:
+            lost = GraphkilnError(Code.UNAVAILABLE, "the job's record was lost: submit it again")
+            return Record(about(Outcome.of(lost)))
+        progress = Outcome(state=State(state))
+        return Record(about(progress, stage=stage or None), job, queue)
+
+    async def newest(self, tenant: str, count: int, after: str | None = None) -> list[str]:
+        """The ids of up to `count` compilations, newest first, continuing `after` an id."""
+        keys = [redis_key(tenant, "compilations")]
+        if after is None:
+            ids = await self._run(scripts.PAGE, keys, "-inf", "+inf", count)
+        elif is_id(after):
+            score = _score(after)
+            ties = await self._run(scripts.PAGE, keys, score, score, 1000)
+            older = await self._run(scripts.PAGE, keys, score + 1, "+inf", count)
+            ids = [id for id in ties if id.decode() > after] + older
+        else:
+            raise GraphkilnError(Code.INVALID_REQUEST, f"{after[:100]!r} is not a page token")
+        return [id.decode() for id in ids[:count]]
+
+    async def leave(self, tenant: str, id: str, *, delete: bool) -> bool:
+        """Cancel a compilation if it is unfinished, and maybe delete it. Say whether it existed."""
+        if not is_id(id):
+            return False
+        keys = [compilation_key(tenant, id), redis_key(tenant, "compilations")]
+        cancelled = Outcome(state=State.CANCELLED).model_dump_json()
+        arguments = (id, redis_key(tenant), cancelled, self._ttl, int(delete))
+        return bool(await self._run(scripts.LEAVE, keys, *arguments))
+
+    async def start(
+        self, tenant: str, job: str, worker: str, *, is_sure: bool = True
+    ) -> tuple[Spec, int] | None:
+        """Begin an attempt. Return the job, and how many workers have died on it.
+
+        Returns None if it has finished, or another worker is at it: after an outage of Redis the
+        queue hands out running jobs again. Unless the caller `is_sure` that workers have had time
+        to announce themselves since, one that is silent counts as alive.
+        """
+        reply = await self._run(scripts.START, [job_key(tenant, job)], job, worker, int(is_sure))
+        return (Spec.model_validate_json(reply[0]), int(reply[1])) if reply and reply[0] else None
+
+    async def is_held(self, tenant: str, job: str) -> bool:
+        """Whether a worker is running the job, which it does for a moment after a cancel."""
+        worker = await self._redis.hget(job_key(tenant, job), "worker")
+        return (
+            bool(worker) and await self._redis.get(scripts.ALIVE + worker.decode()) == job.encode()
+        )
+
+    async def set_stage(self, tenant: str, job: str, stage: str) -> None:
+        await self._run(scripts.PROGRESS, [job_key(tenant, job)], State.RUNNING, stage, 0)
+
+    async def give_back(self, tenant: str, job: str, *, as_death: bool = False) -> None:
+        """Undo `start`. That a worker is shutting down is no fault of the job's."""
+        await self._run(scripts.PROGRESS, [job_key(tenant, job)], State.QUEUED, "", int(as_death))
+
+    async def is_wanted(self, tenant: str, job: str) -> bool:
+        return await self._redis.hget(job_key(tenant, job), "state") in (b"queued", b"running")
+
+    async def finish(self, tenant: str, job: str, outcome: Outcome) -> None:
+        """End a job, unless it has already ended."""
+        arguments = (outcome.state, outcome.model_dump_json(), self._ttl)
+        await self._run(scripts.FINISH, [job_key(tenant, job)], *arguments)
+
+    async def in_flight(self, tenant: str, key: str) -> list[str]:
+        """The unfinished jobs for a cache key."""
+        keys = (_flight_key(tenant, key, forced=forced) for forced in (False, True))
+        return [job.decode() for job in await self._redis.mget(*keys) if job]
+
+    async def unfinished(self) -> int:
+        """How many jobs are queued or running."""
+        return int(await self._redis.zcount(scripts.UNFINISHED, time.time(), 2**53))
+
+    async def count(self, amounts: Mapping[str, int]) -> None:
+        """Add to the totals that `counts` gives."""
+        for name, amount in amounts.items():
+            await self._redis.hincrby(scripts.COUNTS, name, amount)
+
+    async def counts(self) -> dict[str, int]:
+        """Attempts `started`, jobs by their last state, `failure:CODE`, and `stage:NAME:UNIT`."""
+        return {
+            name.decode(): int(n) for name, n in (await self._redis.hgetall(scripts.COUNTS)).items()
+        }
+
+    async def _run(self, script: str, keys: list[str], *arguments: str | float) -> Any:
+        return await self._redis.eval(
+            scripts.PRELUDE + script, len(keys), *keys, *map(str, arguments)
+        )
+
+
+def _flight_key(tenant: str, key: str, *, forced: bool) -> str:
+    """A forced compile joins no ordinary job, which might end with the cached result."""
+    return redis_key(tenant, "forced" if forced else "flight", key)
+
+
+def _microseconds(id: str) -> int:
+    """An id starts with the time of its request, so it is also a place in the list."""
+    return int(id[:14], 16)
+
+
+def _score(id: str) -> int:
+    # Negative, as the embedded store reads a sorted set only upwards.
+    return -_microseconds(id)
+
+
+def _compilation(
+    id: str, cache: Cache, outcome: Outcome, model: str, label: str, stage: str | None = None
+) -> Compilation:
+    created_at = _EPOCH + timedelta(microseconds=_microseconds(id))
+    return Compilation(
+        id=id,
+        cache=cache,
+        stage=stage,
+        created_at=created_at,
+        model=model or None,
+        label=label,
+        **dict(outcome),
+    )

@@ -1,0 +1,86 @@
+"""Which workers are running, and what each of them offers.
+
+A worker renews two keys: a short-lived one that says it is alive, and its announcement, which
+lasts for a grace period so that requests are still taken while it restarts. Both expire by Redis's
+clock, so hosts need not agree on the time.
+"""
+
+from dataclasses import dataclass
+
+from pydantic import BaseModel, Field
+
+from graphkiln_workers.store.names import EVERYONE, hashed, redis_key
+from graphkiln_workers.store.redis_client import Redis
+
+HEARTBEAT_SECONDS = 2
+_ALIVE_SECONDS = 8
+_MEMBERS = redis_key(EVERYONE, "workers")
+
+
+class Offer(BaseModel):
+    """One target of one compiler. Workers with equal offers give interchangeable results."""
+
+    target: str
+    compiler_version: str
+    fingerprint: dict[str, str]
+
+    @property
+    def queue(self) -> str:
+        return hashed(self.target, self.compiler_version, self.fingerprint)[:24]
+
+
+class Endpoint(BaseModel):
+    """Where a worker hosts sessions."""
+
+    address: str
+    token: str = Field(repr=False)
+
+
+class Announcement(BaseModel):
+    worker: str
+    started: float
+    offers: list[Offer]
+    endpoint: Endpoint | None = None
+
+
+@dataclass(frozen=True)
+class Member:
+    announcement: Announcement
+    alive: bool
+
+
+class Registry:
+    def __init__(self, redis: Redis, grace: int) -> None:
+        self._redis = redis
+        self._grace = grace
+
+    async def announce(self, announcement: Announcement, job: str = "") -> None:
+        """The key that says a worker is alive also holds the id of the job that it is running."""
+        worker = announcement.worker
+        lasts = _ALIVE_SECONDS + self._grace
+        await self._redis.set(_alive_key(worker), job or "idle", ex=_ALIVE_SECONDS)
+        await self._redis.set(_worker_key(worker), announcement.model_dump_json(), ex=lasts)
+        await self._redis.sadd(_MEMBERS, worker)
+
+    async def withdraw(self, worker: str) -> None:
+        await self._redis.delete(_alive_key(worker))
+        await self._redis.expire(_worker_key(worker), self._grace)
+
+    async def members(self) -> list[Member]:
+        """The workers that are alive, or were within the grace period."""
+        members = []
+        for worker in sorted(name.decode() for name in await self._redis.smembers(_MEMBERS)):
+            record, alive = await self._redis.mget(_worker_key(worker), _alive_key(worker))
+            if record:
+                members.append(Member(Announcement.model_validate_json(record), bool(alive)))
+            else:
+                await self._redis.srem(_MEMBERS, worker)
+        return members
+
+
+def _worker_key(worker: str) -> str:
+    return redis_key(EVERYONE, "worker", worker)
+
+
+def _alive_key(worker: str) -> str:
+    return redis_key(EVERYONE, "alive", worker)

@@ -1,0 +1,124 @@
+"""What a tenant has in the store, as entries that are evicted whole."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from pydantic import BaseModel, ValidationError
+
+from graphkiln.protocol.wire import Digest
+from graphkiln_workers.store import bindings
+from graphkiln_workers.store.blobs import BLOBS, BlobStore, Stored, digest_at
+from graphkiln_workers.store.cache import RESULTS, Result
+from graphkiln_workers.store.names import hashed, redis_key, store_path
+from graphkiln_workers.store.redis_client import Redis
+
+_REQUESTS = "requests"
+
+
+class _Request(BaseModel):
+    model: Digest
+    blobs: list[Digest]
+    hints: list[str] = []
+    """The paths of records that later compiles of the model start from."""
+
+
+@dataclass(eq=False)
+class Entry:
+    """A compile with its uploads and its result, under its cache key; or one blob of none.
+
+    A name is an entry too, which holds its files and is never evicted.
+    """
+
+    tenant: str
+    name: str
+    used: float = 0
+    model: str | None = None
+    has_result: bool = False
+    is_name: bool = False
+    blobs: dict[str, int] = field(default_factory=dict)
+    """The size of each that is stored."""
+    expected: set[str] = field(default_factory=set)
+    """The blobs that it names, and that are not stored."""
+    records: list[str] = field(default_factory=list)
+    hints: list[str] = field(default_factory=list)
+
+
+def used_key(tenant: str) -> str:
+    """When each cache key and each blob was last asked for."""
+    return redis_key(tenant, "used")
+
+
+async def touch(redis: Redis, tenant: str, names: Iterable[str]) -> None:
+    if times := dict.fromkeys(names, time.time()):
+        await redis.zadd(used_key(tenant), times)
+
+
+async def note(
+    blobs: BlobStore,
+    tenant: str,
+    key: str,
+    model: str,
+    digests: Iterable[str],
+    hints: Iterable[str] = (),
+) -> None:
+    """Record that blobs belong to a model's compile, whether or not that will succeed.
+
+    Notes add up. So a result that was replaced, or never published, still goes with its model.
+    """
+    record = _Request(model=model, blobs=list(digests), hints=list(hints)).model_dump_json()
+    path = store_path(tenant, _REQUESTS, key[:2], f"{key}.{hashed(record)[:16]}.json")
+    await blobs.write_record(path, record.encode(), overwrite=True)
+
+
+class Inventory:
+    """It keeps the records that it has read, and reads again only those that have changed."""
+
+    def __init__(self, redis: Redis, blobs: BlobStore) -> None:
+        self._redis, self._blobs = redis, blobs
+        self._known: dict[str, dict[Stored, _Request | Result | None]] = {}
+
+    async def entries(self, tenant: str) -> list[Entry]:
+        # Blobs come first: one that is stored later is not listed, and so is not taken as loose.
+        stored = {digest_at(s.path): s for s in await self._blobs.under(store_path(tenant, BLOBS))}
+        entries: dict[str, Entry] = {}
+        for place, record in (await self._records(tenant)).items():
+            key = place.path.rpartition("/")[2].partition(".")[0]
+            entry = entries.setdefault(key, Entry(tenant, key))
+            entry.records.append(place.path)
+            entry.used = max(entry.used, place.modified)
+            own: Iterable[str] = ()
+            if isinstance(record, Result):
+                entry.has_result, own = True, record.sizes
+            elif record is not None:
+                entry.model, own = record.model, record.blobs
+                entry.hints += record.hints
+                entry.expected |= {digest for digest in own if digest not in stored}
+            entry.blobs |= {digest: stored[digest].size for digest in own if digest in stored}
+        for named in await bindings.read_all(self._blobs, tenant):
+            sizes = {d: stored[d].size for d in named.files.values() if d in stored}
+            held = Entry(tenant, named.name, model=named.model, blobs=sizes, is_name=True)
+            entries[f"name:{named.name}"] = held
+        owned = {digest for entry in entries.values() for digest in entry.blobs}
+        for digest in stored.keys() - owned:
+            blob = stored[digest]
+            entries[digest] = Entry(tenant, digest, blob.modified, blobs={digest: blob.size})
+        for name, when in await self._redis.zrange(used_key(tenant), 0, -1, withscores=True):
+            if touched := entries.get(name.decode()):
+                touched.used = max(touched.used, when)
+        return list(entries.values())
+
+    async def _records(self, tenant: str) -> dict[Stored, _Request | Result | None]:
+        known, found = self._known.get(tenant, {}), {}
+        kinds: dict[str, type[_Request | Result]] = {_REQUESTS: _Request, RESULTS: Result}
+        for folder, kind in kinds.items():
+            for place in await self._blobs.under(store_path(tenant, folder)):
+                found[place] = known.get(place) or await self._read(place, kind)
+        self._known[tenant] = found
+        return found
+
+    async def _read(self, place: Stored, kind: type[_Request | Result]) -> _Request | Result | None:
+        try:
+            return kind.model_validate_json(await self._blobs.read_record(place.path) or b"")
+        except ValidationError:
+            return None

@@ -1,0 +1,53 @@
+"""A Redis client that sends the commands of concurrent requests together."""
+
+import asyncio
+from typing import Any, TypeAlias
+
+import redis.asyncio
+
+# redis-py's asyncio client, or docket's embedded look-alike. They share no base class, and the
+# second has only some of the commands, which is why the service's tests run on both.
+Redis: TypeAlias = Any
+
+# Those of a cache hit. Neither blocks, so neither holds up the others in its batch.
+_BATCHED = ("GET", "EVAL")
+
+_Waiting = tuple[tuple[Any, ...], dict[str, Any], "asyncio.Future[Any]"]
+
+
+class BatchingRedis(redis.asyncio.Redis):
+    """A round trip costs this process far more than a command does."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._waiting: list[_Waiting] = []
+        self._sending: set[asyncio.Task[None]] = set()
+
+    async def execute_command(self, *args: Any, **options: Any) -> Any:
+        if args[0] not in _BATCHED:
+            return await super().execute_command(*args, **options)  # type: ignore[no-untyped-call]
+        if not self._waiting:
+            # It starts once everything that is ready to run has had its turn.
+            task = asyncio.create_task(self._send())
+            self._sending.add(task)
+            task.add_done_callback(self._sending.discard)
+        reply = asyncio.get_running_loop().create_future()
+        self._waiting.append((args, options, reply))
+        return await reply
+
+    async def _send(self) -> None:
+        batch, self._waiting = self._waiting, []
+        try:
+            pipeline = self.pipeline(transaction=False)
+            for args, options, _ in batch:
+                pipeline.execute_command(*args, **options)
+            results = await pipeline.execute(raise_on_error=False)
+        except Exception as error:
+            results = [error] * len(batch)
+        for (_, _, reply), result in zip(batch, results, strict=True):
+            if reply.cancelled():
+                continue
+            if isinstance(result, Exception):
+                reply.set_exception(result)
+            else:
+                reply.set_result(result)
