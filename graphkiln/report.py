@@ -43,7 +43,7 @@ class OutputCheck(BaseModel):
     atol: float
     rtol: float
     noise_floor: float = Field(
-        description="How far the original moves when its weights are nudged."
+        description="How far the original moves when its weights are perturbed."
     )
 
 

@@ -20,7 +20,7 @@ def fired(report):
 
 
 def add_rule(monkeypatch, extra):
-    monkeypatch.setitem(passes.STAGES, "fuse", [*passes.STAGES["fuse"], extra])
+    monkeypatch.setitem(passes.PASSES, "fuse", [*passes.PASSES["fuse"], extra])
 
 
 @rule(op.Relu(Var("x")))

@@ -10,7 +10,6 @@ import graphkiln
 from graphkiln import patterns
 from graphkiln.backend.build import rule_names
 from graphkiln.errors import Code
-from graphkiln.passes import RETIRED
 from graphkiln.pattern_format.data import PatternNode
 from graphkiln.report import Summary, Verification
 from graphkiln_cli.main import app
@@ -45,7 +44,7 @@ def surface():
     yield from (f"summary {name}" for name in Summary.model_fields)
     yield from (f"verification {name}" for name in Verification.model_fields)
     yield from (f"error {code}" for code in Code)
-    yield from (f"rule {name}" for name in {*RETIRED, *rule_names()})
+    yield from (f"rule {name}" for name in set(rule_names()))
     commands = typer.main.get_command(app).commands
     inner = {f"keys {name}": command for name, command in commands["keys"].commands.items()}
     for name, command in (commands | inner).items():

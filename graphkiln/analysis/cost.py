@@ -11,7 +11,7 @@ from graphkiln.ir.operators import MEASURING, VIEWS
 
 # The unit of cost is one element that is read or written. A core does this many multiplications
 # with their additions in that time, and takes this long to call a kernel.
-_PRODUCTS_PER_UNIT = 12
+_MULTIPLICATIONS_PER_UNIT = 12
 _CALL = 2000
 _FREE = VIEWS | MEASURING | {"Constant", "Identity"}
 _PICKING = frozenset({"Gather", "GatherElements", "GatherND", "Slice", "EmbedLayerNormalization"})
@@ -27,7 +27,7 @@ def cost(node: ir.Node, facts: Facts) -> float:
         return _CALL
     read, written = _elements(node, facts)
     moved = 2 * written if node.op_type in _PICKING else read + written
-    return _CALL + moved + products(node, facts) / _PRODUCTS_PER_UNIT
+    return _CALL + moved + multiplications(node, facts) / _MULTIPLICATIONS_PER_UNIT
 
 
 def operations(node: ir.Node, facts: Facts) -> float:
@@ -38,7 +38,7 @@ def operations(node: ir.Node, facts: Facts) -> float:
         return 0
     sizes = (math.prod(likely_shape(facts.of(value))) for value in (*node.inputs, *node.outputs))
     most = _elements(node, facts)[1] if node.op_type in _PICKING else max(sizes, default=0)
-    return max(2 * products(node, facts), most)
+    return max(2 * multiplications(node, facts), most)
 
 
 def _elements(node: ir.Node, facts: Facts) -> tuple[int, int]:
@@ -49,8 +49,8 @@ def _elements(node: ir.Node, facts: Facts) -> tuple[int, int]:
     return read, written
 
 
-def products(node: ir.Node, facts: Facts) -> float:
-    """The multiplications of a convolution, a matrix product, a recurrent layer or attention."""
+def multiplications(node: ir.Node, facts: Facts) -> float:
+    """The multiplications of a convolution, a matmul, a recurrent layer or attention."""
     shapes = [likely_shape(facts.of(value)) for value in node.inputs]
     if len(shapes) < 2 or not node.outputs:
         return 0

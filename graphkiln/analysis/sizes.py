@@ -2,7 +2,7 @@
 
 Inference knows neither ONNX Runtime's own operators nor sizes that are computed in floats, so what
 it leaves open is observed in a run. An observed size counts as known only if no value of an input,
-and no random draw, can reach an operand that decides it.
+and no random operator, can reach an operand that decides it.
 """
 
 import functools
@@ -14,7 +14,7 @@ import onnx_ir as ir
 from graphkiln.analysis.shapes import Fact, Facts
 from graphkiln.analysis.shapes.fact import is_static, of_input
 from graphkiln.ir import walk
-from graphkiln.ir.operators import MEASURING, REDUCTIONS, draws
+from graphkiln.ir.operators import MEASURING, REDUCTIONS, is_random
 
 _ALL, _FIRST, _REST = slice(None), slice(1), slice(1, None)
 _DECIDING = {
@@ -93,7 +93,9 @@ class Sizes:
             if node.op_type in MEASURING and not node.domain:
                 varies = not is_sized
             else:
-                varies = not data.isdisjoint(reads) or any(map(draws, (node, *walk.inside(node))))
+                varies = not data.isdisjoint(reads) or any(
+                    map(is_random, (node, *walk.inside(node)))
+                )
             if varies or node.domain not in _OWN_DOMAINS:
                 data.update(node.outputs)
         return facts
@@ -102,7 +104,7 @@ class Sizes:
 def _is_decided_by(node: ir.Node, data: set[ir.Value], facts: Facts) -> bool:
     operands: Sequence[ir.Value | None] = ()
     if walk.subgraphs(node) or node.domain not in _OWN_DOMAINS:
-        if any(map(draws, walk.inside(node))):
+        if any(map(is_random, walk.inside(node))):
             return True
         operands = walk.reads(node)
     elif node.op_type in _DECIDING:

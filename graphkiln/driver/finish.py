@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from graphkiln.backend.assembly import SESSIONS
+from graphkiln.driver import drawing
 from graphkiln.driver.partitioning import Sessions
 from graphkiln.driver.progress import Progress
 from graphkiln.errors import Code, GraphkilnError, one_line
@@ -26,7 +27,6 @@ from graphkiln.report import (
 from graphkiln.runtime import manifest
 from graphkiln.runtime.manifest import PORTABLE, REPORT, Interface, Manifest, SessionSpec
 from graphkiln.targets import Target
-from graphkiln.tools import drawing
 from graphkiln.version import compiler_version
 
 

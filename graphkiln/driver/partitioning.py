@@ -85,7 +85,7 @@ class Segmenter:
             segments = self._segments(layout, parts)
             sessions = [segment.session.model for segment in segments]
             for files in (sessions, [stage.file for stage in progress.stage_files]):
-                saved.space_draws([best.folder / file for file in files])
+                saved.separate_random_streams([best.folder / file for file in files])
         if self.options.memory_budget and progress.memory is not None:
             self._warn_of_gaps(progress.memory)
         return Sessions(whole, segments if len(segments) > 1 else [])

@@ -57,7 +57,7 @@ class PortableGraph:
         )
         names = [stage.name for stage in earlier.stages]
         for stage in earlier.stages[
-            names.index(next(iter(passes.STAGES))) : names.index("save") + 1
+            names.index(next(iter(passes.PASSES))) : names.index("save") + 1
         ]:
             progress.stages[stage.name] = stage.model_copy(update={"seconds": 0})
         with progress.stage("verify graph"):
@@ -105,10 +105,10 @@ class PortableGraph:
         optimiser, options = Optimiser(loaded, trace), self.options
         if dump:
             self._dump(loaded, "0-load")
-        for number, name in enumerate(passes.STAGES, 1):
+        for number, name in enumerate(passes.PASSES, 1):
             with progress.stage(name) as record:
                 try:
-                    optimiser.run_stage(name, passes.STAGES[name])
+                    optimiser.run_pass(name, passes.PASSES[name])
                 except (OSError, MemoryError):
                     raise
                 except Exception as error:  # One faulty rule need not cost the user the rest.

@@ -1,6 +1,6 @@
 """Immediate post-dominators: for each node, the first one that all paths from it go through.
 
-They form a tree, in which a node's parent is the lowest common ancestor of its readers. Each node
+They form a tree, in which a node's parent is the lowest common ancestor of its consumers. Each node
 also keeps one longer jump up the tree (Myers, 1983), so that finding an ancestor takes logarithmic
 time, however long the graph's skip connections are.
 """
@@ -8,9 +8,9 @@ time, however long the graph's skip connections are.
 from collections.abc import Collection, Sequence
 
 
-def post_dominators(readers: Sequence[Collection[int]]) -> list[int]:
-    """Nodes are numbered in order. `len(readers)` is the end of the graph, and may be a reader."""
-    end = len(readers)
+def post_dominators(consumers: Sequence[Collection[int]]) -> list[int]:
+    """Nodes are numbered in order. `len(consumers)` is the graph's end, which may be one."""
+    end = len(consumers)
     parent, jump, depth = [end] * (end + 1), [end] * (end + 1), [0] * (end + 1)
 
     def meet(a: int, b: int) -> int:
@@ -23,7 +23,7 @@ def post_dominators(readers: Sequence[Collection[int]]) -> list[int]:
         return a
 
     for node in reversed(range(end)):
-        above, *others = readers[node] or [end]
+        above, *others = consumers[node] or [end]
         for other in others:
             above = meet(above, other)
         parent[node], depth[node], far = above, depth[above] + 1, jump[above]

@@ -82,13 +82,13 @@ class _Grouping:
         )
         pending, seen = [source], {source, sink}
         while pending and size <= self._max_size:
-            for reader, edge in self._edges[pending.pop()].items():
+            for consumer, edge in self._edges[pending.pop()].items():
                 if edge > on_edges:
                     return
-                if reader not in seen:
-                    seen.add(reader)
-                    pending.append(reader)
-                    if (group := self.leader(reader)) != target and group not in joining:
+                if consumer not in seen:
+                    seen.add(consumer)
+                    pending.append(consumer)
+                    if (group := self.leader(consumer)) != target and group not in joining:
                         if self._kinds[group] > between:
                             return
                         joining.add(group)
@@ -100,11 +100,11 @@ class _Grouping:
                 self._kinds[target] = max(self._kinds[target], self._kinds[group])
 
 
-def _edge_kind(value: ir.Value, reader: ir.Node, kind: Kind, facts: Facts) -> Kind:
+def _edge_kind(value: ir.Value, consumer: ir.Node, kind: Kind, facts: Facts) -> Kind:
     """A broadcast is elementwise for an input that it is not known to repeat."""
-    if kind != Kind.BROADCAST or reader.op_type == "Expand":
+    if kind != Kind.BROADCAST or consumer.op_type == "Expand":
         return kind
-    own, whole = facts.of(value).shape, facts.of(reader.outputs[0]).shape
+    own, whole = facts.of(value).shape, facts.of(consumer.outputs[0]).shape
     if own is None or whole is None:
         return Kind.ELEMENTWISE
     padded = (1,) * (len(whole) - len(own)) + own

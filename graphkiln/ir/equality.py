@@ -99,7 +99,7 @@ class _Side:
         return {
             name: attribute
             for name, attribute in node.attributes.items()
-            if name not in known or known[name] != self.opset.setting(node, name)
+            if name not in known or known[name] != self.opset.attribute(node, name)
             if not _is_implied(node, attribute)
         }
 
@@ -240,13 +240,13 @@ class _Comparison:
             source = value.producer() or value
             if source in self._partner:
                 return id(source if side is self._a else self._partner[source]), value.index()
-            return keys.get(source), value.index(), walk.reader_count(value)  # type: ignore[arg-type]
+            return keys.get(source), value.index(), walk.consumer_count(value)  # type: ignore[arg-type]
 
         left = [
             n for n in graph if n not in self._partner and not any(map(side.content, n.outputs))
         ]
         for node in left:
-            settings = frozenset((name, _key(a)) for name, a in side.attributes(node).items())
+            attributes = frozenset((name, _key(a)) for name, a in side.attributes(node).items())
             function = side.model.functions.get(node.op_identifier())
             bodies = [*walk.subgraphs(node), *([] if function is None else [function.graph])]
             inner = [
@@ -254,7 +254,7 @@ class _Comparison:
             ]
             reads = frozenset(map(key, walk.reads(node)))
             operands = tuple(map(key, _operands(node)))
-            keys[node] = hash((side.operator(node), settings, operands, reads, *sorted(inner)))
+            keys[node] = hash((side.operator(node), attributes, operands, reads, *sorted(inner)))
         return sorted(
             (n for n in left if not any(map(walk.is_read, n.outputs))), key=keys.__getitem__
         )

@@ -106,16 +106,16 @@ class _Inliner:
                 graph.register_initializer(self._constants[graph, value])
             values[value] = self._constants[graph, value]
         defaults = {a.name: a for a in function.attributes.values() if a.value is not None}
-        settings, labels = {**defaults, **call.attributes}, composites.kept_labels(call, body)
+        passed, labels = {**defaults, **call.attributes}, composites.kept_labels(call, body)
         results, copies = walk.dissolve(call), []
-        # The call's own values become the results, so that their names and readers stay.
+        # The call's own values become the results, so that their names and consumers stay.
         for inner, outer in zip(function.outputs, results, strict=False):
             if outer.name and inner.producer() is not None and inner not in values:
                 values[inner] = outer
             elif outer.name:
                 copies.append((inner, outer))
         self._names.release(call)
-        nodes = [self._copy(node, values, settings, labels.get(node)) for node in body]
+        nodes = [self._copy(node, values, passed, labels.get(node)) for node in body]
         nodes += (ir.Node("", "Identity", [values[a]], outputs=[b], name="") for a, b in copies)
         graph.insert_before(call, nodes)
         for node in walk.inside(call):
@@ -131,11 +131,11 @@ class _Inliner:
         self,
         node: ir.Node,
         values: Values,
-        settings: Mapping[str, ir.Attr],
+        passed: Mapping[str, ir.Attr],
         label: composites.Label | None = None,
     ) -> ir.Node:
         inputs = [value and values.get(value, value) for value in node.inputs]
-        attributes = [self._attribute(each, values, settings) for each in node.attributes.values()]
+        attributes = [self._attribute(each, values, passed) for each in node.attributes.values()]
         outputs = []
         for index, value in enumerate(node.outputs):
             made = values.get(value) or self._like(value, label and label.outputs[index])
@@ -155,30 +155,26 @@ class _Inliner:
         )
 
     def _attribute(
-        self, attribute: ir.Attr, values: Values, settings: Mapping[str, ir.Attr]
+        self, attribute: ir.Attr, values: Values, passed: Mapping[str, ir.Attr]
     ) -> ir.Attr | None:
         name = attribute.name
         if attribute.ref_attr_name is not None:
-            if (given := settings.get(attribute.ref_attr_name)) is None:
+            if (given := passed.get(attribute.ref_attr_name)) is None:
                 return None
             # A graph that the caller gave reads the caller's values.
             attribute, values = given, {}
         if attribute.is_ref():
             return ir.Attr(name, attribute.type, None, attribute.ref_attr_name)
         if attribute.type == ir.AttributeType.GRAPH:
-            return ir.AttrGraph(name, self._subgraph(attribute.value, values, settings))
+            return ir.AttrGraph(name, self._subgraph(attribute.value, values, passed))
         if attribute.type == ir.AttributeType.GRAPHS:
-            return ir.AttrGraphs(
-                name, [self._subgraph(g, values, settings) for g in attribute.value]
-            )
+            return ir.AttrGraphs(name, [self._subgraph(g, values, passed) for g in attribute.value])
         return ir.Attr(name, attribute.type, attribute.value)
 
-    def _subgraph(
-        self, graph: ir.Graph, values: Values, settings: Mapping[str, ir.Attr]
-    ) -> ir.Graph:
+    def _subgraph(self, graph: ir.Graph, values: Values, passed: Mapping[str, ir.Attr]) -> ir.Graph:
         for value in dict.fromkeys((*graph.inputs, *graph.initializers.values())):
             values[value] = self._like(value)
-        nodes = [self._copy(node, values, settings) for node in graph]
+        nodes = [self._copy(node, values, passed) for node in graph]
 
         def copies(originals: Sequence[ir.Value]) -> list[ir.Value]:
             made = [values[value] or value for value in originals]

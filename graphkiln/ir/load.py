@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from graphkiln.errors import one_line
 from graphkiln.ir import external, maps, names, protos, sparse, walk
-from graphkiln.ir.operators import Opset, draws
+from graphkiln.ir.operators import Opset, is_random
 from graphkiln.ir.read import OWN_FILE, invalid, read_proto
 from graphkiln.ir.tensors import MappedTensor, Scratch, belongs_on_disk, chunks
 from graphkiln.ir.validate import GraphError, validate
@@ -226,7 +226,7 @@ def _normalise_node(
     for value in node.outputs:
         if not value.is_graph_output() and not as_written:
             value.shape = None  # Declared shapes go stale; only inferred ones are used.
-    if not node.name and draws(node) and not as_written:
+    if not node.name and is_random(node) and not as_written:
         node.name = f"draw/{node.outputs[0].name}"  # Verification pairs random nodes by name.
     if node.op_type == "Constant" and opset.is_plain(node) and len(node.attributes) == 1:
         ((name, attribute),) = node.attributes.items()

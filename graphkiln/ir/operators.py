@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from graphkiln.ir import walk
-from graphkiln.ir.protos import DRAWING
+from graphkiln.ir.protos import RANDOM_OPERATORS
 
 UNARY = frozenset(
     {"Abs", "Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "BitwiseNot", "Ceil", "Celu"}
@@ -45,15 +45,15 @@ REDUCTIONS = frozenset(
     | {"ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare"}
 )
 
-# Settings that were renamed when they changed from attribute to input: (operator, new) -> old.
+# Operands that were renamed when they changed from attribute to input: (operator, new) -> old.
 FORMER_NAMES = {("Pad", "constant_value"): "value", ("TopK", "K"): "k"}
-# ONNX Runtime takes `[x]` for a scalar setting, and in places `x` or `[[x, y]]` for a list.
+# ONNX Runtime takes `[x]` for a scalar attribute, and in places `x` or `[[x, y]]` for a list.
 _SCALARS = frozenset({"constant_value", "delta", "limit", "max", "min", "start"})
 _LISTS = frozenset({"axes", "ends", "pads", "scales", "starts", "steps"})
 
 
 class Runtime(enum.Enum):
-    """The value of a setting that is only known when the model runs."""
+    """The value of an attribute that is only known when the model runs."""
 
     RUNTIME = enum.auto()
 
@@ -73,7 +73,7 @@ class Signature:
     required_attributes: tuple[str, ...]
 
     def spelling(self, name: str) -> str:
-        """What this version of the operator calls the setting `name`."""
+        """What this version of the operator calls the attribute `name`."""
         if name in self.inputs:
             return name
         return FORMER_NAMES.get((self.schema.name, name), name)
@@ -114,14 +114,14 @@ def operand(node: ir.Node, index: int) -> ir.Value | None:
     return inputs[index] if index < len(inputs) else None
 
 
-def draws(node: ir.Node) -> bool:
+def is_random(node: ir.Node) -> bool:
     """Whether the node itself may draw random numbers."""
     if node.domain:
         return False
     if node.op_type == "Dropout" and (training := operand(node, 2)) is not None:
         mode = constant(training)
         return mode is None or bool(mode.numpy().any())
-    return node.op_type in DRAWING
+    return node.op_type in RANDOM_OPERATORS
 
 
 class Opset:
@@ -145,12 +145,14 @@ class Opset:
 
     def is_pure(self, node: ir.Node) -> bool:
         """Whether equal inputs are certain to give equal outputs."""
-        return all(self.is_plain(each) and not draws(each) for each in (node, *walk.inside(node)))
+        return all(
+            self.is_plain(each) and not is_random(each) for each in (node, *walk.inside(node))
+        )
 
-    def setting(self, node: ir.Node, name: str) -> Any:
+    def attribute(self, node: ir.Node, name: str) -> Any:
         """Read an attribute, or an input that plays its part, as plain Python.
 
-        Many settings (`axes`, `pads`, `min`) are attributes in old opsets and inputs in new ones;
+        Many operands (`axes`, `pads`, `min`) are attributes in old opsets and inputs in new ones;
         this hides the difference. One that is left out gives its default, or None. One that is
         computed, or that a function's caller decides, gives `RUNTIME`.
         """

@@ -11,7 +11,7 @@ from graphkiln.ir.wire import Span
 
 Body = onnx.GraphProto | onnx.FunctionProto
 
-DRAWING = frozenset(
+RANDOM_OPERATORS = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform"}
     | {"RandomUniformLike"}
 )

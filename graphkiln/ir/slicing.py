@@ -78,7 +78,7 @@ def _called(
     return found.values()
 
 
-def space_draws(model: onnx.ModelProto, taken: set[int]) -> None:
+def separate_random_streams(model: onnx.ModelProto, taken: set[int]) -> None:
     """Keep the model's random draws apart from those of other models.
 
     ONNX Runtime seeds a node by its index, so two draws at the same index of two sessions would be
@@ -88,7 +88,7 @@ def space_draws(model: onnx.ModelProto, taken: set[int]) -> None:
         nodes, count, spacer = [], 0, f"{_SPACER}/{number}/{len(taken)}"
         for node in body.node:
             is_seeded = any(each.name == "seed" for each in node.attribute)
-            if node.op_type in protos.DRAWING and not is_seeded:
+            if node.op_type in protos.RANDOM_OPERATORS and not is_seeded:
                 while count in taken:
                     nodes.append(onnx.helper.make_node("Identity", [spacer], [f"{spacer}/{count}"]))
                     count += 1
@@ -101,7 +101,7 @@ def space_draws(model: onnx.ModelProto, taken: set[int]) -> None:
 
 
 def is_spacer(node: onnx.NodeProto) -> bool:
-    """Whether `space_draws` has added it."""
+    """Whether `separate_random_streams` has added it."""
     return node.output[0].startswith(_SPACER)
 
 

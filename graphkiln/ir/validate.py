@@ -55,8 +55,8 @@ def _check_sources(graph: ir.Graph) -> None:
     for node in graph:
         for operand in node.inputs:
             if operand is not None and not _has_source(operand):
-                reader = walk.describe(node)
-                raise GraphError(f"{reader} reads {operand.name!r}, which nothing produces")
+                consumer = walk.describe(node)
+                raise GraphError(f"{consumer} reads {operand.name!r}, which nothing produces")
 
 
 def _check_signature(node: ir.Node, opset: Opset) -> None:

@@ -78,15 +78,15 @@ def producer(value: ir.Value | None) -> ir.Node | None:
 
 def is_read(value: ir.Value) -> bool:
     """Whether a node or the graph's caller reads `value`."""
-    return value.is_graph_output() or reader_count(value) > 0
+    return value.is_graph_output() or consumer_count(value) > 0
 
 
-def reader_count(value: ir.Value) -> int:
+def consumer_count(value: ir.Value) -> int:
     """How many node inputs are `value`. The public `uses()` copies them all on every call."""
     return len(value._uses)
 
 
-def readers(value: ir.Value) -> Iterator[ir.Node]:
+def consumers(value: ir.Value) -> Iterator[ir.Node]:
     """The nodes that read `value`, without a copy of them all."""
     return (use.node for use in value._uses)
 
@@ -94,7 +94,7 @@ def readers(value: ir.Value) -> Iterator[ir.Node]:
 def dissolve(node: ir.Node) -> list[ir.Value]:
     """Cut `node` off from its inputs and its outputs, and return those for another node to make.
 
-    They keep their names, types and readers. The node stays in its graph until it is unlinked.
+    They keep their names, types and consumers. The node stays in its graph until it is unlinked.
     """
     for index, value in enumerate(node.inputs):
         if value is not None:

@@ -1,4 +1,4 @@
-"""Device-independent rules, one topic a file, and the stages that they run in."""
+"""Device-independent rules, one topic a file, and the passes that they run in."""
 
 from graphkiln.passes import (
     activations,
@@ -38,17 +38,14 @@ SIMPLIFY: Rules = [
 RECOGNISE: Rules = [*activations.RULES, *normalisation.RULES]
 FUSE: Rules = [*gemm.RULES, *affine.RULES, *padding.RULES]
 
-STAGES: dict[str, Rules] = {
+PASSES: dict[str, Rules] = {
     "simplify": SIMPLIFY,
     # Composite operators are recognised before their constants can be folded into neighbours.
     "recognise": RECOGNISE,
     "fuse": [*SIMPLIFY, *RECOGNISE, *FUSE],
 }
 
-RETIRED: frozenset[str] = frozenset()
-"""Names of rules that no longer exist. `skip` goes on accepting them."""
-
 
 def all_rules() -> Rules:
     """Every rule once, in the order in which they are tried."""
-    return list(dict.fromkeys(each for rules in STAGES.values() for each in rules))
+    return list(dict.fromkeys(each for rules in PASSES.values() for each in rules))

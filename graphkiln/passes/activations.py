@@ -38,7 +38,7 @@ def fuse_clip(x: ir.Value, low: float, high: float, g: Builder) -> ir.Value | No
 def _bounds(node: ir.Node, g: Builder) -> tuple[float | None, float | None]:
     if node.op_type == "Relu":
         return 0, math.inf
-    return g.setting(node, "min"), g.setting(node, "max")
+    return g.attribute(node, "min"), g.attribute(node, "max")
 
 
 @rule(

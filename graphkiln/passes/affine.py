@@ -74,12 +74,12 @@ def _read_arithmetic(
 
 def _read_batchnorm(node: ir.Node, count: int, g: Builder) -> Affine:
     # Training shows as an attribute or, before opset 14, as further outputs.
-    is_training = g.setting(node, "training_mode") or any(v.name for v in node.outputs[1:])
+    is_training = g.attribute(node, "training_mode") or any(v.name for v in node.outputs[1:])
     if is_training or any(g.shape(value) != (count,) for value in node.inputs[1:]):
         raise Undecided
     gain, shift, mean, variance = (g.array(value).astype(np.float64) for value in node.inputs[1:])
     with np.errstate(all="ignore"):
-        scale = gain / np.sqrt(variance + g.setting(node, "epsilon"))
+        scale = gain / np.sqrt(variance + g.attribute(node, "epsilon"))
         return Affine(scale, shift - mean * scale)
 
 
@@ -120,8 +120,10 @@ def _outputs_of(layer: ir.Node, w: ir.Value, g: Builder) -> tuple[int, int]:
     """The rank of a layer's result, and the number of channels along its second axis."""
     shape = _weight_shape(w)
     if layer.op_type == "Gemm":
-        return 2, shape[not g.setting(layer, "transB")]
-    return len(shape), shape[0] if layer.op_type == "Conv" else shape[1] * g.setting(layer, "group")
+        return 2, shape[not g.attribute(layer, "transB")]
+    return len(shape), shape[0] if layer.op_type == "Conv" else shape[1] * g.attribute(
+        layer, "group"
+    )
 
 
 def _apply_after(
@@ -129,24 +131,24 @@ def _apply_after(
 ) -> ir.Value:
     shape, (scale, shift) = _weight_shape(w), affine
     offset = np.zeros(1) if bias is None else g.array(bias).astype(np.float64)
-    settings: dict[str, None] = {}
+    attributes: dict[str, None] = {}
     if layer.op_type == "Gemm":
-        weights = _scaled(w, shape, scale[:, None] if g.setting(layer, "transB") else scale, g)
+        weights = _scaled(w, shape, scale[:, None] if g.attribute(layer, "transB") else scale, g)
         with np.errstate(invalid="ignore"):
-            offset, settings = offset * g.setting(layer, "beta"), {"beta": None}
+            offset, attributes = offset * g.attribute(layer, "beta"), {"beta": None}
         if offset.shape[-1:] == (1,) and min(offset.size, scale.size) > 1:
             raise Undecided  # A bias for each row would become a whole matrix.
     elif layer.op_type == "Conv":
         weights = _scaled(w, (shape[0], math.prod(shape[1:])), scale[:, None], g)
     else:  # The weights of ConvTranspose are [inputs, outputs per group, ...].
-        groups = g.setting(layer, "group")
+        groups = g.attribute(layer, "group")
         grouped = groups, shape[0] // groups, shape[1], math.prod(shape[2:])
         weights = _scaled(w, grouped, scale.reshape(groups, 1, -1, 1), g)
     with np.errstate(all="ignore"):
         _check_cancellation(offset * scale, offset * scale + shift)
         offset = offset * scale + shift
     new_bias = None if bias is None and not offset.any() else _stored(offset, w, g)
-    return g.like(layer, layer.inputs[0], weights, new_bias, **settings)
+    return g.like(layer, layer.inputs[0], weights, new_bias, **attributes)
 
 
 _layer = any_op("Conv", "ConvTranspose", "Gemm")(x, w, Maybe(bias)).named("layer")
@@ -171,7 +173,7 @@ def fuse_conv_scale_shift(
 
 @rule(op.BatchNormalization(op.MatMul(x, w)))
 def fuse_matmul_batchnorm(node: ir.Node, x: ir.Value, w: ir.Value, g: Builder) -> ir.Value | None:
-    """A product of matrices followed by BatchNormalization is a Gemm."""
+    """A matmul of two matrices followed by BatchNormalization is a Gemm."""
     if g.rank(x) != 2 or g.rank(w) != 2:
         return None
     shape = _weight_shape(w)
@@ -260,11 +262,11 @@ def fuse_scale_shift_conv(
     g: Builder,
 ) -> ir.Value | None:
     """Fold a scale into the Conv after it; a shift too, if the Conv does not pad."""
-    shape, groups = _weight_shape(w), g.setting(node, "group")
+    shape, groups = _weight_shape(w), g.attribute(node, "group")
     scale, shift = _read_step(node, step, x, k, len(shape), shape[1] * groups, g)
     grouped = groups, shape[0] // groups, shape[1], math.prod(shape[2:])
     if shift.any():
-        if any(g.setting(node, "pads") or ()) or g.setting(node, "auto_pad").startswith("SAME"):
+        if any(g.attribute(node, "pads") or ()) or g.attribute(node, "auto_pad").startswith("SAME"):
             return None
         taps = g.array(w).reshape(grouped).sum(axis=3, dtype=np.float64)
         terms = taps * shift.reshape(groups, 1, -1)
@@ -293,7 +295,7 @@ def fuse_scale_gemm(
     if g.dtype(x) != ir.DataType.FLOAT or not _is_moderate(factor) or _ends_composite(x):
         return None
     _check_rounding(node, factor, g)
-    alpha = g.setting(node, "alpha") * (factor if step.op_type == "Mul" else 1 / factor)
+    alpha = g.attribute(node, "alpha") * (factor if step.op_type == "Mul" else 1 / factor)
     return g.like(node, x, b, operand(node, 2), alpha=alpha) if _is_moderate(alpha) else None
 
 
@@ -308,7 +310,7 @@ def fuse_scale_shift_gemm(
     g: Builder,
 ) -> ir.Value | None:
     """Fold a scale or shift of the features into the Gemm after it."""
-    shape, is_flipped = _weight_shape(w), bool(g.setting(node, "transB"))
+    shape, is_flipped = _weight_shape(w), bool(g.attribute(node, "transB"))
     if len(shape) != 2 or (bias is not None and set(g.shape(bias)[:-1]) - {1}):
         return None
     scale, shift = _read_step(node, step, x, k, 2, shape[is_flipped], g)
@@ -317,8 +319,8 @@ def fuse_scale_shift_gemm(
         return g.like(node, x, weights, bias)
     matrix = g.array(w).T if is_flipped else g.array(w)
     _check_cancellation(np.abs(matrix).max(axis=1, initial=0) * shift, np.zeros(1))
-    offset = np.einsum("i,ij->j", shift, matrix) * g.setting(node, "alpha")
-    offset = offset if bias is None else offset + g.array(bias) * g.setting(node, "beta")
+    offset = np.einsum("i,ij->j", shift, matrix) * g.attribute(node, "alpha")
+    offset = offset if bias is None else offset + g.array(bias) * g.attribute(node, "beta")
     return g.like(node, x, weights, _stored(offset, w, g), beta=None)
 
 

@@ -60,7 +60,7 @@ def merge_fills(node: ir.Node, fill: ir.Node, target: ir.Value, g: Builder) -> i
 
 
 def _filler(fill: ir.Node, g: Builder) -> ir.Value:
-    value = g.setting(fill, "value")
+    value = g.attribute(fill, "value")
     return g.constant(np.float32(0) if value is None else value.numpy().reshape(()))
 
 

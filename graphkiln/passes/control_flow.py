@@ -26,7 +26,7 @@ def inline_constant_if(
 def inline_only_viable_branch(
     node: ir.Node, then: ir.Graph, otherwise: ir.Graph, g: Builder
 ) -> list[ir.Value] | None:
-    """Replace an If with one branch when the other gives a rank that its reader refuses.
+    """Replace an If with one branch when the other gives a rank that its consumer refuses.
 
     PyTorch exports `squeeze(dim)` of a dynamic size as an If whose branches differ in rank.
     """
@@ -43,37 +43,37 @@ def inline_only_viable_branch(
 
 
 def _needed_rank(value: ir.Value, g: Builder) -> int | None:
-    """The rank that `value` must have for a reader in its own graph, which always runs."""
+    """The rank that `value` must have for a consumer in its own graph, which always runs."""
     pending = [(value, 0)]
     while pending:
         value, added = pending.pop()
-        for reader, index in value.uses():
-            if index or reader.graph is not value.graph or not g.opset.is_plain(reader):
+        for consumer, index in value.uses():
+            if index or consumer.graph is not value.graph or not g.opset.is_plain(consumer):
                 continue
-            if reader.op_type in _FIXED_RANKS:
-                return _FIXED_RANKS[reader.op_type] - added
-            if reader.op_type == "Conv" and (rank := g.fact(reader.inputs[1]).rank) is not None:
+            if consumer.op_type in _FIXED_RANKS:
+                return _FIXED_RANKS[consumer.op_type] - added
+            if consumer.op_type == "Conv" and (rank := g.fact(consumer.inputs[1]).rank) is not None:
                 return rank - added
-            if reader.op_type == "Unsqueeze":
-                axes = g.opset.setting(reader, "axes")
+            if consumer.op_type == "Unsqueeze":
+                axes = g.opset.attribute(consumer, "axes")
                 if axes is not RUNTIME and isinstance(axes, list):
-                    pending.append((reader.outputs[0], added + len(axes)))
+                    pending.append((consumer.outputs[0], added + len(axes)))
     return None
 
 
-def _readers_first(graph: ir.Graph) -> Iterator[ir.Node]:
+def _consumers_first(graph: ir.Graph) -> Iterator[ir.Node]:
     """Each node after those that read its outputs, and before those inside it."""
     for node in reversed(list(graph)):
         subgraphs = walk.subgraphs(node)
         yield node
         for subgraph in subgraphs:
-            yield from _readers_first(subgraph)
+            yield from _consumers_first(subgraph)
 
 
 @sweep
 def remove_unused_branch_outputs(editor: Editor) -> None:
     """Stop the branches of an If from computing outputs that nothing reads."""
-    for node in _readers_first(editor.root):
+    for node in _consumers_first(editor.root):
         if node.op_type != "If" or node.graph is None or not editor.opset.is_plain(node):
             continue
         kept = [index for index, value in enumerate(node.outputs) if walk.is_read(value)]

@@ -1,4 +1,4 @@
-"""Fuse matrix products with their bias and their transposes."""
+"""Fuse matmuls with their bias and their transposes."""
 
 import onnx_ir as ir
 
@@ -9,31 +9,31 @@ from graphkiln.passes.transposes import permutation
 from graphkiln.rewrite import Builder, Const, Maybe, Var, any_op, one_of, op, rule
 
 a, b = Var("a"), Var("b")
-_product = any_op("Gemm", "MatMul")
+_matmul = any_op("Gemm", "MatMul")
 
 
-def _is_float_matrix_product(a: ir.Value, b: ir.Value, g: Builder) -> bool:
+def _is_float_matmul(a: ir.Value, b: ir.Value, g: Builder) -> bool:
     return g.rank(a) == g.rank(b) == 2 and g.dtype(b).is_floating_point()
 
 
-@rule(op.Add(_product(a, b).named("product"), Var("bias")))
+@rule(op.Add(_matmul(a, b).named("matmul"), Var("bias")))
 def fuse_matmul_add(
-    node: ir.Node, product: ir.Node, a: ir.Value, b: ir.Value, bias: ir.Value, g: Builder
+    node: ir.Node, matmul: ir.Node, a: ir.Value, b: ir.Value, bias: ir.Value, g: Builder
 ) -> ir.Value | None:
-    """A product of matrices plus an addend that does not widen it is a Gemm."""
-    if operand(product, 2) is not None or bias is product.outputs[0]:
+    """A matmul of two matrices plus an addend that does not widen it is a Gemm."""
+    if operand(matmul, 2) is not None or bias is matmul.outputs[0]:
         return None
-    if not _is_float_matrix_product(a, b, g) or not keeps_shape(g, node, product.outputs[0]):
+    if not _is_float_matmul(a, b, g) or not keeps_shape(g, node, matmul.outputs[0]):
         return None
-    if product.op_type == "Gemm":
-        return g.like(product, a, b, bias, beta=None)
+    if matmul.op_type == "Gemm":
+        return g.like(matmul, a, b, bias, beta=None)
     return g.Gemm(a, b, bias)
 
 
 @rule(
     one_of(
-        _product(op.Transpose(a).named("left"), b),
-        _product(a, op.Transpose(b).named("right")),
+        _matmul(op.Transpose(a).named("left"), b),
+        _matmul(a, op.Transpose(b).named("right")),
     )
 )
 def fuse_transpose_gemm(
@@ -42,25 +42,25 @@ def fuse_transpose_gemm(
     """Gemm transposes its own operands."""
     transpose, flag = (left, "transA") if left else (right, "transB")
     assert transpose is not None
-    if not _is_float_matrix_product(a, b, g) or permutation(transpose, g) != [1, 0]:
+    if not _is_float_matmul(a, b, g) or permutation(transpose, g) != [1, 0]:
         return None
     if node.op_type == "MatMul":
         return g.Gemm(a, b, **{flag: 1})
-    return g.like(node, a, b, operand(node, 2), **{flag: int(not g.setting(node, flag))})
+    return g.like(node, a, b, operand(node, 2), **{flag: int(not g.attribute(node, flag))})
 
 
 @rule(
     op.Reshape(
-        _product(any_op("Flatten", "Reshape")(a), Const("w"), Maybe(Const("bias"))).named("product")
+        _matmul(any_op("Flatten", "Reshape")(a), Const("w"), Maybe(Const("bias"))).named("matmul")
     )
 )
 def unflatten_matmul(
-    node: ir.Node, product: ir.Node, a: ir.Value, w: ir.Value, bias: ir.Value | None, g: Builder
+    node: ir.Node, matmul: ir.Node, a: ir.Value, w: ir.Value, bias: ir.Value | None, g: Builder
 ) -> ir.Value | None:
     """MatMul needs no flattening of its leading axes, nor the arithmetic that restores them."""
-    if product.op_type == "Gemm":
+    if matmul.op_type == "Gemm":
         plain = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0}
-        if any(g.setting(product, name) != value for name, value in plain.items()):
+        if any(g.attribute(matmul, name) != value for name, value in plain.items()):
             return None
     if g.rank(w) != 2 or g.rank(a) < 3 or (bias is not None and g.rank(bias) > 1):
         return None

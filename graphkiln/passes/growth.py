@@ -21,7 +21,7 @@ _SMALL_GRAPH_BYTES = 256 * 1024
 _SHARE = 1024
 # A constant may give way to this many of its size before they count as growth.
 _MAX_COPIES = 4
-_MAX_READERS = 64
+_MAX_CONSUMERS = 64
 _NEGLIGIBLE_BYTES = 256
 
 
@@ -56,18 +56,18 @@ def array_size(array: Array) -> int:
 
 
 def freed_share(value: ir.Value) -> int:
-    """One reader's share of a constant that will be gone once all its readers are folded."""
+    """One consumer's share of a constant that will be gone once all its consumers are folded."""
     if size_of(value) < _NEGLIGIBLE_BYTES or value.is_graph_output():
         return 0
-    if walk.reader_count(value) > _MAX_READERS:
+    if walk.consumer_count(value) > _MAX_CONSUMERS:
         return 0
-    readers = value.consumers()
-    for reader in readers:
-        if any(each is not None and constant(each) is None for each in reader.inputs):
+    consumers = value.consumers()
+    for consumer in consumers:
+        if any(each is not None and constant(each) is None for each in consumer.inputs):
             return 0
-    return size_of(value) * _MAX_COPIES // max(len(readers), _MAX_COPIES)
+    return size_of(value) * _MAX_COPIES // max(len(consumers), _MAX_COPIES)
 
 
 def may_copy(value: ir.Value) -> bool:
-    """Whether each reader of a constant may be given a changed copy of its own."""
-    return walk.reader_count(value) <= _MAX_COPIES or size_of(value) <= _NEGLIGIBLE_BYTES
+    """Whether each consumer of a constant may be given a changed copy of its own."""
+    return walk.consumer_count(value) <= _MAX_COPIES or size_of(value) <= _NEGLIGIBLE_BYTES

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from graphkiln.analysis.shapes import layout
 from graphkiln.analysis.shapes.site import from_front
 from graphkiln.ir import walk
-from graphkiln.ir.operators import VIEWS, draws
+from graphkiln.ir.operators import VIEWS, is_random
 from graphkiln.passes.sensitivity import ignoring_sign_of_zero
 from graphkiln.rewrite import Builder, Const, Var, any_op, one_of, op, rule
 
@@ -64,7 +64,7 @@ def remove_identity(x: ir.Value) -> ir.Value:
 @rule(op.Dropout(x))
 def remove_dropout(node: ir.Node, x: ir.Value, g: Builder) -> list[ir.Value] | None:
     """Outside training, Dropout passes its data through, and its mask is all true."""
-    if draws(node):
+    if is_random(node):
         return None
     if len(node.outputs) == 1 or not walk.is_read(node.outputs[1]):
         return [x]
@@ -84,7 +84,7 @@ def remove_cast(node: ir.Node, x: ir.Value, g: Builder) -> ir.Value | None:
 def resolve_cast_like(node: ir.Node, x: ir.Value, g: Builder) -> ir.Value:
     """CastLike is Cast once the type is known."""
     to = {"to": int(g.dtype(node.outputs[0]))}
-    return g.node("Cast", [x], to, attributes=list(node.attributes.values())).outputs[0]
+    return g.node("Cast", [x], to, kept=list(node.attributes.values())).outputs[0]
 
 
 @rule(op.Cast(op.Cast(x, to=Var("middle")), to=Var("to")), shared=True)
@@ -122,7 +122,7 @@ def remove_transpose(x: ir.Value, perm: list[int] | None, g: Builder) -> ir.Valu
 def remove_slice(node: ir.Node, x: ir.Value, g: Builder) -> ir.Value | None:
     """Remove a Slice that takes everything, forwards."""
     if g.fact(x).shape is None:
-        starts, ends, steps = (g.setting(node, name) for name in ("starts", "ends", "steps"))
+        starts, ends, steps = (g.attribute(node, name) for name in ("starts", "ends", "steps"))
         is_whole = not any(starts) and all(end >= 2**31 - 1 for end in ends)
         return x if is_whole and set(steps or ()) <= {1} else None
     shape = g.shape(x)
@@ -154,8 +154,8 @@ def remove_single_part(node: ir.Node, x: ir.Value) -> ir.Value | None:
 @rule(any_op("AveragePool", "MaxPool")(x))
 def remove_pool(node: ir.Node, x: ir.Value, g: Builder) -> ir.Value | None:
     """Remove a pool over windows of one element, with no stride or padding."""
-    sizes = (*g.setting(node, "kernel_shape"), *(g.setting(node, "strides") or ()))
-    return x if set(sizes) == {1} and not any(g.setting(node, "pads") or ()) else None
+    sizes = (*g.attribute(node, "kernel_shape"), *(g.attribute(node, "strides") or ()))
+    return x if set(sizes) == {1} and not any(g.attribute(node, "pads") or ()) else None
 
 
 @rule(any_op("GlobalAveragePool", "GlobalMaxPool")(x))
@@ -173,9 +173,9 @@ def remove_reduction(node: ir.Node, x: ir.Value, g: Builder) -> ir.Value | None:
 @rule(op.Resize(x))
 def remove_resize(node: ir.Node, x: ir.Value, g: Builder) -> ir.Value | None:
     """Remove a Resize by a scale of one."""
-    if "tf_" in (g.setting(node, "coordinate_transformation_mode") or ""):
+    if "tf_" in (g.attribute(node, "coordinate_transformation_mode") or ""):
         return None
-    scales = g.setting(node, "scales")
+    scales = g.attribute(node, "scales")
     return x if (set(scales) == {1} if scales else keeps_shape(g, node, x)) else None
 
 

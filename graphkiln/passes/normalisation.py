@@ -79,7 +79,7 @@ def fuse_norm_scale_shift(
         return None
     if shape[len(padding) :] != sizes or set(padding) - {1} or k is norm.outputs[0]:
         return None
-    if sizes != g.shape(x)[from_front(g.setting(norm, "axis"), g.rank(x)) :]:
+    if sizes != g.shape(x)[from_front(g.attribute(norm, "axis"), g.rank(x)) :]:
         return None
     if padding:
         k = g.constant(g.array(k).reshape(g.array(gain).shape))

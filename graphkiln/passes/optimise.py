@@ -7,21 +7,21 @@ from graphkiln import passes
 from graphkiln.analysis.shapes import Facts
 from graphkiln.analysis.shapes.annotate import Annotator
 from graphkiln.errors import Code, GraphkilnError, suggest
-from graphkiln.ir import composites, inline, prepare
+from graphkiln.ir import composites, inline
 from graphkiln.ir.load import Loaded, load
 from graphkiln.ir.validate import callers_first
 from graphkiln.options import Options
 from graphkiln.ort import kernels
-from graphkiln.rewrite import Editor
+from graphkiln.rewrite import Editor, prepare
 from graphkiln.rewrite.driver import Driver
 from graphkiln.rewrite.trace import Trace
 from graphkiln.tools.overview import sole_input
 
 
 def check_rule_names(names: Sequence[str], known: Sequence[str]) -> None:
-    """Raise `invalid_options` for a name that was never a rule's."""
+    """Raise `invalid_options` for a name that is no rule's."""
     for name in names:
-        if name not in known and name not in passes.RETIRED:
+        if name not in known:
             hint = suggest(name, known, "`graphkiln rules` lists them")
             raise GraphkilnError(Code.INVALID_OPTIONS, f"skip: there is no rule {name!r}; {hint}")
 
@@ -48,7 +48,7 @@ def open_model(path: Path, work: Path, options: Options) -> Loaded:
 
 
 class Optimiser:
-    """Runs the stages of rules over one model, in place."""
+    """Runs the passes over one model, in place."""
 
     def __init__(self, loaded: Loaded, trace: Trace, *, lowering: bool = False) -> None:
         self._model = loaded.model
@@ -56,9 +56,9 @@ class Optimiser:
         self._trace = trace
         self._main = Editor(Facts.of_model(self._model), self._scratch, trace, lowering=lowering)
 
-    def run_stage(self, name: str, rules: passes.Rules) -> None:
-        """Apply a stage's rules to the main graph and to every function."""
-        self._trace.stage = name
+    def run_pass(self, name: str, rules: passes.Rules) -> None:
+        """Apply a pass's rules to the main graph and to every function."""
+        self._trace.pass_name = name
         for editor in self._editors():
             # Without the standard operators there is no way to spell a constant or a copy.
             if "" in editor.root.opset_imports:

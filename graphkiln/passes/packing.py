@@ -10,7 +10,7 @@ from graphkiln.analysis.shapes.fact import is_static
 from graphkiln.analysis.shapes.site import Undecided, from_front
 from graphkiln.passes.views import view_as
 from graphkiln.rewrite import Builder, Editor, Scalar, Var, op, rule
-from graphkiln.rewrite.links import sole_reader
+from graphkiln.rewrite.links import sole_consumer
 
 x = Var("x")
 _concat = op.Concat().named("concat")
@@ -18,7 +18,7 @@ _concat = op.Concat().named("concat")
 
 def _axis(node: ir.Node, g: Builder) -> int:
     """The node's axis, counted from the front if the rank is known."""
-    axis: int = g.setting(node, "axis")
+    axis: int = g.attribute(node, "axis")
     rank = g.fact(node.inputs[0]).rank
     return axis if rank is None else from_front(axis, rank)
 
@@ -66,10 +66,13 @@ def flatten_concat(node: ir.Node, g: Builder) -> ir.Value | None:
 
 def _is_inner_concat(node: ir.Node, g: Builder) -> bool:
     """Whether the result is only one part of one Concat along the same axis."""
-    reader = sole_reader(node.outputs[0])
-    if reader is None or reader.op_type != "Concat" or not g.opset.is_plain(reader):
+    consumer = sole_consumer(node.outputs[0])
+    if consumer is None or consumer.op_type != "Concat" or not g.opset.is_plain(consumer):
         return False
-    axes, rank = (g.setting(node, "axis"), g.setting(reader, "axis")), g.fact(node.outputs[0]).rank
+    axes, rank = (
+        (g.attribute(node, "axis"), g.attribute(consumer, "axis")),
+        g.fact(node.outputs[0]).rank,
+    )
     return abs(axes[0] - axes[1]) in (0, rank)
 
 
@@ -90,7 +93,7 @@ def cancel_concat_split(node: ir.Node, concat: ir.Node, g: Builder) -> list[ir.V
 def _part_at(concat: ir.Node, axis: int, start: int, length: int, g: Builder) -> ir.Value | None:
     if _axis(concat, g) != axis:
         return None
-    # A stack may have thousands of parts and as many readers, so its seams are found only once.
+    # A stack may have thousands of parts and as many consumers, so its seams are found only once.
     known = g.editor.analysis(_seams)
     if concat not in known:
         sizes = [g.shape(part)[axis] for part in concat.inputs]

@@ -21,9 +21,11 @@ def _total_pads(
     extra = (*(before for before, _ in amounts[2:]), *(after for _, after in amounts[2:]))
     if np.any(fill) or amounts[:2] != [(0, 0), (0, 0)] or not is_static(extra):
         raise Undecided
-    if min(extra, default=-1) < 0 or g.setting(node, "auto_pad") not in ("NOTSET", "VALID"):
+    if min(extra, default=-1) < 0 or g.attribute(node, "auto_pad") not in ("NOTSET", "VALID"):
         raise Undecided
-    own = (g.setting(node, "auto_pad") == "NOTSET" and g.setting(node, "pads")) or [0] * len(extra)
+    own = (g.attribute(node, "auto_pad") == "NOTSET" and g.attribute(node, "pads")) or [0] * len(
+        extra
+    )
     return [a + f * b for a, f, b in zip(own, factors or [1] * len(extra), extra, strict=True)]
 
 
@@ -41,7 +43,7 @@ def fuse_pad_conv_transpose(
     node: ir.Node, pad: ir.Node, x: ir.Value, fill: float | None, g: Builder
 ) -> ir.Value | None:
     """Zeros round the input of a ConvTranspose give back what its own `pads` crop."""
-    strides = g.setting(node, "strides") or [1] * (g.rank(x) - 2)
+    strides = g.attribute(node, "strides") or [1] * (g.rank(x) - 2)
     pads = _total_pads(node, pad, fill, g, [-stride for stride in strides * 2])
     if min(pads) < 0 or not all(dims.at_least(size, 1) for size in g.shape(x)[2:]):
         return None
@@ -53,9 +55,9 @@ def fuse_pad_average_pool(
     node: ir.Node, pad: ir.Node, x: ir.Value, fill: float | None, kernel: list[int], g: Builder
 ) -> ir.Value | None:
     """AveragePool pads with zeros itself, provided that all its padding counts in the average."""
-    if any(g.setting(node, "pads") or ()) and not g.setting(node, "count_include_pad"):
+    if any(g.attribute(node, "pads") or ()) and not g.attribute(node, "count_include_pad"):
         return None
-    if g.setting(node, "ceil_mode") or set(g.setting(node, "dilations") or ()) - {1}:
+    if g.attribute(node, "ceil_mode") or set(g.attribute(node, "dilations") or ()) - {1}:
         return None
     if not all(dims.at_least(size, 1) for size in g.shape(x)[2:]):
         return None  # ONNX Runtime refuses to pool an empty image, padded or not.

@@ -8,7 +8,7 @@ from graphkiln.ir import walk
 from graphkiln.ir.operators import RUNTIME, constant, operand
 from graphkiln.passes.views import view_as
 from graphkiln.rewrite import Builder, Maybe, Scalar, Var, any_op, op, rule
-from graphkiln.rewrite.links import sole_reader
+from graphkiln.rewrite.links import sole_consumer
 
 position = Scalar("position")
 _literal = any_op("SequenceConstruct", "SequenceEmpty")().named("items")
@@ -18,15 +18,19 @@ _constructed = op.SequenceConstruct().named("items")
 @rule(op.SequenceInsert())
 def merge_sequence_insert(node: ir.Node, g: Builder) -> ir.Value | None:
     """Inserting into a listed sequence makes a longer list."""
-    reader = sole_reader(node.outputs[0])
-    if not _is_fixed_insert(node, g) or (reader is not None and _is_fixed_insert(reader, g)):
+    consumer = sole_consumer(node.outputs[0])
+    if not _is_fixed_insert(node, g) or (consumer is not None and _is_fixed_insert(consumer, g)):
         return None  # The last of a chain takes them all in at once.
     inserts = []
     while _is_fixed_insert(node, g):
         inserts.append(node)
         sequence = node.inputs[0]
         producer = walk.producer(sequence)
-        if sequence is None or producer is None or (producer.inputs and not sole_reader(sequence)):
+        if (
+            sequence is None
+            or producer is None
+            or (producer.inputs and not sole_consumer(sequence))
+        ):
             return None
         node = producer
     if node.op_type not in _literal.op_types or not g.opset.is_plain(node):
@@ -42,7 +46,7 @@ def merge_sequence_insert(node: ir.Node, g: Builder) -> ir.Value | None:
 
 def _is_fixed_insert(node: ir.Node, g: Builder) -> bool:
     is_insert = node.op_type == "SequenceInsert" and g.opset.is_plain(node)
-    return is_insert and g.opset.setting(node, "position") is not RUNTIME
+    return is_insert and g.opset.attribute(node, "position") is not RUNTIME
 
 
 @rule(op.SequenceErase(_constructed, Maybe(position)))
@@ -87,7 +91,7 @@ def resolve_sequence_concat(items: ir.Node, axis: int, stack: int, g: Builder) -
 def resolve_split_to_sequence(
     node: ir.Node, x: ir.Value, axis: int, keep: int, split: int | list[int] | None, g: Builder
 ) -> ir.Value | None:
-    """Split into tensors, not into a sequence, when each reader takes the sequence apart."""
+    """Split into tensors, not into a sequence, when each consumer takes the sequence apart."""
     (sequence,) = node.outputs
     if sequence.is_graph_output() or not all(_unpacks(each) for each in sequence.consumers()):
         return None
@@ -102,10 +106,10 @@ def resolve_split_to_sequence(
     return g.SequenceConstruct(*parts)
 
 
-def _unpacks(reader: ir.Node) -> bool:
-    if reader.op_type == "SequenceAt":
-        return constant(reader.inputs[1]) is not None
-    return reader.op_type in ("ConcatFromSequence", "SequenceLength")
+def _unpacks(consumer: ir.Node) -> bool:
+    if consumer.op_type == "SequenceAt":
+        return constant(consumer.inputs[1]) is not None
+    return consumer.op_type in ("ConcatFromSequence", "SequenceLength")
 
 
 def _chunks(x: ir.Value, axis: int, size: int, g: Builder) -> list[int]:

@@ -77,7 +77,7 @@ def _frees_more(node: ir.Node, ancestors: Sequence[ir.Value], kept: Sequence[ir.
         and value in ancestors
         and value not in kept
         and not value.is_graph_output()
-        and walk.reader_count(value) == node.inputs.count(value)
+        and walk.consumer_count(value) == node.inputs.count(value)
         and (producer := value.producer()) is not None
         and len(producer.outputs) == 1
         for value in node.inputs

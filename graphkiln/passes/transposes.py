@@ -22,7 +22,7 @@ _MAX_CONSTANT_BYTES = 1 << 20
 
 def permutation(node: ir.Node, g: Builder) -> list[int]:
     """The `perm` of a Transpose. Left out, it reverses the axes."""
-    return g.setting(node, "perm") or list(range(g.rank(node.inputs[0])))[::-1]
+    return g.attribute(node, "perm") or list(range(g.rank(node.inputs[0])))[::-1]
 
 
 def _transposed(value: ir.Value, perm: Sequence[int], g: Builder) -> ir.Value:
@@ -91,7 +91,7 @@ def _rebuilt(
     inputs = (None if value is None else operands.get(value, value) for value in node.inputs)
     if node.op_type in _ALONG_AXIS:
         return g.like(
-            node, *inputs, axis=perm.index(from_front(g.setting(node, "axis"), len(perm)))
+            node, *inputs, axis=perm.index(from_front(g.attribute(node, "axis"), len(perm)))
         )
     return g.like(node, *inputs)
 
@@ -128,13 +128,13 @@ def lift_transpose(node: ir.Node, g: Builder) -> ir.Value | None:
 
 
 def _is_private(value: ir.Value, region: Sequence[ir.Node], root: ir.Node) -> bool:
-    if value.is_graph_output() or walk.reader_count(value) > _MAX_REGION:
+    if value.is_graph_output() or walk.consumer_count(value) > _MAX_REGION:
         return False
     return all(use.node is root or use.node in region for use in value.uses())
 
 
 def _region_above(root: ir.Node, rank: int, g: Builder) -> tuple[list[ir.Node], list[ir.Value]]:
-    """The commuting nodes that only `root` depends on, readers first, and what they read."""
+    """The commuting nodes that only `root` depends on, consumers first, and what they read."""
     region: list[ir.Node] = []
     leaves = dict.fromkeys(_data_operands(root))
     while len(region) < _MAX_REGION:

@@ -55,7 +55,7 @@ def _is_view(node: ir.Node, g: Builder) -> bool:
     if node.op_type != "Transpose":
         return True
     shape = g.shape(node.inputs[0])
-    moved = [i for i in g.setting(node, "perm") or range(len(shape))[::-1] if shape[i] != 1]
+    moved = [i for i in g.attribute(node, "perm") or range(len(shape))[::-1] if shape[i] != 1]
     return moved == sorted(moved)
 
 
@@ -74,7 +74,7 @@ def skip_view_before_reshape(
     """A Reshape needs no view before it, unless its target copies a size with 0."""
     sizes = g.fact(target).content
     never_zero = sizes is not None and all(s == -1 or dims.at_least(s, 1) for s in sizes)
-    return g.like(node, x, target) if never_zero or g.setting(node, "allowzero") else None
+    return g.like(node, x, target) if never_zero or g.attribute(node, "allowzero") else None
 
 
 @rule(
@@ -102,7 +102,7 @@ def make_reshape_target_constant(
     except Undecided:
         # The original's own -1 may stay: without `allowzero` it fails on the same empty tensors.
         given = g.fact(target).content
-        if given is None or g.setting(node, "allowzero"):
+        if given is None or g.attribute(node, "allowzero"):
             raise
         if any(not isinstance(s, int) and source[i : i + 1] != (s,) for i, s in enumerate(given)):
             raise

@@ -19,9 +19,9 @@ def actual_value(node: ir.Node, name: str, facts: Facts) -> Any:
         value = None if attribute is None else attribute.value
         return list(value) if isinstance(value, tuple) else value
     if (newer := _AS_INPUTS.get((node.op_type, name), "")) in signature.inputs:
-        value = facts.opset.setting(node, newer)
+        value = facts.opset.attribute(node, newer)
         return value[0] if isinstance(value, list) else value or 0.0
-    value = facts.opset.setting(node, name)
+    value = facts.opset.attribute(node, name)
     return _implied(node, name, facts) if value is None else value
 
 
@@ -30,14 +30,14 @@ def _implied(node: ir.Node, name: str, facts: Facts) -> Any:
         return list(reversed(range(facts.of(node.inputs[0]).rank or 0))) or None
     if node.op_type not in WINDOWED:
         return None
-    kernel = facts.opset.setting(node, "kernel_shape")
+    kernel = facts.opset.attribute(node, "kernel_shape")
     if kernel is None:
         weights = facts.of(node.inputs[3 if node.op_type == "QLinearConv" else 1]).shape
         kernel = weights and list(weights[2:])
     if not kernel or name not in FILLINGS:
         return kernel if name == "kernel_shape" else None
     if name == "pads":
-        return None if "SAME" in facts.opset.setting(node, "auto_pad") else [0, 0] * len(kernel)
+        return None if "SAME" in facts.opset.attribute(node, "auto_pad") else [0, 0] * len(kernel)
     return [FILLINGS[name]] * len(kernel)
 
 

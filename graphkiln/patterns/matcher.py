@@ -46,27 +46,27 @@ class BoundedMatcher(Matcher):
             self.nearest = Miss(nearness, self._root, operators, reason())
 
     def _value(
-        self, pattern: Pattern, value: ir.Value | None, reader: ir.Node, bound: Bindings
+        self, pattern: Pattern, value: ir.Value | None, consumer: ir.Node, bound: Bindings
     ) -> Iterator[Bindings]:
         self.steps_left -= 1
         if self.steps_left < 0:
             raise TooManySteps
         is_found = False
-        for extended in super()._value(pattern, value, reader, bound):
+        for extended in super()._value(pattern, value, consumer, bound):
             is_found = True
             self.steps_left -= 1
             yield extended
         if not is_found and bound and (reason := _mismatch(pattern, value, bound)):
-            self.miss(bound, 0, lambda: f"{_operand(value, reader)} {reason}")
+            self.miss(bound, 0, lambda: f"{_operand(value, consumer)} {reason}")
 
-    def _settings(self, pattern: Op, node: ir.Node, bound: Bindings) -> Iterator[Bindings]:
-        for name, wanted in pattern.settings.items():
+    def _attributes(self, pattern: Op, node: ir.Node, bound: Bindings) -> Iterator[Bindings]:
+        for name, wanted in pattern.attributes.items():
             if not attributes.has_value(node, name, wanted, self.facts):
-                self.miss(bound, 0.5, lambda n=name, w=wanted: self._other_setting(node, n, w))  # type: ignore[misc]
+                self.miss(bound, 0.5, lambda n=name, w=wanted: self._other_attribute(node, n, w))  # type: ignore[misc]
                 return
         yield bound
 
-    def _other_setting(self, node: ir.Node, name: str, wanted: object) -> str:
+    def _other_attribute(self, node: ir.Node, name: str, wanted: object) -> str:
         actual = attributes.actual_value(node, name, self.facts)
         shown = (
             {None: "not set", RUNTIME: "computed"}.get(actual)
@@ -109,8 +109,10 @@ def _content(value: ir.Value) -> str:
     return str(tensor.numpy()) if tensor.size <= 8 else f"a tensor of shape {list(tensor.shape)}"
 
 
-def _operand(value: ir.Value | None, reader: ir.Node) -> str:
-    return f"{'an input' if value is None else f'input {value.name!r}'} of {walk.describe(reader)}"
+def _operand(value: ir.Value | None, consumer: ir.Node) -> str:
+    return (
+        f"{'an input' if value is None else f'input {value.name!r}'} of {walk.describe(consumer)}"
+    )
 
 
 def _mismatch(pattern: Pattern, value: ir.Value | None, bound: Bindings) -> str | None:

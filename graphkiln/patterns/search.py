@@ -11,7 +11,7 @@ import onnx_ir as ir
 from graphkiln.analysis.shapes import Facts
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.ir import walk
-from graphkiln.ir.operators import draws
+from graphkiln.ir.operators import is_random
 from graphkiln.pattern_format import data
 from graphkiln.patterns.matcher import BoundedMatcher, Miss, TooManySteps
 from graphkiln.patterns.parameters import parameters
@@ -109,7 +109,7 @@ class Search:
             if node in self._taken:
                 owner = self._taken[node].name
                 return f"pattern {owner!r} has already taken {walk.describe(node)}"
-            if draws(node) or not any(value.name for value in node.outputs):
+            if is_random(node) or not any(value.name for value in node.outputs):
                 return f"{walk.describe(node)} draws random numbers, or has no output"
             if node.overload:
                 return f"ONNX Runtime cannot call the overload of {walk.describe(node)} from within"
@@ -121,17 +121,16 @@ class Search:
         for value in (value for node in nodes if node is not root for value in node.outputs):
             if value.is_graph_output():
                 return f"its inner value {value.name!r} is an output of the graph"
-            for reader in walk.readers(value):
-                if reader not in members:
-                    cycle = ", which feeds the match: a cycle" if _feeds(reader, members) else ""
-                    return (
-                        f"its inner value {value.name!r} is read by {walk.describe(reader)}{cycle}"
-                    )
+            for consumer in walk.consumers(value):
+                if consumer not in members:
+                    cycle = ", which feeds the match: a cycle" if _feeds(consumer, members) else ""
+                    outsider = walk.describe(consumer)
+                    return f"its inner value {value.name!r} is read by {outsider}{cycle}"
         return None
 
     def _try_other_roots(self, translation: Translation, roots: set[str], found: Findings) -> None:
         """The nearest miss may have all but the last operator."""
-        tails = [replace(each, settings={}) for each in root_operators(translation.root)]
+        tails = [replace(each, attributes={}) for each in root_operators(translation.root)]
         wanted = " or ".join(sorted(roots))
         for facts, nodes in self._scopes:
             matcher = BoundedMatcher(facts)
@@ -148,6 +147,6 @@ class Search:
 
 
 def _feeds(node: ir.Node, members: set[ir.Node]) -> bool:
-    """Whether a member is among the first readers of `node`. It only words a reason."""
-    readers = (reader for value in node.outputs for reader in walk.readers(value))
-    return not members.isdisjoint(itertools.islice(readers, 64))
+    """Whether a member is among the first consumers of `node`. It only words a reason."""
+    consumers = (consumer for value in node.outputs for consumer in walk.consumers(value))
+    return not members.isdisjoint(itertools.islice(consumers, 64))

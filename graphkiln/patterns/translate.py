@@ -64,11 +64,11 @@ class Translation:
         if len(inputs) == 1 and COMMUTATIVE.issuperset(node.operators):
             inputs.append(data.ANONYMOUS)  # The listed one may then be on either side.
         operands = tuple(map(self._operand, inputs))
-        settings = {key: node.attributes[key] for key in sorted(node.attributes)}
+        attributes = {key: node.attributes[key] for key in sorted(node.attributes)}
         whole = self._operators[name] = Op(
             frozenset(node.operators),
             operands,
-            settings,
+            attributes,
             domain=vocabulary.domain_of(node),
             commutative=True if node.commutative is None and node.op == "Sum" else node.commutative,
         )

@@ -26,7 +26,7 @@ _ANY_TYPE = frozenset(
 class Builder:
     """Collects new nodes, which enter the graph only if the rule returns a replacement.
 
-    `g.Relu(x)` makes a node. Keywords are settings, and become attributes or constant inputs as
+    `g.Relu(x)` makes a node. Its keywords become attributes or constant inputs, whichever
     the graph's opset wants. Asking for something that is not known, or for an operator that the
     opset lacks or the CPU cannot run, raises `Undecided`, and the rule does not fire.
     """
@@ -75,9 +75,9 @@ class Builder:
             raise Undecided
         return tensor.numpy()
 
-    def setting(self, node: ir.Node, name: str) -> Any:
-        """A constant setting of `node`; its default, or None, if it is left out."""
-        value = self.opset.setting(node, name)
+    def attribute(self, node: ir.Node, name: str) -> Any:
+        """A constant attribute of `node`; its default, or None, if it is left out."""
+        value = self.opset.attribute(node, name)
         if value is RUNTIME:
             raise Undecided
         return value
@@ -102,21 +102,21 @@ class Builder:
         return value
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
-        return lambda *operands, **settings: self.node(op_type, operands, settings).outputs[0]
+        return lambda *operands, **attributes: self.node(op_type, operands, attributes).outputs[0]
 
-    def like(self, node: ir.Node, *operands: Operand, **settings: Any) -> ir.Value:
-        """A copy of `node` with other operands, and with `settings` in place of its own."""
-        kept = [attribute for name, attribute in node.attributes.items() if name not in settings]
-        return self.node(node.op_type, operands, settings, attributes=kept, like=node).outputs[0]
+    def like(self, node: ir.Node, *operands: Operand, **attributes: Any) -> ir.Value:
+        """A copy of `node` with other operands, and with `attributes` in place of its own."""
+        kept = [attribute for name, attribute in node.attributes.items() if name not in attributes]
+        return self.node(node.op_type, operands, attributes, kept=kept, like=node).outputs[0]
 
     def node(
         self,
         op_type: str,
         operands: Sequence[Operand],
-        settings: dict[str, Any],
+        attributes: dict[str, Any],
         *,
         outputs: int = 1,
-        attributes: Sequence[ir.Attr] = (),
+        kept: Sequence[ir.Attr] = (),
         like: ir.Node | None = None,
     ) -> ir.Node:
         """Make a standard operator's node."""
@@ -126,7 +126,7 @@ class Builder:
         inputs = [
             self.constant(o) if isinstance(o, np.ndarray | np.generic) else o for o in operands
         ]
-        attributes = [*attributes, *self._spell(signature, settings, inputs)]
+        spelled = [*kept, *self._spell(signature, attributes, inputs)]
         while inputs and inputs[-1] is None:
             inputs.pop()
         dtypes = [self._facts.of(value).dtype for value in inputs]
@@ -137,11 +137,16 @@ class Builder:
             raise Undecided
         if len(inputs) < signature.schema.min_input:
             raise Undecided
-        node = ir.Node("", op_type, inputs, attributes, num_outputs=outputs)
+        node = ir.Node("", op_type, inputs, spelled, num_outputs=outputs)
         return self._add(node, like.name if like and like.name else op_type)
 
     def extension(
-        self, domain: str, op_type: str, operands: Sequence[Operand], result: Fact, **settings: Any
+        self,
+        domain: str,
+        op_type: str,
+        operands: Sequence[Operand],
+        result: Fact,
+        **attributes: Any,
     ) -> ir.Value:
         """Make one of ONNX Runtime's own operators, of whose output `result` is known."""
         inputs = [
@@ -149,7 +154,7 @@ class Builder:
         ]
         while inputs[-1] is None:
             inputs.pop()
-        node = ir.Node(domain, op_type, inputs, ir.convenience.convert_attributes(settings))
+        node = ir.Node(domain, op_type, inputs, ir.convenience.convert_attributes(attributes))
         self._facts.promised[node] = result
         return self._add(node, op_type).outputs[0]
 
@@ -162,17 +167,17 @@ class Builder:
         return node
 
     def _spell(
-        self, signature: Signature, settings: dict[str, Any], inputs: list[ir.Value | None]
+        self, signature: Signature, attributes: dict[str, Any], inputs: list[ir.Value | None]
     ) -> list[ir.Attr]:
-        """Return the settings that are attributes, and put the others among `inputs`."""
-        attributes = []
-        for name, value in settings.items():
+        """Return those that this opset spells as attributes, and put the others among `inputs`."""
+        spelled = []
+        for name, value in attributes.items():
             if value is None:
                 continue
             name = signature.spelling(name)
             if name in signature.attribute_types:
                 kind = signature.attribute_types[name]
-                attributes.append(ir.convenience.convert_attribute(name, value, kind))
+                spelled.append(ir.convenience.convert_attribute(name, value, kind))
             elif name in signature.inputs:
                 index = signature.inputs[name]
                 inputs += [None] * (index + 1 - len(inputs))
@@ -182,7 +187,7 @@ class Builder:
                 inputs[index] = self.constant(data, like=inputs[0] if is_data else None)
             else:
                 raise Undecided
-        return attributes
+        return spelled
 
     def inline(self, branch: ir.Graph) -> list[ir.Value]:
         """Take over the nodes of one of the root's subgraphs, and return its outputs."""
@@ -190,14 +195,14 @@ class Builder:
         return list(branch.outputs)
 
     def commit(self, replacements: Sequence[ir.Value | None]) -> list[ir.Node]:
-        """Put the new nodes in, redirect the root's readers, and return the nodes that came in."""
+        """Put the new nodes in, redirect the root's consumers, and return those nodes."""
         editor, root, graph = self.editor, self._root, self._root.graph
         assert graph is not None
         stored = {value: editor.add_constant(value, graph) for value in self._constants}
         for value, same in stored.items():
             if same is not value:
-                for reader, index in value.uses():
-                    links.set_input(reader, index, same)
+                for consumer, index in value.uses():
+                    links.set_input(consumer, index, same)
         made = {value for node in self._nodes for value in node.outputs}
         fresh = made | {value for value, same in stored.items() if same is value}
         nodes = [*self._take_branch(graph), *self._nodes]
@@ -211,7 +216,7 @@ class Builder:
         return nodes
 
     def discard(self) -> None:
-        """Forget the new nodes, which still count as readers of their inputs."""
+        """Forget the new nodes, which still count as consumers of their inputs."""
         for node in self._nodes:
             links.clear_inputs(node)
 

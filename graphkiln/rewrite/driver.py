@@ -51,7 +51,7 @@ class Driver:
             started = time.perf_counter()
             self._trace.rule = sweep.name
             sweep.function(editor)
-            self._trace.seconds[self._trace.stage, sweep.name] += time.perf_counter() - started
+            self._trace.seconds[self._trace.pass_name, sweep.name] += time.perf_counter() - started
         editor.touched.clear()
 
     def _run_worklist(self) -> None:
@@ -82,7 +82,7 @@ class Driver:
         if rules is None:
             rules = [rule for rule, roots in self._rules if roots is None or node.op_type in roots]
             self._by_root[node.op_type] = rules
-        seconds, stage = self._trace.seconds, self._trace.stage
+        seconds, pass_name = self._trace.seconds, self._trace.pass_name
         started = time.perf_counter()
         for rule in rules:
             new = None
@@ -90,7 +90,7 @@ class Driver:
                 if (new := self._apply(rule, node, bound)) is not None:
                     break
             now = time.perf_counter()
-            seconds[stage, rule.name] += now - started
+            seconds[pass_name, rule.name] += now - started
             started = now
             if new is not None:
                 return new
@@ -144,7 +144,7 @@ def _is_self_contained(matched: Sequence[ir.Node], root: ir.Node) -> bool:
         if node.graph is not root.graph:
             return False
         for value in node.outputs:
-            if value.is_graph_output() or walk.reader_count(value) > 2 * len(matched) + 8:
+            if value.is_graph_output() or walk.consumer_count(value) > 2 * len(matched) + 8:
                 return False
             if any(use.node not in matched for use in value.uses()):
                 return False

@@ -38,7 +38,7 @@ class Editor:
         self.trace = trace
         self.names = Names(self.root)
         self.touched: list[ir.Node] = []
-        """Nodes whose inputs or readers changed, for the driver to look at again."""
+        """Nodes whose inputs or consumers changed, for the driver to look at again."""
         self._small_constants: dict[Hashable, ir.Value] = {}
         self._positions: dict[ir.Value, list[int]] = {}
         self._analyses: dict[Callable[..., Any], Any] = {}
@@ -90,10 +90,10 @@ class Editor:
 
     def replace(self, old: ir.Value, new: ir.Value, *, is_fresh: bool = False) -> None:
         """Make everything that reads `old` read `new`. A fresh value also takes its name."""
-        for reader, index in old.uses():
-            links.set_input(reader, index, new)
-            self.facts.disturb(reader)
-            self.touched.append(reader)
+        for consumer, index in old.uses():
+            links.set_input(consumer, index, new)
+            self.facts.disturb(consumer)
+            self.touched.append(consumer)
         name = old.name
         assert name is not None
         if old.is_graph_output():
@@ -140,7 +140,7 @@ class Editor:
 
     def is_dead(self, node: ir.Node) -> bool:
         """Whether nothing reads `node`. A custom operator may have effects, so it never is."""
-        # The outputs of a wide Split lose their readers in order, so the last is asked first.
+        # The outputs of a wide Split lose their consumers in order, so the last is asked first.
         if any(map(walk.is_read, reversed(node.outputs))):
             return False
         return all(

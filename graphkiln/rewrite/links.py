@@ -23,14 +23,14 @@ def set_input(node: ir.Node, index: int, value: ir.Value | None) -> None:
 
 
 def clear_inputs(node: ir.Node) -> None:
-    """Stop the node from counting as a reader of anything."""
+    """Stop the node from counting as a consumer of anything."""
     for index in range(len(node.inputs)):
         set_input(node, index, None)
 
 
-def sole_reader(value: ir.Value) -> ir.Node | None:
+def sole_consumer(value: ir.Value) -> ir.Node | None:
     """The node that reads `value`, if it is in the same graph and that is the value's only use."""
-    if value.is_graph_output() or walk.reader_count(value) != 1:
+    if value.is_graph_output() or walk.consumer_count(value) != 1:
         return None
-    ((reader, _),) = value.uses()
-    return reader if reader.graph is value.graph else None
+    ((consumer, _),) = value.uses()
+    return consumer if consumer.graph is value.graph else None

@@ -49,7 +49,7 @@ class Matcher:
         return self._value(pattern, node.outputs[0], node, {})
 
     def _value(
-        self, pattern: Pattern, value: ir.Value | None, reader: ir.Node, bound: Bindings
+        self, pattern: Pattern, value: ir.Value | None, consumer: ir.Node, bound: Bindings
     ) -> Iterator[Bindings]:
         if isinstance(pattern, Op):
             node = None if value is None else value.producer()
@@ -57,21 +57,21 @@ class Matcher:
                 yield from self._node(pattern, node, bound)
         elif isinstance(pattern, OneOf):
             for choice in pattern.choices:
-                yield from self._value(choice, value, reader, bound)
+                yield from self._value(choice, value, consumer, bound)
         elif isinstance(pattern, Maybe):
             yield from (
-                [bound] if value is None else self._value(pattern.pattern, value, reader, bound)
+                [bound] if value is None else self._value(pattern.pattern, value, consumer, bound)
             )
         elif value is None or isinstance(pattern, Absent):
             if value is None and isinstance(pattern, Absent):
                 yield bound
         elif isinstance(pattern, Named):
-            yield from self._named(pattern, value, reader, bound)
+            yield from self._named(pattern, value, consumer, bound)
         elif isinstance(pattern, Output):
             if (node := value.producer()) is not None and value.index() == pattern.index:
                 yield from self._node(pattern.pattern, node, bound)
         elif isinstance(pattern, Number | Scalar):
-            number = self._scalar(value, reader)
+            number = self._scalar(value, consumer)
             if number is None:
                 return
             if isinstance(pattern, Scalar):
@@ -82,12 +82,12 @@ class Matcher:
             yield from _bind(bound, pattern.name, value)
 
     def _named(
-        self, pattern: Named, value: ir.Value, reader: ir.Node, bound: Bindings
+        self, pattern: Named, value: ir.Value, consumer: ir.Node, bound: Bindings
     ) -> Iterator[Bindings]:
         if pattern.name in bound:
             yield from _bind(bound, pattern.name, value)
             return
-        for extended in self._value(pattern.pattern, value, reader, bound):
+        for extended in self._value(pattern.pattern, value, consumer, bound):
             if (constrained := self._constrained(pattern, value, extended)) is not None:
                 yield {**constrained, pattern.name: value}
 
@@ -148,24 +148,24 @@ class Matcher:
             orders.append(operands[::-1])
         for order in orders:
             for extended in self._operands(pattern.operands, order, node, bound):
-                yield from self._settings(pattern, node, extended)
+                yield from self._attributes(pattern, node, extended)
 
     def _operands(
         self,
         patterns: Sequence[Pattern],
         values: Sequence[ir.Value | None],
-        reader: ir.Node,
+        consumer: ir.Node,
         bound: Bindings,
     ) -> Iterator[Bindings]:
         if not patterns:
             yield bound
             return
-        for extended in self._value(patterns[0], values[0], reader, bound):
-            yield from self._operands(patterns[1:], values[1:], reader, extended)
+        for extended in self._value(patterns[0], values[0], consumer, bound):
+            yield from self._operands(patterns[1:], values[1:], consumer, extended)
 
-    def _settings(self, pattern: Op, node: ir.Node, bound: Bindings) -> Iterator[Bindings]:
-        for name, wanted in pattern.settings.items():
-            actual = self._opset.setting(node, name)
+    def _attributes(self, pattern: Op, node: ir.Node, bound: Bindings) -> Iterator[Bindings]:
+        for name, wanted in pattern.attributes.items():
+            actual = self._opset.attribute(node, name)
             if actual is RUNTIME:
                 return
             if isinstance(wanted, Var):
@@ -176,12 +176,12 @@ class Matcher:
                 return
         yield bound
 
-    def _scalar(self, value: ir.Value, reader: ir.Node) -> Any:
+    def _scalar(self, value: ir.Value, consumer: ir.Node) -> Any:
         tensor = constant(value)
         if tensor is None or tensor.size != 1 or tensor.dtype == ir.DataType.STRING:
             return None
-        if len(tensor.shape) and reader.op_type in BROADCASTING:
-            others = (self.facts.of(other) for other in reader.inputs if other is not value)
+        if len(tensor.shape) and consumer.op_type in BROADCASTING:
+            others = (self.facts.of(other) for other in consumer.inputs if other is not value)
             if all(fact.least_rank < len(tensor.shape) for fact in others):
                 return None
         return tensor.numpy().item()

@@ -52,7 +52,7 @@ class Outliner:
     ) -> ir.Node:
         """Replace `nodes`, which lie under the root graph `scope`, and return the call.
 
-        They are as `in_order` gives them, and only the last has readers outside. Given
+        They are as `in_order` gives them, and only the last has consumers outside. Given
         `parameters`, each further input gets one of its own. Otherwise each tensor gets one.
         """
         root, graph = nodes[-1], nodes[-1].graph
@@ -115,8 +115,8 @@ def _wire(
 
 
 def _node_key(node: ir.Node, sources: Sources) -> Hashable:
-    settings = frozenset((a.name, a.type, attribute_key(a)) for a in node.attributes.values())
-    return node.op_identifier(), settings, sources, tuple(bool(v.name) for v in node.outputs)
+    attributes = frozenset((a.name, a.type, attribute_key(a)) for a in node.attributes.values())
+    return node.op_identifier(), attributes, sources, tuple(bool(v.name) for v in node.outputs)
 
 
 def _body(
@@ -132,9 +132,9 @@ def _body(
             for number, value in enumerate(node.outputs, len(made))
         ]
         made += outputs
-        settings = node.attributes.values()
+        attributes = node.attributes.values()
         body.append(
-            ir.Node(node.domain, node.op_type, operands, settings, outputs=outputs, name="")
+            ir.Node(node.domain, node.op_type, operands, attributes, outputs=outputs, name="")
         )
     results = [value for value in body[-1].outputs if value.name]
     return ir.Graph(inputs, results, nodes=body, opset_imports=imports)

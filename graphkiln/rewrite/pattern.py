@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 @dataclass(frozen=True, eq=False)
 class Var:
-    """Any value. As a setting (`perm=Var("p")`), any constant setting, bound as plain Python."""
+    """Any value. As an attribute (`perm=Var("p")`), any constant one, bound as plain Python."""
 
     name: str
 
@@ -61,7 +61,7 @@ class Op:
 
     op_types: frozenset[str]
     operands: tuple["Pattern", ...] = ()
-    settings: Mapping[str, Any] = field(default_factory=dict)
+    attributes: Mapping[str, Any] = field(default_factory=dict)
     name: str | None = None
     domain: str = ""
     commutative: bool | None = None
@@ -105,9 +105,9 @@ def any_op(*op_types: str | Iterable[str]) -> Callable[..., Op]:
     """Make patterns for one of several operators: `any_op("Mul", "Div")(x, y)`."""
     kinds = frozenset(k for each in op_types for k in ([each] if isinstance(each, str) else each))
 
-    def make(*operands: Pattern | float, **settings: Any) -> Op:
+    def make(*operands: Pattern | float, **attributes: Any) -> Op:
         patterns = (Number(each) if isinstance(each, int | float) else each for each in operands)
-        return Op(kinds, tuple(patterns), settings)
+        return Op(kinds, tuple(patterns), attributes)
 
     return make
 
@@ -118,7 +118,7 @@ class _Operators:
 
 
 op = _Operators()
-"""`op.Relu(x)` is the pattern of a Relu. Keywords match settings, by a variable or a value."""
+"""`op.Relu(x)` is the pattern of a Relu. Keywords match attributes, by a variable or a value."""
 
 
 def one_of(*choices: Pattern) -> OneOf:

@@ -13,7 +13,7 @@ class Firing(NamedTuple):
 
 
 class Trace:
-    """Counts and times rules, stage by stage.
+    """Counts and times rules, pass by pass.
 
     Rewriting is deterministic, so a run with a `limit` makes exactly the first firings of the full
     run. That is what lets verification bisect to a faulty one.
@@ -21,7 +21,7 @@ class Trace:
 
     def __init__(self, skip: Iterable[str] = (), limit: int | None = None) -> None:
         self.skip = frozenset(skip)
-        self.stage = ""
+        self.pass_name = ""
         self.rule = ""
         """The rule or sweep that is running."""
         self.firings: list[Firing] = []
@@ -39,5 +39,5 @@ class Trace:
         if self.is_spent:
             return False
         self.firings.append(Firing(self.rule, tensor or ""))
-        self.counts[self.stage, self.rule] += 1
+        self.counts[self.pass_name, self.rule] += 1
         return True

@@ -72,8 +72,5 @@ def _x86_flags() -> set[str]:
         with Path("/proc/cpuinfo").open() as lines:
             return set(next(line for line in lines if line.startswith("flags")).split())
     except (OSError, StopIteration):
-        import numpy
-
-        core = "core" if numpy.__version__.startswith("1.") else "_core"
-        features = importlib.import_module(f"numpy.{core}._multiarray_umath").__cpu_features__
+        features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
         return {name.lower() for name, present in features.items() if present}

@@ -13,12 +13,12 @@ from graphkiln.runtime.opening import open_model
 
 def open_operators(folder: Path, specs: Sequence[SessionSpec], interface: Interface) -> Chain:
     """Open each node of the graphs of `specs`. One with subgraphs stays whole."""
-    draws: set[int] = set()
-    parts = [part for spec in specs for part in _parts(folder / spec.model, spec, draws)]
+    streams: set[int] = set()
+    parts = [part for spec in specs for part in _parts(folder / spec.model, spec, streams)]
     return Chain(parts, interface)
 
 
-def _parts(path: Path, spec: SessionSpec, draws: set[int]) -> Iterator[Part]:
+def _parts(path: Path, spec: SessionSpec, streams: set[int]) -> Iterator[Part]:
     model = protos.read_graph(path)
     nodes, boundary = model.graph.node, slicing.Boundary(model.graph)
     groups = [[i] for i, node in enumerate(nodes) if not slicing.is_spacer(node)] or [[]]
@@ -29,7 +29,7 @@ def _parts(path: Path, spec: SessionSpec, draws: set[int]) -> Iterator[Part]:
         options.add_session_config_entry(
             "session.model_external_initializers_file_folder_path", str(path.parent.absolute())
         )
-        slicing.space_draws(piece, draws)
+        slicing.separate_random_streams(piece, streams)
         session = open_model(piece.SerializeToString(), spec, options)
         boundary.learn({arg.name: arg.type for arg in session.get_outputs()})
         names = (nodes[index].name or nodes[index].output[0] for index in group)

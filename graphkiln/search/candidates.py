@@ -17,8 +17,8 @@ from graphkiln.report import DIFFERENT, Verification
 from graphkiln.runtime.chain import Chain, open_segments
 from graphkiln.runtime.manifest import Interface, SessionSpec
 from graphkiln.runtime.opening import open_spec
-from graphkiln.search.tuning.timing import Runner
-from graphkiln.verification import draws
+from graphkiln.search.timing import Runner
+from graphkiln.verification import seeding
 from graphkiln.verification.reference import NOT_ASKED_FOR, Reference
 from graphkiln.verification.samples import Feed
 
@@ -140,7 +140,7 @@ class Workshop:
         if not twin.specs:
             return twin.result
         # Seeds keep an optimiser from merging two draws, so the twin would hide that fault.
-        if sum(map(draws.count, candidate.graphs)) < sum(map(draws.count, twin.graphs)):
+        if sum(map(seeding.count, candidate.graphs)) < sum(map(seeding.count, twin.graphs)):
             return _wrong("independent random draws were merged")
         result = reference.check(twin.open)
         failure = reference.failure_to_run(real) if result else None

@@ -12,7 +12,7 @@ from graphkiln.ir import protos
 from graphkiln.report import Timing
 from graphkiln.runtime.providers import CPU_PROVIDER
 from graphkiln.search.candidates import Candidate
-from graphkiln.search.tuning.timing import Race, rounds, time_by_operator
+from graphkiln.search.timing import Race, rounds, time_by_operator
 from graphkiln.verification.reference import Reference
 
 _BRIEF_ROUNDS, _BRIEF_SECONDS, _BRIEF_TURN_SECONDS = range(3, 31), 0.6, 0.001

@@ -12,7 +12,7 @@ from graphkiln.targets.target import Target
 _ON_ANY_CPU = ("long_attention", "lookup", "fused", "nan_guards", "rotary")
 _ON_BLOCKS = ("blocked", "upsampling", "large_winograd")
 # The most threads on which each is known to gain. A lifted Conv has few pieces to share out.
-_ON_FEW_THREADS = {"products": 2, "lifting": 1}
+_ON_FEW_THREADS = {"matmuls": 2, "lifting": 1}
 # Its kernel is slower than the Add and the LayerNormalization that it replaces.
 _SLOW = "SkipLayerNormFusion"
 _OPTIMISERS = (_SLOW, "NchwcTransformer", "BiasGeluFusion", "MatMulAddFusion")

@@ -16,15 +16,15 @@ from graphkiln.files.samples import Sample, pack
 from graphkiln.ir import sources
 from graphkiln.ir.external import data_files, is_plain
 from graphkiln.ir.load import load
-from graphkiln.ir.prepare import check_shapes
 from graphkiln.ir.save import save
 from graphkiln.options import Options
 from graphkiln.report import Report, Timing
+from graphkiln.rewrite.prepare import check_shapes
 from graphkiln.runtime.manifest import PORTABLE, Manifest, digest_of
 from graphkiln.runtime.providers import CPU_PROVIDER
 from graphkiln.runtime.session import open_bundle
 from graphkiln.search import measuring
-from graphkiln.search.tuning.timing import rounds
+from graphkiln.search.timing import rounds
 from graphkiln.tools.inspection import read_report
 from graphkiln.verification.error import relative_error
 from graphkiln.verification.reference import Reference

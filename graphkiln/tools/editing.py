@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from graphkiln.driver import finish, outlining
 from graphkiln.files import output
-from graphkiln.ir import inline, prepare, regions, sources
+from graphkiln.ir import inline, sources
 from graphkiln.ir.equality import first_difference
 from graphkiln.ir.load import Loaded, load
 from graphkiln.ir.read import invalid
@@ -19,6 +19,7 @@ from graphkiln.ir.save import save
 from graphkiln.ir.validate import GraphError
 from graphkiln.options import MAX_GROUP_SIZE, File, Options
 from graphkiln.report import Equality, Outlines
+from graphkiln.rewrite import prepare, regions
 from graphkiln.runtime.manifest import PORTABLE
 
 

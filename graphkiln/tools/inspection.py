@@ -5,11 +5,11 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from graphkiln.driver import drawing
 from graphkiln.errors import GraphkilnError, one_line
 from graphkiln.ir import sources
 from graphkiln.report import DrawnNode, Report
 from graphkiln.runtime.manifest import MANIFEST, PORTABLE, REPORT, invalid_bundle
-from graphkiln.tools import drawing
 from graphkiln.tools.overview import Overview, overview
 
 

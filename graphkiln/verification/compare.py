@@ -2,7 +2,7 @@
 
 Two correct runs differ, by amounts that depend on the model. So an element passes if its error is
 within a small relative tolerance plus an absolute one, and the absolute one grows with the noise
-floor: how far the original itself moves when its weights are nudged by a rounding error.
+floor: how far the original itself moves when its weights are perturbed by a rounding error.
 """
 
 from collections.abc import Iterator, Sequence
@@ -44,21 +44,23 @@ class Distance:
 
 
 def compare(
-    expected: Any, actual: Any, nudged: Sequence[Any], given: Tolerance
+    expected: Any, actual: Any, perturbed: Sequence[Any], given: Tolerance
 ) -> Iterator[Distance]:
     """Compare a tensor, or each tensor in a sequence, map or optional."""
     if isinstance(expected, dict) and isinstance(actual, dict) and expected.keys() == actual.keys():
-        want, got, *others = (_map_values(m, expected) for m in (expected, actual, *nudged))
+        want, got, *others = (_map_values(m, expected) for m in (expected, actual, *perturbed))
         yield _compare_tensors(want, got, others, given)
     elif isinstance(expected, list) and isinstance(actual, list):
         if len(expected) != len(actual):
             yield Distance(f"it has {len(actual)} items, not {len(expected)}", np.inf)
             return
-        alike = [each for each in nudged if isinstance(each, list) and len(each) == len(expected)]
+        alike = [
+            each for each in perturbed if isinstance(each, list) and len(each) == len(expected)
+        ]
         for want, got, *others in zip(expected, actual, *alike, strict=True):
             yield from compare(want, got, others, given)
     elif isinstance(expected, np.ndarray | str | int) and type(actual) is type(expected):
-        yield _compare_tensors(np.asarray(expected), np.asarray(actual), nudged, given)
+        yield _compare_tensors(np.asarray(expected), np.asarray(actual), perturbed, given)
     elif expected is not None or actual is not None:
         yield Distance("it is another kind of value, or has other keys", np.inf)
 
@@ -68,12 +70,14 @@ def _map_values(mapping: dict[Any, Any], order: dict[Any, Any]) -> Array:
     return array.astype(np.float32) if array.dtype.kind == "f" else array
 
 
-def _compare_tensors(want: Array, got: Array, nudged: Sequence[Any], given: Tolerance) -> Distance:
+def _compare_tensors(
+    want: Array, got: Array, perturbed: Sequence[Any], given: Tolerance
+) -> Distance:
     if want.dtype != got.dtype:
         return Distance(f"its type is {got.dtype}, not {want.dtype}", np.inf)
     if want.shape != got.shape:
         return Distance(f"its shape is {list(got.shape)}, not {list(want.shape)}", np.inf)
-    others = [np.asarray(each) for each in nudged if np.shape(each) == want.shape]
+    others = [np.asarray(each) for each in perturbed if np.shape(each) == want.shape]
     if want.dtype.name in _TOLERANCES:
         with np.errstate(all="ignore"):
             return _compare_floats(want, got, others, given)
@@ -126,7 +130,7 @@ def _compare_floats(want: Array, got: Array, others: list[Array], given: Toleran
     needs_noise = given.atol is None and bool((excess > base).any())
     if fault is None and needs_noise and not _is_like_noise(want, gap, others, finite):
         fault = _describe(want, got, excess > base, gap)
-    doubt = "drowned in the original's rounding noise" if needs_noise and atol > scale else None
+    doubt = "below the original's noise floor" if needs_noise and atol > scale else None
     doubt = "all NaN" if np.isnan(want).all() else doubt
     return Distance(fault, float(gap.max(initial=0)), scale, atol, rtol, noise, want.size, doubt)
 

@@ -1,4 +1,4 @@
-"""Nudge a model's weights and inputs by a rounding error, to see how far a correct run can move."""
+"""Perturb weights and inputs by a rounding error, to see how far a correct run can move."""
 
 from collections import Counter
 from typing import Any
@@ -13,19 +13,19 @@ from graphkiln.ir.operators import constant
 from graphkiln.ir.read import read_proto
 from graphkiln.ir.tensors import Array
 
-# Constants that other operators read are settings (scales of a Resize, bounds), not weights.
+# Constants that other operators read are parameters (scales of a Resize, bounds), not weights.
 _WEIGHTED = frozenset(
     {"Add", "BatchNormalization", "Conv", "ConvTranspose", "Div", "Einsum", "Gather", "Gemm"}
     | {"GRU", "InstanceNormalization", "LayerNormalization", "LSTM", "MatMul", "Mul", "PRelu"}
     | {"RMSNormalization", "RNN", "Sub", "Transpose", "Reshape", "Slice"}
 )
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
-# Any nudge changes the rounding of everything after it, so the largest weights can be left out.
+# A perturbation changes the rounding of all that follows, so the largest weights can be left out.
 _MAX_BYTES = 32 << 20
 
 
 def weights_of(loaded: Loaded) -> dict[str, ir.TensorProtocol]:
-    """The weights to nudge, by their names in the model file."""
+    """The weights to perturb, by their names in the model file."""
     uses = Counter[str]()
     for body in protos.bodies(read_proto(loaded.path)):
         if isinstance(body, onnx.GraphProto):
@@ -37,7 +37,7 @@ def weights_of(loaded: Loaded) -> dict[str, ir.TensorProtocol]:
         for value in graph.initializers.values()
         if (tensor := constant(value)) is not None and value.name and uses[value.name] == 1
         if tensor.dtype in _FLOATS and tensor.size > 1
-        if all(reader.op_type in _WEIGHTED for reader in value.consumers())
+        if all(consumer.op_type in _WEIGHTED for consumer in value.consumers())
     ]
     weights, total = {}, 0
     for name, tensor in sorted(found, key=lambda entry: entry[1].nbytes):
@@ -47,7 +47,7 @@ def weights_of(loaded: Loaded) -> dict[str, ir.TensorProtocol]:
     return weights
 
 
-def nudge(value: Any, rng: np.random.Generator, units: int) -> Any:
+def perturb(value: Any, rng: np.random.Generator, units: int) -> Any:
     """Move each float by `units` in the last place, up or down.
 
     Whole numbers stay: they are exact, and often counts, masks or thresholds.

@@ -9,7 +9,6 @@ from typing import Any, Protocol
 import numpy as np
 
 from graphkiln.errors import Code, GraphkilnError, one_line
-from graphkiln.ir import prepare
 from graphkiln.ir.external import is_plain
 from graphkiln.ir.load import Loaded, load
 from graphkiln.ir.read import text_syntax
@@ -18,7 +17,8 @@ from graphkiln.ir.tensors import Array
 from graphkiln.ort import kernels
 from graphkiln.ort.running import Interruptible
 from graphkiln.report import DIFFERENT, UNVERIFIED, VERIFIED, OutputCheck, Verification
-from graphkiln.verification import draws, noise
+from graphkiln.rewrite import prepare
+from graphkiln.verification import noise, seeding
 from graphkiln.verification.compare import Distance, Tolerance, compare
 from graphkiln.verification.error import has_content, relative_error
 from graphkiln.verification.in_parts import SessionInParts
@@ -29,7 +29,7 @@ NOT_ASKED_FOR = Verification(verdict=UNVERIFIED, reason="verification was switch
 
 # Units in the last place for each measurement of the noise. The first is always made. The others
 # come before a mismatch is believed: a quantised model moves in rare jumps that one try can miss.
-_NUDGES = (1, 1, 2, 4, 4)
+_PERTURBATIONS = (1, 1, 2, 4, 4)
 
 LARGE_MODEL_BYTES = 512 << 20
 """Larger models are run a part at a time."""
@@ -60,14 +60,14 @@ class Reference:
     ) -> None:
         """`original` must be as it was loaded; nothing of it but its weights is kept."""
         self.feeds: list[Feed] = []
-        self.seeds = draws.choose_seeds(original.model)
+        self.seeds = seeding.choose_seeds(original.model)
         self._work = work
         self._tolerance = tolerance
         self._names = [value.name or "" for value in original.model.graph.outputs]
         self.samples = len(samples)
         """How many of `feeds` are the user's. They come first."""
         self._expected: list[Outputs] = []
-        self._nudged: list[list[Outputs | None]] = []
+        self._perturbed: list[list[Outputs | None]] = []
         self._weights = noise.weights_of(original)
         self._path = self._runnable(original, keep)
         self._is_large = original.size > LARGE_MODEL_BYTES
@@ -93,7 +93,7 @@ class Reference:
             self._obstacle = (
                 f"no generated input runs; give a sample. The last error: {self._obstacle}"
             )
-        elif draws.count(self._path):  # The inputs that failed have used up some draws.
+        elif seeding.count(self._path):  # The inputs that failed have used up some draws.
             session = self._open(self._path)
             self._expected = [session.run(self._names, feed) for feed in self.feeds]
 
@@ -116,7 +116,7 @@ class Reference:
     def _copy(self, path: Path, keep: Sequence[str] = ()) -> Path:
         model = load(path, self._work).model
         prepare.expose(model, keep)
-        draws.apply_seeds(model, self.seeds)
+        seeding.apply_seeds(model, self.seeds)
         copy = Path(tempfile.mkdtemp(dir=self._work)) / "copy.onnx"
         save(model, copy, external=True)
         return copy
@@ -151,9 +151,11 @@ class Reference:
         if not self.feeds:
             return Verification(verdict=UNVERIFIED, reason=self._obstacle)
         while True:
-            if self._nudged:
+            if self._perturbed:
                 result = self._judge(actual)
-                is_final = len(self._nudged) == len(_NUDGES) or self._tolerance.atol is not None
+                is_final = (
+                    len(self._perturbed) == len(_PERTURBATIONS) or self._tolerance.atol is not None
+                )
                 if result.verdict != DIFFERENT or is_final:
                     return result
             self._measure_noise()
@@ -175,25 +177,28 @@ class Reference:
         return None
 
     def _measure_noise(self) -> None:
-        rng, units = np.random.default_rng(len(self._nudged)), _NUDGES[len(self._nudged)]
-        arrays = {name: noise.nudge(w.numpy(), rng, units) for name, w in self._weights.items()}
+        rng, units = (
+            np.random.default_rng(len(self._perturbed)),
+            _PERTURBATIONS[len(self._perturbed)],
+        )
+        arrays = {name: noise.perturb(w.numpy(), rng, units) for name, w in self._weights.items()}
         session = self._open(self._path, arrays)
         results: list[Outputs | None] = []
         for feed in self.feeds:
-            nudged = {name: noise.nudge(value, rng, units) for name, value in feed.items()}
+            perturbed = {name: noise.perturb(value, rng, units) for name, value in feed.items()}
             try:
-                results.append(session.run(self._names, nudged))
+                results.append(session.run(self._names, perturbed))
             except Exception:  # A size that is computed from floats has changed.
                 results.append(None)
-        self._nudged.append(results)
+        self._perturbed.append(results)
 
     def _judge(self, actual: list[Outputs]) -> Verification:
         checks, faults, doubts = [], [], []
         for index, name in enumerate(self._names):
             distances: list[Distance] = []
             for test, (want, got) in enumerate(zip(self._expected, actual, strict=True)):
-                nudged = [outputs[index] for runs in self._nudged if (outputs := runs[test])]
-                for distance in compare(want[index], got[index], nudged, self._tolerance):
+                perturbed = [outputs[index] for runs in self._perturbed if (outputs := runs[test])]
+                for distance in compare(want[index], got[index], perturbed, self._tolerance):
                     distances.append(distance)
                     if distance.fault:
                         faults.append(f"output {name!r}, {self._label(test)}: {distance.fault}")

@@ -1,4 +1,4 @@
-"""Work out from its readers what values each input can take, and which of them are interesting."""
+"""Work out from its consumers what values each input can take, and which are interesting."""
 
 import re
 from collections import deque
@@ -64,8 +64,8 @@ def find_roles(model: ir.Model) -> dict[str, Role]:
         for value in model.graph.inputs
     }
     for value, role in roles.items():
-        for reader, index in _readers(value, model):
-            _note(role, reader, index, facts)
+        for consumer, index in _consumers(value, model):
+            _note(role, consumer, index, facts)
     for node in walk.nodes(model.graph):
         if node.op_type in ("If", "Loop"):
             _note_condition(node.inputs[:2], roles)
@@ -108,10 +108,10 @@ def _demands(node: ir.Node, facts: Facts) -> Iterator[tuple[Dim, Dim]]:
     if node.op_type == "MatMul":
         pairs = [(a[-1], b[-min(len(b), 2)])]
     elif node.op_type == "Gemm" and len(a) == len(b) == 2:
-        flips = [bool(facts.opset.setting(node, name)) for name in ("transA", "transB")]
+        flips = [bool(facts.opset.attribute(node, name)) for name in ("transA", "transB")]
         pairs = [(a[not flips[0]], b[flips[1]])]
     elif node.op_type == "Conv" and len(a) == len(b) > 2:
-        pairs = [(a[1], b[1] * facts.opset.setting(node, "group"))]
+        pairs = [(a[1], b[1] * facts.opset.attribute(node, "group"))]
     elif node.op_type in ("GRU", "LayerNormalization", "LSTM", "RMSNormalization", "RNN"):
         pairs = [(a[-1], b[-1])]
     elif node.op_type in ("BatchNormalization", "ConvTranspose", "InstanceNormalization"):
@@ -123,17 +123,17 @@ def _demands(node: ir.Node, facts: Facts) -> Iterator[tuple[Dim, Dim]]:
             yield (right, left) if isinstance(left, int) else (left, right)
 
 
-def _readers(start: ir.Value, model: ir.Model) -> Iterator[tuple[ir.Node, int]]:
+def _consumers(start: ir.Value, model: ir.Model) -> Iterator[tuple[ir.Node, int]]:
     """Each use of the elements of `start`, looking through operators that only carry them."""
     seen, pending = {start}, deque([start])
     while pending and len(seen) < _MAX_STEPS:
-        for reader, index in pending.popleft().uses():
-            yield reader, index
+        for consumer, index in pending.popleft().uses():
+            yield consumer, index
             onward: list[ir.Value] = []
-            if (function := model.functions.get(reader.op_identifier())) is not None:
+            if (function := model.functions.get(consumer.op_identifier())) is not None:
                 onward += function.inputs[index : index + 1]
-            elif _carries(reader.op_type, index):
-                onward += reader.outputs
+            elif _carries(consumer.op_type, index):
+                onward += consumer.outputs
             pending += (value for value in onward if value not in seen)
             seen.update(onward)
 
@@ -142,18 +142,18 @@ def _carries(kind: str, index: int) -> bool:
     return kind == "Concat" or (kind == "Where" if index else kind in _CARRYING)
 
 
-def _note(role: Role, reader: ir.Node, index: int, facts: Facts) -> None:
-    kind = reader.op_type
-    others = [value for i, value in enumerate(reader.inputs) if i != index and value is not None]
+def _note(role: Role, consumer: ir.Node, index: int, facts: Facts) -> None:
+    kind = consumer.op_type
+    others = [value for i, value in enumerate(consumer.inputs) if i != index and value is not None]
     if kind in _INDEXING and index == 1:
-        limit = _axis_length(reader, facts)
+        limit = _axis_length(consumer, facts)
         role.index_limit = limit if role.index_limit is None else min(role.index_limit, limit)
     elif kind in ("Div", "Mod") and index == 1:
         role.is_divisor = True
-    elif kind == "Cast" and reader.attributes.get_int("to") == ir.DataType.BOOL:
+    elif kind == "Cast" and consumer.attributes.get_int("to") == ir.DataType.BOOL:
         role.is_mask = True
     elif kind == "Sub" and index == 1 and _numbers(others[0]) == [1]:
-        role.is_mask |= _was_cast(reader.inputs[1])  # `1 - mask`, as attention does it
+        role.is_mask |= _was_cast(consumer.inputs[1])  # `1 - mask`, as attention does it
     elif kind in COMPARISONS:
         role.landmarks += _numbers(others[0])
         role.is_length |= _counts_positions(others[0])
@@ -161,7 +161,7 @@ def _note(role: Role, reader: ir.Node, index: int, facts: Facts) -> None:
         role.is_length = True
     elif kind in ("CategoryMapper", "DictVectorizer", "LabelEncoder", "OneHotEncoder"):
         for name in _VOCABULARIES:
-            role.landmarks += getattr(reader.attributes.get(name), "value", ())[:64]
+            role.landmarks += getattr(consumer.attributes.get(name), "value", ())[:64]
 
 
 def _was_cast(value: ir.Value | None) -> bool:
@@ -169,14 +169,14 @@ def _was_cast(value: ir.Value | None) -> bool:
     return producer is not None and producer.op_type == "Cast"
 
 
-def _axis_length(reader: ir.Node, facts: Facts) -> int:
-    data = reader.inputs[0]
+def _axis_length(consumer: ir.Node, facts: Facts) -> int:
+    data = consumer.inputs[0]
     shape = facts.of(data).shape or ()
-    axis = reader.attributes.get("axis")
+    axis = consumer.attributes.get("axis")
     try:
         sizes = (
             shape
-            if reader.op_type.endswith("ND")
+            if consumer.op_type.endswith("ND")
             else [shape[0 if axis is None else axis.value or 0]]
         )
     except IndexError:

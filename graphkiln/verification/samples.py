@@ -84,7 +84,7 @@ def _fitted(arrays: Feed, graph: ir.Graph, number: int) -> Feed:
 def _fitted_array(array: Any, value: ir.Value, number: int) -> Any:
     import onnx_ir as ir
 
-    from graphkiln.ir.prepare import fits, spell_shape
+    from graphkiln.rewrite.prepare import fits, spell_shape
 
     what = f"input {value.name!r}"
     if isinstance(value.type, ir.SequenceType) or value.dtype is None:

@@ -12,7 +12,7 @@ from graphkiln.backend.memory import allocator, checkpoints
 from graphkiln.backend.memory.program import Program, Step
 from graphkiln.backend.memory.schedules import Flow
 from graphkiln.runtime.manifest import Manifest
-from graphkiln.search.tuning.timing import profile
+from graphkiln.search.timing import profile
 from tests.bundles import bundled
 from tests.conformance.judge import assert_same_values
 from tests.graphs import normal, parse, run

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from graphkiln.search.precision.switchboard import FULL, Switchboard
-from graphkiln.search.tuning import timing
+from graphkiln.search import timing
+from graphkiln.search.precision.mix_model import FULL, MixModel
 from tests.graphs import normal, write
 
 SECONDS = {FULL: 10, "int8 by tensor": 2, "int8 balanced": 3, "int8 by row": 4, "int8 by block": 6}
@@ -11,12 +11,12 @@ SECONDS = {FULL: 10, "int8 by tensor": 2, "int8 balanced": 3, "int8 by row": 4, 
 
 def rig_clock(monkeypatch, speed_up=2.0, seconds=SECONDS):
     """The profiler still runs, and says which layers and schemes there are."""
-    real = Switchboard.seconds
+    real = MixModel.seconds
 
     def fixed(board, feed):
         return {way: seconds.get(way[1], 5) for way in real(board, feed)}
 
-    monkeypatch.setattr(Switchboard, "seconds", fixed)
+    monkeypatch.setattr(MixModel, "seconds", fixed)
     monkeypatch.setattr(timing, "race", lambda *_: timing.Race([speed_up] * 9, [1.0] * 9))
 
 

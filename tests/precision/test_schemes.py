@@ -10,9 +10,9 @@ from graphkiln.backend.recipe import Recipe
 from graphkiln.rewrite.trace import Trace
 from graphkiln.runtime.opening import open_spec, session_options
 from graphkiln.search.precision import schemes
-from graphkiln.search.precision.layers import PRODUCTS, Layer, calibrate, find_layers
+from graphkiln.search.precision.layers import MATMULS, Layer, calibrate, find_layers
+from graphkiln.search.precision.mix_model import MixModel
 from graphkiln.search.precision.mixes import Trade, ladder
-from graphkiln.search.precision.switchboard import Switchboard
 from graphkiln.targets import resolve
 from tests.graphs import normal, run, write
 from tests.precision.rigging import dense, feeds, l2
@@ -54,7 +54,7 @@ def prepared(folder, shape, nodes):
         for precision, kinds in schemes.SCHEMES.items()
         for kind, table in kinds.items()
         for scheme in table
-        for case in (PRODUCT_CASES if kind == PRODUCTS else CONV_CASES)
+        for case in (PRODUCT_CASES if kind == MATMULS else CONV_CASES)
     ],
 )
 def test_a_scheme_is_close_and_the_switchboard_foretells_it(
@@ -72,7 +72,7 @@ def test_a_scheme_is_close_and_the_switchboard_foretells_it(
 
     ways = {layer: schemes.SCHEMES[precision][layer.kind]}
     loaded = lowering.open_graph(model, tmp_path, Trace())
-    board = Switchboard(loaded, ways, known, tmp_path, builder.unoptimised("board.onnx"))
+    board = MixModel(loaded, ways, known, tmp_path, builder.unoptimised("board.onnx"))
     assert l2(board.run({}, feed)[0], expected) < 1e-6
     assert l2(board.run({layer: scheme}, feed)[0], actual) < 1e-3
 
@@ -106,7 +106,7 @@ def test_look_alikes_are_no_layers(tmp_path, nodes):
 
 
 def test_the_ladder_buys_time_at_the_lowest_price_first():
-    a, b = (Layer(PRODUCTS, "x", (name,), ()) for name in "ab")
+    a, b = (Layer(MATMULS, "x", (name,), ()) for name in "ab")
     trades = {
         a: [Trade("fast", 10, 100), Trade("exact", 8, 1), Trade("worse than both", 7, 50)],
         b: [Trade("fast", 10, 20)],

@@ -8,7 +8,7 @@ import pytest
 import graphkiln
 from graphkiln import targets
 from graphkiln.runtime import session as runtime
-from graphkiln.search.precision.switchboard import FULL
+from graphkiln.search.precision.mix_model import FULL
 from tests.graphs import normal, run, write
 from tests.precision.rigging import dense, feed_forward, feeds, l2, residual, rig_clock
 

@@ -125,9 +125,9 @@ def test_sweeps_run_again_after_a_round_that_fired(tmp_path):
     assert sizes == [4, 1]
 
 
-def test_firings_are_counted_and_timed_by_stage_and_rule(tmp_path):
+def test_firings_are_counted_and_timed_by_pass_and_rule(tmp_path):
     trace = Trace()
-    trace.stage = "first"
+    trace.pass_name = "first"
     rewrite(tmp_path, CHAIN, [private], trace)
     assert trace.firings == [("absorb_negation", "y")] * 3
     assert trace.counts == {("first", "absorb_negation"): 3}

@@ -80,8 +80,8 @@ def calls_to_optimise(optimiser):
 
     sys.setprofile(count)
     try:
-        for stage in passes.STAGES:
-            optimiser.run_stage(stage, passes.STAGES[stage])
+        for name in passes.PASSES:
+            optimiser.run_pass(name, passes.PASSES[name])
     finally:
         sys.setprofile(None)
     return calls
@@ -97,7 +97,7 @@ def test_a_long_chain_of_dependent_sizes_overflows_no_stack(tmp_path, monkeypatc
     ignored = []
     monkeypatch.setattr(sys, "unraisablehook", ignored.append)
     optimiser = optimiser_of(tmp_path, SHAPES["slices"], 3000)
-    optimiser.run_stage("simplify", passes.SIMPLIFY)
+    optimiser.run_pass("simplify", passes.SIMPLIFY)
     optimiser.finish(fix_outputs=False)
     del optimiser
     gc.collect()

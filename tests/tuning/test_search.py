@@ -10,7 +10,7 @@ from graphkiln.backend import lowering
 from graphkiln.driver import pipeline
 from graphkiln.options import Options
 from graphkiln.rewrite import Var, op, rule
-from graphkiln.search.tuning import timing
+from graphkiln.search import timing
 from tests.graphs import normal, run, write
 
 MODEL = """g (float[N,8] x) => (float[N,8] y) <float r = {1.4142135}, float one = {1},
@@ -68,7 +68,7 @@ def tuned(model, **options):
     ],
 )
 def test_a_challenger_must_win_by_more_than_the_noise(challenger, wins):
-    assert timing.Race([1.0] * 9, challenger).is_upset == wins
+    assert timing.Race([1.0] * 9, challenger).is_faster == wins
 
 
 def test_the_report_has_each_candidates_time_and_the_winners_profile(model):
@@ -117,7 +117,7 @@ def test_the_default_of_onnx_runtime_races_whatever_the_budget(model, monkeypatc
 def test_a_narrow_win_must_be_repeated(monkeypatch, heats, wins):
     left = list(heats)
     monkeypatch.setattr(timing, "_heat", lambda *_: timing.Race([left.pop(0)] * 9, [1.0] * 9))
-    assert (timing.race(list, list).is_upset, left) == (wins, [])
+    assert (timing.race(list, list).is_faster, left) == (wins, [])
 
 
 def repeated(model, earlier):

@@ -8,8 +8,8 @@ from tests.graphs import normal, write
 X = normal(1000)
 
 
-def passes(want, got, nudged=(), **given):
-    return not any(each.fault for each in compare(want, got, nudged, Tolerance(**given)))
+def passes(want, got, perturbed=(), **given):
+    return not any(each.fault for each in compare(want, got, perturbed, Tolerance(**given)))
 
 
 @pytest.mark.parametrize("scale", [1e-9, 1e-3, 1, 1e6])
@@ -21,8 +21,8 @@ def test_the_tolerance_follows_the_size_of_the_output(scale):
 
 def test_a_huge_element_excuses_no_other():
     want = np.float32([-3e38, 1, 2])
-    nudged = [np.nextafter(want, 0)]
-    assert not passes(want, np.float32([-3e38, 1, 2.01]), nudged)
+    perturbed = [np.nextafter(want, 0)]
+    assert not passes(want, np.float32([-3e38, 1, 2.01]), perturbed)
 
 
 @pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf])
@@ -35,16 +35,16 @@ def test_values_that_are_not_finite_must_match(odd):
 
 
 def test_noise_widens_the_tolerance_by_its_own_size():
-    nudged = [X + normal(1000, seed=1) / 100]
+    perturbed = [X + normal(1000, seed=1) / 100]
     assert not passes(X, X + normal(1000, seed=2) / 100)
-    assert passes(X, X + normal(1000, seed=2) / 100, nudged)
-    assert not passes(X, X + normal(1000, seed=2) / 5, nudged)
+    assert passes(X, X + normal(1000, seed=2) / 100, perturbed)
+    assert not passes(X, X + normal(1000, seed=2) / 5, perturbed)
 
 
 def test_one_noisy_element_excuses_no_error_in_all():
-    nudged = X.copy()
-    nudged[0] += 0.1
-    assert not passes(X, X + np.float32(0.05), [nudged])
+    perturbed = X.copy()
+    perturbed[0] += 0.1
+    assert not passes(X, X + np.float32(0.05), [perturbed])
 
 
 def test_a_given_tolerance_is_taken_as_it_is():

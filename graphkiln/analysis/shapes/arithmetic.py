@@ -1,4 +1,4 @@
-"""Transfer functions for elementwise operators, reductions and products."""
+"""Transfer functions for elementwise operators, reductions and matmuls."""
 
 import functools
 import operator
@@ -109,7 +109,7 @@ def _broadcasting(site: Site) -> Fact:
 @transfer("Cast", "CastLike")
 def _cast(site: Site) -> Fact:
     source = site.inputs[0]
-    to = site.inputs[1].dtype if site.node.op_type == "CastLike" else site.setting("to")
+    to = site.inputs[1].dtype if site.node.op_type == "CastLike" else site.attribute("to")
     result = source._replace(dtype=ir.DataType(to) if to else None, content=None)
     if source.content is None:
         return result
@@ -122,11 +122,11 @@ def _cast(site: Site) -> Fact:
 
 @transfer(REDUCTIONS)
 def _reduce(site: Site) -> Fact:
-    shape, listed = site.shape(), site.setting("axes")
-    if not listed and site.setting("noop_with_empty_axes"):
+    shape, listed = site.shape(), site.attribute("axes")
+    if not listed and site.attribute("noop_with_empty_axes"):
         return Fact(site.dtype, shape)
     axes = {from_front(axis, len(shape)) for axis in listed or range(len(shape))}
-    keep = site.setting("keepdims")
+    keep = site.attribute("keepdims")
     kept = (1 if i in axes else size for i, size in enumerate(shape) if keep or i not in axes)
     result, content = Fact(site.dtype, tuple(kept)), site.inputs[0].content
     is_count = site.node.op_type == "ReduceProd" and site.dtype == ir.DataType.INT64
@@ -147,21 +147,21 @@ def _matmul(site: Site) -> Fact:
 @transfer("Gemm")
 def _gemm(site: Site) -> Fact:
     a, b = (fact.shape for fact in site.inputs[:2])
-    rows = a[bool(site.setting("transA"))] if a else site.unknown(0)
-    columns = b[not site.setting("transB")] if b else site.unknown(1)
+    rows = a[bool(site.attribute("transA"))] if a else site.unknown(0)
+    columns = b[not site.attribute("transB")] if b else site.unknown(1)
     return Fact(site.dtype or site.inputs[1].dtype, (rows, columns))
 
 
 @transfer("DequantizeLinear")
 def _dequantize(site: Site) -> Fact:
-    declared = site.setting("output_dtype")
+    declared = site.attribute("output_dtype")
     return Fact(ir.DataType(declared) if declared else site.inputs[1].dtype, site.inputs[0].shape)
 
 
 @transfer("Range")
 def _range(site: Site) -> Fact:
     if site.dtype == ir.DataType.FLOAT and None not in map(constant, site.node.inputs):
-        first, last, delta = (np.float32(site.setting(n)) for n in ("start", "limit", "delta"))
+        first, last, delta = (np.float32(site.attribute(n)) for n in ("start", "limit", "delta"))
         # Only a range of whole numbers has a length that does not depend on rounding.
         if delta and all(
             float(each).is_integer() and abs(each) < 2**23 for each in (first, last, delta)

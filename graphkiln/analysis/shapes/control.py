@@ -14,7 +14,7 @@ _MAX_DEPTH = 3
 
 @transfer("If")
 def _if(site: Site) -> list[Fact]:
-    branches = [site.setting("then_branch"), site.setting("else_branch")]
+    branches = [site.attribute("then_branch"), site.attribute("else_branch")]
     for branch in branches:
         site.facts.infer_graph(branch)
     return [
@@ -25,7 +25,7 @@ def _if(site: Site) -> list[Fact]:
 
 @transfer("Loop")
 def _loop(site: Site) -> list[Fact]:
-    body = site.setting("body")
+    body = site.attribute("body")
     counter, condition = body.inputs[:2]
     site.facts.assume({counter: _counter(counter)})
     # The condition is carried like the other values, but is no output of the Loop.
@@ -37,9 +37,9 @@ def _loop(site: Site) -> list[Fact]:
 def _scan(site: Site) -> list[Fact]:
     if site.facts.opset.version < 9:
         raise Undecided
-    body, count = site.setting("body"), site.setting("num_scan_inputs")
+    body, count = site.attribute("body"), site.attribute("num_scan_inputs")
     states = len(site.inputs) - count
-    axes = site.setting("scan_input_axes") or [0] * count
+    axes = site.attribute("scan_input_axes") or [0] * count
     for value, fact, axis in zip(body.inputs[states:], site.inputs[states:], axes, strict=True):
         shape = fact.shape
         if shape is not None:

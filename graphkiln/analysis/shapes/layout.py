@@ -19,7 +19,7 @@ _MAX_ELEMENTS = 2**44
 
 @transfer("Transpose")
 def _transpose(site: Site) -> Fact:
-    source, perm = site.inputs[0], site.setting("perm")
+    source, perm = site.inputs[0], site.attribute("perm")
     if source.shape is None:
         return Fact(site.dtype, site.unknown_shape(len(perm)) if perm else None)
     perm = perm or range(len(source.shape))[::-1]
@@ -31,7 +31,7 @@ def _transpose(site: Site) -> Fact:
 def _concat(site: Site) -> Fact:
     dtype = next((fact.dtype for fact in site.inputs if fact.dtype), None)
     shapes = [site.shape(index) for index in range(len(site.inputs))]
-    axis = from_front(site.setting("axis"), len(shapes[0]))
+    axis = from_front(site.attribute("axis"), len(shapes[0]))
     shape: list[Dim] = []
     for index, sizes in enumerate(zip(*shapes, strict=True)):
         if index == axis:
@@ -50,12 +50,12 @@ def split_sizes(site: Site) -> Shape:
     sizes, count = site.sizes("split"), len(site.node.outputs)
     if sizes:
         return sizes
-    total = site.shape()[site.setting("axis")]
+    total = site.shape()[site.attribute("axis")]
     if isinstance(total, int):
         part = -(-total // count)
         return (part,) * (count - 1) + (total - part * (count - 1),)
     part_size = dims.quotient(total, count)
-    if site.setting("num_outputs") is None or part_size * count == total:
+    if site.attribute("num_outputs") is None or part_size * count == total:
         return (part_size,) * count
     return tuple(dims.atom("part", total, count, index == count - 1) for index in range(count))
 
@@ -63,7 +63,7 @@ def split_sizes(site: Site) -> Shape:
 @transfer("Split")
 def _split(site: Site) -> list[Fact]:
     shape = site.shape()
-    axis = from_front(site.setting("axis"), len(shape))
+    axis = from_front(site.attribute("axis"), len(shape))
     sizes = split_sizes(site)
     parts = [Fact(site.dtype, (*shape[:axis], size, *shape[axis + 1 :])) for size in sizes]
     if site.inputs[0].content is None or not is_static(sizes) or sum(sizes) != shape[axis]:
@@ -121,8 +121,8 @@ class Cut(NamedTuple):
 def cuts(site: Site) -> list[Cut]:
     """What a Slice takes from each axis that it names."""
     starts, ends = site.sizes("starts") or (), site.sizes("ends") or ()
-    axes = site.setting("axes") or range(len(starts))
-    steps = site.setting("steps") or [1] * len(starts)
+    axes = site.attribute("axes") or range(len(starts))
+    steps = site.attribute("steps") or [1] * len(starts)
     rank = len(site.shape())
     found = [
         Cut(from_front(axis, rank), start, end, step)
@@ -151,7 +151,7 @@ def _slice(site: Site) -> Fact:
 @transfer("Gather")
 def _gather(site: Site) -> Fact:
     shape, indices = site.shape(), site.inputs[1]
-    axis = from_front(site.setting("axis"), len(shape))
+    axis = from_front(site.attribute("axis"), len(shape))
     result = Fact(site.dtype, (*shape[:axis], *site.shape(1), *shape[axis + 1 :]))
     if site.inputs[0].content is None or not is_static(indices.content):
         return result
@@ -176,7 +176,7 @@ def _expand(site: Site) -> Fact:
 
 @transfer("ConstantOfShape")
 def _constant_of_shape(site: Site) -> Fact:
-    value = site.setting("value")
+    value = site.attribute("value")
     filler = Fact(ir.DataType.FLOAT) if value is None else of_tensor(value)
     result = Fact(filler.dtype, site.sizes("input"))
     if filler.content is None or not result.can_hold_content or not is_static(result.shape):
@@ -193,7 +193,7 @@ def _tile(site: Site) -> Fact:
 def pad_amounts(site: Site) -> list[tuple[Dim, Dim]]:
     """What a Pad adds before and after each axis of its input."""
     rank, pads = len(site.shape()), site.sizes("pads") or ()
-    axes = site.setting("axes")
+    axes = site.attribute("axes")
     axes = range(rank) if axes is None else axes
     amounts: list[tuple[Dim, Dim]] = [(0, 0)] * rank
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):

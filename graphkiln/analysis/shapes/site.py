@@ -22,7 +22,7 @@ class Undecided(Exception):
 
 
 DECLINED = (Undecided, IndexError, ValueError, ZeroDivisionError)
-"""Too little is known, or the node's settings and shapes do not fit, so that it cannot run.
+"""Too little is known, or the node's attributes and shapes do not fit, so that it cannot run.
 
 A valid model may hold such a node, in a branch that its inputs never take.
 """
@@ -50,9 +50,9 @@ class Site:
             raise Undecided
         return shape
 
-    def setting(self, name: str) -> Any:
+    def attribute(self, name: str) -> Any:
         """An attribute or an input in its place, which must be constant or left out."""
-        value = self.facts.opset.setting(self.node, name)
+        value = self.facts.opset.attribute(self.node, name)
         if value is RUNTIME:
             value = self.sizes(name)
             if not is_static(value):
@@ -61,11 +61,11 @@ class Site:
         return value
 
     def sizes(self, name: str) -> Shape | None:
-        """A setting that lists integers, which may be computed; None if it is left out."""
+        """An attribute that lists integers, which may be computed; None if it is left out."""
         signature = self.facts.opset.signature(self.node)
         assert signature is not None
         if name not in signature.inputs:
-            listed = self.facts.opset.setting(self.node, name)
+            listed = self.facts.opset.attribute(self.node, name)
             if listed is RUNTIME:
                 raise Undecided
             return None if listed is None else tuple(listed)

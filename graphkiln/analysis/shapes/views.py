@@ -27,7 +27,7 @@ def _shape(site: Site) -> Fact:
     shape = site.inputs[0].shape
     if shape is None:
         return Fact(_INT64, site.unknown_shape(1))
-    sizes = shape[site.setting("start") : site.setting("end")]
+    sizes = shape[site.attribute("start") : site.attribute("end")]
     return Fact(_INT64, (len(sizes),)).holding(sizes)
 
 
@@ -58,7 +58,7 @@ def _reshape(site: Site) -> Fact:
     source, target = site.inputs[0].shape, site.sizes("shape")
     if target is None:
         raise Undecided
-    zero_copies = not site.setting("allowzero")
+    zero_copies = not site.attribute("allowzero")
 
     def resolve(axis: int, size: Dim) -> Dim | None:
         if size == 0 and zero_copies:
@@ -86,13 +86,13 @@ def _reshape(site: Site) -> Fact:
 
 @transfer("Flatten")
 def _flatten(site: Site) -> Fact:
-    shape, axis = site.shape(), site.setting("axis")
+    shape, axis = site.shape(), site.attribute("axis")
     return _viewed(site, (dims.product(shape[:axis]), dims.product(shape[axis:])))
 
 
 @transfer("Squeeze")
 def _squeeze(site: Site) -> Fact:
-    source, listed = site.inputs[0], site.setting("axes")
+    source, listed = site.inputs[0], site.attribute("axes")
     if source.shape is None:
         floor = max(source.rank_floor - len(listed), 0) if listed else 0
         return Fact(site.dtype, rank_floor=floor)
@@ -108,7 +108,7 @@ def _squeeze(site: Site) -> Fact:
 
 @transfer("Unsqueeze")
 def _unsqueeze(site: Site) -> Fact:
-    source, listed = site.inputs[0], site.setting("axes")
+    source, listed = site.inputs[0], site.attribute("axes")
     if source.shape is None:
         return Fact(site.dtype, rank_floor=source.rank_floor + len(listed))
     shape = list(source.shape)

@@ -16,10 +16,10 @@ def _axes(site: Site, kernel: Shape) -> Iterator[tuple[Dim, int, int, int]]:
         raise Undecided
     count = len(kernel)
     sizes = site.inputs[0].shape or site.unknown_shape(count + 2)
-    dilations = site.setting("dilations") or [1] * count
-    strides = site.setting("strides") or [1] * count
-    explicit = site.setting("auto_pad") in (None, "", "NOTSET")
-    pads = (explicit and site.setting("pads")) or [0] * (2 * count)
+    dilations = site.attribute("dilations") or [1] * count
+    strides = site.attribute("strides") or [1] * count
+    explicit = site.attribute("auto_pad") in (None, "", "NOTSET")
+    pads = (explicit and site.attribute("pads")) or [0] * (2 * count)
     for i in range(count):
         extent = dilations[i] * (kernel[i] - 1) + 1
         yield sizes[2 + i], extent, strides[i], pads[i] + pads[count + i]
@@ -29,8 +29,8 @@ def _slid(site: Site, kernel: Shape) -> Shape:
     """The spatial sizes after sliding a window."""
     if site.inputs[0].shape is None:
         return site.unknown_shape(len(kernel) + 2)[2:]
-    same = (site.setting("auto_pad") or "").startswith("SAME")
-    rounds_up = bool(site.setting("ceil_mode"))
+    same = (site.attribute("auto_pad") or "").startswith("SAME")
+    rounds_up = bool(site.attribute("ceil_mode"))
     sizes: list[Dim] = []
     for axis, (size, extent, stride, padding) in enumerate(_axes(site, kernel)):
         room = size - 1 if same else size + padding - extent
@@ -63,17 +63,19 @@ def _conv(site: Site) -> Fact:
 def _conv_transpose(site: Site) -> Fact:
     weights = site.shape(1)
     sizes = site.unknown_shape(len(weights))[2:]
-    is_plain = site.setting("auto_pad") in ("NOTSET", "VALID") and not site.setting("output_shape")
+    is_plain = site.attribute("auto_pad") in ("NOTSET", "VALID") and not site.attribute(
+        "output_shape"
+    )
     if is_plain and site.inputs[0].shape is not None:
-        extras = site.setting("output_padding") or [0] * len(sizes)
+        extras = site.attribute("output_padding") or [0] * len(sizes)
         axes = zip(_axes(site, weights[2:]), extras, strict=True)
         sizes = tuple((n - 1) * step + span - pad + extra for (n, span, step, pad), extra in axes)
-    return Fact(site.inputs[1].dtype, (_batch(site), weights[1] * site.setting("group"), *sizes))
+    return Fact(site.inputs[1].dtype, (_batch(site), weights[1] * site.attribute("group"), *sizes))
 
 
 @transfer("AveragePool", "LpPool", "MaxPool")
 def _pool(site: Site) -> list[Fact]:
-    shape = (*site.shape()[:2], *_slid(site, tuple(site.setting("kernel_shape"))))
+    shape = (*site.shape()[:2], *_slid(site, tuple(site.attribute("kernel_shape"))))
     return [Fact(site.dtype, shape), Fact(ir.DataType.INT64, shape)]
 
 
@@ -86,16 +88,16 @@ def _global_pool(site: Site) -> Fact:
 @transfer("Resize", "Upsample")
 def _resize(site: Site) -> Fact:
     source, shape = site.shape(), list(site.shape())
-    axes = site.setting("axes") or range(len(shape))
+    axes = site.attribute("axes") or range(len(shape))
     if sizes := site.sizes("sizes"):
-        if site.setting("keep_aspect_ratio_policy") not in (None, "stretch"):
+        if site.attribute("keep_aspect_ratio_policy") not in (None, "stretch"):
             raise Undecided
         for axis, size in zip(axes, sizes, strict=True):
             shape[axis] = size
         return Fact(site.dtype, tuple(shape))
-    if site.setting("coordinate_transformation_mode") == "tf_crop_and_resize":
+    if site.attribute("coordinate_transformation_mode") == "tf_crop_and_resize":
         raise Undecided
-    for axis, scale in zip(axes, site.setting("scales") or (), strict=True):
+    for axis, scale in zip(axes, site.attribute("scales") or (), strict=True):
         size = source[axis]
         if float(scale).is_integer():
             shape[axis] = size * int(scale)

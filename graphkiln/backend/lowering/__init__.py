@@ -18,17 +18,17 @@ from graphkiln.backend.lowering import (
     lookup,
     opset,
     parallel,
-    products,
     rotary,
     upsampling,
     winograd,
 )
+from graphkiln.backend.lowering import matmuls as matmuls
 from graphkiln.errors import GraphkilnError
-from graphkiln.ir import inline, prepare, walk
+from graphkiln.ir import inline, walk
 from graphkiln.ir.load import Loaded, load
 from graphkiln.passes import Rules, affine, common_subexpressions
 from graphkiln.passes.optimise import Optimiser
-from graphkiln.rewrite import Rule
+from graphkiln.rewrite import Rule, prepare
 from graphkiln.rewrite.trace import Trace
 
 GROUPS: dict[str, Rules] = {
@@ -38,7 +38,7 @@ GROUPS: dict[str, Rules] = {
     "long_attention": [attention.use_kernel_for_long_attention],
     "attention": [attention.use_attention_kernel],
     "parallel": [*parallel.RULES],
-    "products": [*products.RULES],
+    "matmuls": [*matmuls.RULES],
     "fused": [*fused.RULES],
     "upsampling": [*upsampling.RULES],
     "lifting": [*lifting.RULES],
@@ -65,32 +65,32 @@ def open_graph(path: Path, work: Path, trace: Trace, *, flat: bool = True) -> Lo
     had_composites = inline.inline(loaded.model, inline.is_ours)
     if flat:
         try:
-            loaded = opset.raised(prepare.flatten(loaded), products.OPSET)
+            loaded = opset.raised(prepare.flatten(loaded), matmuls.OPSET)
         except GraphkilnError:  # Most rules do without.
             return open_graph(path, work, trace, flat=False)
     if had_composites:  # They have kept their operators from the portable graph's fusions.
         optimiser = Optimiser(loaded, trace)
         for name in ("recognise", "fuse"):
-            optimiser.run_stage(name, passes.STAGES[name])
+            optimiser.run_pass(name, passes.PASSES[name])
     return loaded
 
 
 def lower(
     path: Path, work: Path, groups: Collection[str], trace: Trace, precision: Sequence[Rule] = ()
 ) -> Loaded:
-    """Load the model at `path`; apply `precision`, then `groups`, each as a stage of `trace`."""
-    loaded = open_graph(path, work, trace, flat=bool(precision) or "products" in groups)
+    """Load the model at `path`; apply `precision`, then `groups`, each as a pass of `trace`."""
+    loaded = open_graph(path, work, trace, flat=bool(precision) or "matmuls" in groups)
     optimiser = Optimiser(loaded, trace, lowering=True)
-    stages: dict[str, Rules] = {"precision": list(precision)} if precision else {}
-    for name, rules in (stages | {name: GROUPS[name] for name in GROUPS if name in groups}).items():
+    first: dict[str, Rules] = {"precision": list(precision)} if precision else {}
+    for name, rules in (first | {name: GROUPS[name] for name in GROUPS if name in groups}).items():
         fired = len(trace.firings)
-        optimiser.run_stage(name, rules)
+        optimiser.run_pass(name, rules)
         if len(trace.firings) > fired:
             # These look for the nodes that they made, which tidying would disturb.
-            tidy = [*common_subexpressions.RULES] if name in ("precision", "products") else _TIDY
-            optimiser.run_stage(name, [*tidy, *rules])
+            tidy = [*common_subexpressions.RULES] if name in ("precision", "matmuls") else _TIDY
+            optimiser.run_pass(name, [*tidy, *rules])
     if trace.firings:
-        optimiser.run_stage("tidy", _TIDY)
+        optimiser.run_pass("tidy", _TIDY)
     optimiser.finish(fix_outputs=False)
     import_extensions(loaded.model)
     return loaded

@@ -39,7 +39,7 @@ def _is_finite_mask(value: ir.Value | None, g: Builder) -> bool:
     return True
 
 
-def _is_product(value: ir.Value | None) -> bool:
+def _is_matmul(value: ir.Value | None) -> bool:
     node = walk.producer(value)
     while (
         node is not None and node.op_type in ("Div", "Mul") and constant(node.inputs[1]) is not None
@@ -54,9 +54,9 @@ def remove_nan_guard(softmax: ir.Node, scores: ir.Value, g: Builder) -> ir.Value
     node = scores.producer()
     if node is not None and node.op_type == "Add":
         a, b = node.inputs
-        is_safe = any(_is_product(p) and _is_finite_mask(m, g) for p, m in ((a, b), (b, a)))
+        is_safe = any(_is_matmul(p) and _is_finite_mask(m, g) for p, m in ((a, b), (b, a)))
     else:
-        is_safe = _is_product(scores)
+        is_safe = _is_matmul(scores)
     return softmax.outputs[0] if is_safe and is_float(scores, g) else None
 
 
@@ -66,27 +66,27 @@ def guard_in_mask(softmax: ir.Node, scores: ir.Value, v: ir.Value, g: Builder) -
     node = scores.producer()
     if node is None or node.op_type != "Add" or not _is_over_keys(softmax, scores, g):
         return None
-    product, mask = node.inputs if _is_product(node.inputs[0]) else node.inputs[::-1]
-    if not _is_product(product) or g.rank(mask) < 2 or g.rank(v) < 2:
+    matmul, mask = node.inputs if _is_matmul(node.inputs[0]) else node.inputs[::-1]
+    if not _is_matmul(matmul) or g.rank(mask) < 2 or g.rank(v) < 2:
         return None
     is_open = g.Greater(g.ReduceMax(mask, axes=[-1]), np.float32(-np.inf))
-    weights = g.like(softmax, g.Add(product, g.Where(is_open, mask, np.float32(0))))
+    weights = g.like(softmax, g.Add(matmul, g.Where(is_open, mask, np.float32(0))))
     return g.Mul(g.MatMul(weights, v), g.Cast(is_open, to=ir.DataType.FLOAT))
 
 
 def _is_over_keys(softmax: ir.Node, scores: ir.Value, g: Builder) -> bool:
-    return is_float(scores, g) and g.setting(softmax, "axis") in (-1, g.rank(scores) - 1)
+    return is_float(scores, g) and g.attribute(softmax, "axis") in (-1, g.rank(scores) - 1)
 
 
 @rule(op.MatMul(_guarded, Var("v")))
 def guard_after_product(
     softmax: ir.Node, scores: ir.Value, v: ir.Value, g: Builder
 ) -> ir.Value | None:
-    """A row of a Softmax is NaN as a whole, so the narrower product can be guarded instead."""
+    """A row of a Softmax is NaN as a whole, so the narrower matmul can be guarded instead."""
     if not _is_over_keys(softmax, scores, g):
         return None
-    product = g.MatMul(softmax.outputs[0], v)
-    return g.Where(g.IsNaN(product), np.float32(0), product)
+    matmul = g.MatMul(softmax.outputs[0], v)
+    return g.Where(g.IsNaN(matmul), np.float32(0), matmul)
 
 
 def _scaled(value: Pattern, name: str) -> OneOf:

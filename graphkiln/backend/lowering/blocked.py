@@ -38,7 +38,7 @@ def can_block(conv: ir.Node, g: Builder) -> bool:
         return False
     if constant(conv.inputs[1]) is None:
         return False
-    groups = g.setting(conv, "group")
+    groups = g.attribute(conv, "group")
     if groups == 1:
         return inputs < BLOCK or inputs % 4 == 0
     if inputs == 1 and outputs == groups:
@@ -79,7 +79,7 @@ def as_depthwise(x: ir.Value, g: Builder, scale: Array | float = 1, channels: Di
 
 def _is_own_conv(x: ir.Value) -> bool:
     producer = x.producer()
-    return producer is not None and producer.op_type == "Conv" and walk.reader_count(x) == 1
+    return producer is not None and producer.op_type == "Conv" and walk.consumer_count(x) == 1
 
 
 @rule(any_op("Add", "Div", "Mul", "Sub")(x, Const("k")))

@@ -23,15 +23,15 @@ def lift_conv(node: ir.Node, x: ir.Value, w: ir.Value, g: Builder) -> ir.Value |
     """A 1-D Conv is a 2-D one over a single row."""
     if g.rank(w) != 3 or not is_float(w, g) or not can_block(node, g):
         return None
-    settings = {
+    attributes = {
         name: [1, *values]
         for name in ("dilations", "kernel_shape", "strides")
-        if (values := g.setting(node, name))
+        if (values := g.attribute(node, name))
     }
-    if pads := g.setting(node, "pads"):
-        settings["pads"] = [0, pads[0], 0, pads[1]]
+    if pads := g.attribute(node, "pads"):
+        attributes["pads"] = [0, pads[0], 0, pads[1]]
     row, weights = g.Unsqueeze(x, axes=[_HEIGHT]), np.expand_dims(g.array(w), _HEIGHT)
-    return g.Squeeze(g.like(node, row, weights, *node.inputs[2:], **settings), axes=[_HEIGHT])
+    return g.Squeeze(g.like(node, row, weights, *node.inputs[2:], **attributes), axes=[_HEIGHT])
 
 
 @rule(upsampling.TRANSPOSED)
@@ -41,8 +41,8 @@ def lift_conv_transpose(
     """A strided 1-D ConvTranspose is a Conv that makes each phase of the output as channels."""
     if g.rank(w) != 3 or not is_float(w, g) or not upsampling.is_dense(node, g):
         return None
-    (inputs, outputs, size), (stride,) = g.array(w).shape, g.setting(node, "strides") or [1]
-    before, after = g.setting(node, "pads") or (0, 0)
+    (inputs, outputs, size), (stride,) = g.array(w).shape, g.attribute(node, "strides") or [1]
+    before, after = g.attribute(node, "pads") or (0, 0)
     if stride < 2 or size % stride or inputs % BLOCK or outputs % BLOCK or min(before, after) < 0:
         return None
     taps = size // stride
@@ -67,7 +67,7 @@ def _lifted(value: ir.Value | None, g: Builder) -> ir.Value | None:
     node = walk.producer(value)
     if node is None or node.op_type != "Squeeze" or not g.opset.is_plain(node):
         return None
-    is_row = g.opset.setting(node, "axes") == [_HEIGHT] and g.fact(node.inputs[0]).rank == 4
+    is_row = g.opset.attribute(node, "axes") == [_HEIGHT] and g.fact(node.inputs[0]).rank == 4
     return node.inputs[0] if is_row else None
 
 

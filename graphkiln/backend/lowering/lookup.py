@@ -35,7 +35,7 @@ def _lookup(value: ir.Value | None, g: Builder) -> ir.Node | None:
         return None
     table = constant(node.inputs[0])
     is_small = table is not None and len(table.shape) == 2 and table.nbytes <= _MAX_TABLE_BYTES
-    return node if _MARK in node.meta or (is_small and g.setting(node, "axis") == 0) else None
+    return node if _MARK in node.meta or (is_small and g.attribute(node, "axis") == 0) else None
 
 
 @rule(any_op(UNARY, "Add", "Div", "Mul", "Sub")())

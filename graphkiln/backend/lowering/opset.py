@@ -7,11 +7,12 @@ other elements (a nearest Resize) on sizes that verification never tries.
 import contextlib
 
 from graphkiln.errors import GraphkilnError
-from graphkiln.ir import prepare, walk
+from graphkiln.ir import walk
 from graphkiln.ir.load import Loaded
 from graphkiln.ir.operators import BROADCASTING, REDUCTIONS, UNARY, VIEWS, find_signature
+from graphkiln.rewrite import prepare
 
-# Since opset 7 these have only gained types and settings, or had an attribute become an input.
+# Since opset 7 these have only gained types and attributes, or had an attribute become an input.
 _SAME_MEANING = frozenset(
     (UNARY | BROADCASTING | REDUCTIONS | VIEWS)
     | {"ArgMax", "ArgMin", "AveragePool", "Cast", "Clip", "Concat", "Constant", "Conv"}

@@ -1,4 +1,4 @@
-"""Merge the products or convolutions that read one tensor into a single wider one, and a Split.
+"""Merge the matmuls or convolutions that read one tensor into a single wider one, and a Split.
 
 That saves calls and fills vectors where each is small. Where they are large, the Split costs more.
 """
@@ -15,11 +15,11 @@ from graphkiln.ir import walk
 from graphkiln.ir.operators import constant, operand
 from graphkiln.ir.tensors import Array
 from graphkiln.rewrite import Builder, Editor, sweep
-from graphkiln.rewrite.links import sole_reader
+from graphkiln.rewrite.links import sole_consumer
 
 
 class _Branch(NamedTuple):
-    """A product or a Conv, with outputs first in its weights. `last` is it, or its bias's Add."""
+    """A matmul or a Conv, with outputs first in its weights. `last` is it, or its bias's Add."""
 
     node: ir.Node
     last: ir.Node
@@ -46,24 +46,31 @@ def _branch(node: ir.Node, editor: Editor) -> tuple[Hashable, _Branch] | None:
     weights, last, bias = constant(node.inputs[1]), node, operand(node, 2)
     if weights is None or weights.dtype != ir.DataType.FLOAT:
         return None
-    settings: Hashable = None
+    attributes: Hashable = None
     if node.op_type == "Conv":
         names = ("auto_pad", "dilations", "pads", "strides")
-        settings = repr([opset.setting(node, name) for name in names]), weights.shape.numpy()[1:]
-        is_plain = opset.setting(node, "group") == 1
+        attributes = (
+            repr([opset.attribute(node, name) for name in names]),
+            weights.shape.numpy()[1:],
+        )
+        is_plain = opset.attribute(node, "group") == 1
     elif node.op_type == "Gemm":
-        is_plain = [opset.setting(node, name) for name in ("alpha", "beta", "transA")] == [1, 1, 0]
+        is_plain = [opset.attribute(node, name) for name in ("alpha", "beta", "transA")] == [
+            1,
+            1,
+            0,
+        ]
     else:
-        is_plain, reader = len(weights.shape) == 2, sole_reader(node.outputs[0])
-        if reader is not None and reader.op_type == "Add" and opset.is_plain(reader):
-            added = reader.inputs[reader.inputs[0] is node.outputs[0]]
+        is_plain, consumer = len(weights.shape) == 2, sole_consumer(node.outputs[0])
+        if consumer is not None and consumer.op_type == "Add" and opset.is_plain(consumer):
+            added = consumer.inputs[consumer.inputs[0] is node.outputs[0]]
             if (tensor := constant(added)) is not None and tensor.shape == weights.shape[1:]:
-                last, bias = reader, added
+                last, bias = consumer, added
     is_transposed = node.op_type != "Conv" and not node.attributes.get_int("transB")
     branch = _Branch(node, last, weights, is_transposed, constant(bias))
     if not is_plain or (bias and (branch.bias is None or branch.bias.shape != (branch.width,))):
         return None
-    return (node.inputs[0], node.op_type, settings), branch
+    return (node.inputs[0], node.op_type, attributes), branch
 
 
 def _merged(branches: Sequence[_Branch], g: Builder) -> Sequence[ir.Value]:
@@ -80,8 +87,8 @@ def _merged(branches: Sequence[_Branch], g: Builder) -> Sequence[ir.Value]:
             node, x, filters, biases, **({"transB": 1} if node.op_type == "Gemm" else {})
         )
     axis = g.rank(whole) - 1 if node.op_type == "MatMul" else 1
-    settings = {"axis": axis, "split": [branch.width for branch in branches]}
-    return g.node("Split", [whole], settings, outputs=len(branches)).outputs
+    attributes = {"axis": axis, "split": [branch.width for branch in branches]}
+    return g.node("Split", [whole], attributes, outputs=len(branches)).outputs
 
 
 @sweep

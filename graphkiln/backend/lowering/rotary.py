@@ -22,11 +22,11 @@ def _half(part: ir.Value, x: ir.Value, width: int, g: Builder) -> int | None:
         return None
     if node.op_type == "Split" and len(node.outputs) == 2:
         return part.index()
-    if node.op_type != "Slice" or g.setting(node, "axes") not in ([-1], [3]):
+    if node.op_type != "Slice" or g.attribute(node, "axes") not in ([-1], [3]):
         return None
     starts = {0: 0, width // 2: 1, -width // 2: 1}
-    is_forward = g.setting(node, "steps") in (None, [1])
-    return starts.get(g.setting(node, "starts")[0]) if is_forward else None
+    is_forward = g.attribute(node, "steps") in (None, [1])
+    return starts.get(g.attribute(node, "starts")[0]) if is_forward else None
 
 
 def _repeats(value: ir.Value | None, width: int, g: Builder) -> bool:
@@ -46,9 +46,9 @@ def _repeats(value: ir.Value | None, width: int, g: Builder) -> bool:
         if node.op_type == "Mul" and set(g.shape(first)) <= {1}:
             first, others = others[0], [first]
         if node.op_type == "Gather":
-            keeps_rows = g.setting(node, "axis") % g.rank(first) < g.rank(first) - 1
+            keeps_rows = g.attribute(node, "axis") % g.rank(first) < g.rank(first) - 1
         elif node.op_type == "Slice":
-            keeps_rows = g.setting(node, "steps") in (None, [1] * len(g.shape(others[0])))
+            keeps_rows = g.attribute(node, "steps") in (None, [1] * len(g.shape(others[0])))
         elif node.op_type == "Mul":
             keeps_rows = set(g.shape(others[0])) <= {1}
         else:

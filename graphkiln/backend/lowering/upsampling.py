@@ -19,7 +19,10 @@ TRANSPOSED = op.ConvTranspose(
 
 def is_dense(node: ir.Node, g: Builder) -> bool:
     """Whether a ConvTranspose has no dilation and no further output."""
-    dilations, extra = g.setting(node, "dilations") or (), g.setting(node, "output_padding") or ()
+    dilations, extra = (
+        g.attribute(node, "dilations") or (),
+        g.attribute(node, "output_padding") or (),
+    )
     return set(dilations) <= {1} and not any(extra)
 
 
@@ -31,9 +34,9 @@ def tiling_conv_transpose_to_conv(
     if g.rank(w) != 4 or not is_float(w, g) or not is_dense(node, g):
         return None
     inputs, _, size, width = g.array(w).shape
-    if [size, size] != g.setting(node, "strides") or size != width or size < 2:
+    if [size, size] != g.attribute(node, "strides") or size != width or size < 2:
         return None
-    if any(g.setting(node, "pads") or ()):
+    if any(g.attribute(node, "pads") or ()):
         return None
     weights = g.array(w).transpose(2, 3, 1, 0).reshape(-1, inputs, 1, 1)
     biases = None if bias is None else np.tile(g.array(bias), size * size)
@@ -64,9 +67,9 @@ def convolve_before_shuffle(
     phases = size * size
     if kernel != [1, 1] or outputs * phases > 16 or outputs >= inputs or not is_float(w, g):
         return None
-    if g.setting(shuffle, "mode") == "CRD" or set(g.setting(node, "strides") or ()) - {1}:
+    if g.attribute(shuffle, "mode") == "CRD" or set(g.attribute(node, "strides") or ()) - {1}:
         return None
-    if any(g.setting(node, "pads") or ()):
+    if any(g.attribute(node, "pads") or ()):
         return None
     weights = np.kron(np.eye(phases, dtype=np.float32), g.array(w)[:, :, 0, 0])[:, :, None, None]
     biases = None if bias is None else np.tile(g.array(bias), phases)

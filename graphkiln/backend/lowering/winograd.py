@@ -81,14 +81,14 @@ def _by_points(
     outputs, inputs, *kernel = g.array(w).shape
     axis = 0 if kernel[0] > 1 else 1
     taps, length = kernel[axis], g.shape(x)[2 + axis]
-    steps = {*(g.setting(node, "strides") or ()), *(g.setting(node, "dilations") or ())}
+    steps = {*(g.attribute(node, "strides") or ()), *(g.attribute(node, "dilations") or ())}
     if taps not in (3, 5) or steps - {1} or min(inputs, outputs) < _MIN_CHANNELS:
         return None
     if inputs % BLOCK or outputs % BLOCK or g.shape(x)[1] != inputs:
         return None
     if isinstance(length, int) and length < _MIN_LENGTH:
         return None
-    pads = g.setting(node, "pads") or [0] * 4
+    pads = g.attribute(node, "pads") or [0] * 4
     before, after = pads[axis::2]
     sides = [0 if index % 2 == axis else pad for index, pad in enumerate(pads)]
     count = _TILE + taps - 1

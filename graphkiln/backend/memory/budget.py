@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx
 
+from graphkiln.analysis.observe import observe
 from graphkiln.analysis.sizes import Sizes
 from graphkiln.analysis.workload import Workload
 from graphkiln.backend.memory import allocator, checkpoints
@@ -14,7 +15,6 @@ from graphkiln.backend.memory.program import program_of
 from graphkiln.backend.memory.schedules import Flow, Schedule
 from graphkiln.ir import protos
 from graphkiln.ir.load import load
-from graphkiln.ort.observe import observe
 from graphkiln.report import BudgetRecord
 from graphkiln.runtime.manifest import SessionSpec
 

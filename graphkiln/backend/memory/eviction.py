@@ -32,7 +32,7 @@ class Policy(NamedTuple):
     patience: float
     """The power of the time to the next read."""
     keeps_forks: bool = False
-    """Whether a tensor with several readers stays for as long as a side branch may need it."""
+    """Whether a tensor with several consumers stays for as long as a side branch may need it."""
     is_frugal: bool = False
     """Whether bytes beyond those that are lacking now count for nothing."""
 
@@ -70,8 +70,8 @@ class _Run:
         self._spared = spared
         self._place = {index: now for now, index in enumerate(order)}
         self._reads_left = {
-            name: sorted((self._place[reader] for reader in readers), reverse=True)
-            for name, readers in flow.readers.items()
+            name: sorted((self._place[consumer] for consumer in consumers), reverse=True)
+            for name, consumers in flow.consumers.items()
         }
         self._kept_until = self._forks() if policy.keeps_forks else {}
         self._held: dict[str, list[str]] = {}
@@ -85,17 +85,19 @@ class _Run:
         self._schedule: Schedule = []
 
     def _forks(self) -> dict[str, int]:
-        """For each tensor with several readers, the last read of what they make within 3 steps."""
+        """For each tensor with several consumers, the last read of their results within 3 steps."""
         flow = self._flow
         until = {name: reads[0] if reads else 0 for name, reads in self._reads_left.items()}
         for _ in range(3):
             until = {
-                name: max((until[w] for r in readers for w in flow.steps[r].writes), default=0)
-                if until[name] - self._place[flow.maker[name]] < len(self._order) / 50 + 8
+                name: max((until[w] for r in consumers for w in flow.steps[r].writes), default=0)
+                if until[name] - self._place[flow.producer[name]] < len(self._order) / 50 + 8
                 else until[name]
-                for name, readers in flow.readers.items()
+                for name, consumers in flow.consumers.items()
             }
-        return {name: until[name] for name, readers in flow.readers.items() if len(readers) > 1}
+        return {
+            name: until[name] for name, consumers in flow.consumers.items() if len(consumers) > 1
+        }
 
     def play(self) -> Schedule:
         flow, limit = self._flow, MAX_GROWTH * len(self._order) + _FEW_STEPS
@@ -108,7 +110,7 @@ class _Run:
                     self._pending.pop()
                     continue
                 # The latest first: making it may well make the others on the way.
-                again = max((flow.maker[name] for name in missing), key=self._place.__getitem__)
+                again = max((flow.producer[name] for name in missing), key=self._place.__getitem__)
                 if not flow.steps[again].can_repeat or len(self._schedule) > limit:
                     raise _Stuck
                 self._pending.append(again)
@@ -147,7 +149,7 @@ class _Run:
                 waits[root] = min(self._next_read(name, wanted_at) for name in names) - self._now
         # A shape costs next to nothing to keep, and a whole tensor to take again.
         spent = [root for root, wait in waits.items() if wait == math.inf]
-        if large := [root for root in spent if not flow.steps[flow.maker[root]].is_measuring]:
+        if large := [root for root in spent if not flow.steps[flow.producer[root]].is_measuring]:
             spent = large
         for root in spent:
             self._drop(root)
@@ -158,7 +160,7 @@ class _Run:
         def loss(root: str) -> float:
             if root in self._spared or (again := self._cost_again(root, upstream)) == math.inf:
                 return math.inf
-            own = flow.steps[flow.maker[root]].cost
+            own = flow.steps[flow.producer[root]].cost
             near = again - own + max(downstream.get(name, 0) for name in self._held[root])
             freed = min(flow.sizes[root], lacking if self._policy.is_frugal else math.inf)
             gain: float = freed * (waits[root] + 0.01) ** self._policy.patience
@@ -182,15 +184,15 @@ class _Run:
         flow = self._flow
         absent, pending = set(self._dropped), list(self._dropped)
         while pending:
-            for name in flow.steps[flow.maker[pending.pop()]].reads:
+            for name in flow.steps[flow.producer[pending.pop()]].reads:
                 if name not in self._present and name not in absent:
                     absent.add(name)
                     pending.append(name)
         self._visits += 2 * len(absent)
         wanted_at: dict[str, float] = {}
         costs: defaultdict[str, float] = defaultdict(float)
-        for name in sorted(absent, key=flow.maker.__getitem__, reverse=True):
-            step, reads = flow.steps[flow.maker[name]], self._reads_left[name]
+        for name in sorted(absent, key=flow.producer.__getitem__, reverse=True):
+            step, reads = flow.steps[flow.producer[name]], self._reads_left[name]
             at = min(reads[-1] if reads else math.inf, wanted_at.get(name, math.inf))
             for operand in step.reads:
                 wanted_at[operand] = min(at, wanted_at.get(operand, math.inf))
@@ -202,7 +204,7 @@ class _Run:
         flow, pending = self._flow, [root]
         while pending:
             self._visits += 1
-            step = flow.steps[flow.maker[pending[-1]]]
+            step = flow.steps[flow.producer[pending[-1]]]
             absent = [name for name in step.reads if name not in self._present]
             if not step.can_repeat:
                 known[pending.pop()] = math.inf

@@ -22,7 +22,7 @@ def _measuring_early(flow: Flow, order: Sequence[int]) -> Schedule:
     place = {index: (now, 0) for now, index in enumerate(order)}
     for index in order:
         if (step := flow.steps[index]).is_measuring and step.reads:
-            now, depth = place[flow.maker[step.reads[0]]]
+            now, depth = place[flow.producer[step.reads[0]]]
             place[index] = now, depth + 1
     return sorted(order, key=place.__getitem__)
 
@@ -41,24 +41,26 @@ class _Start(NamedTuple):
 def _by_beam_search(flow: Flow) -> Schedule:
     """Extend the starts that have the lowest peak so far, and then the fewest bytes alive."""
     count = len(flow.steps)
-    makers = [{flow.maker[name] for name in step.reads} for step in flow.steps]
-    users: dict[str, set[int]] = {root: {flow.maker[root]} for root in flow.roots.values()}
-    for name, readers in flow.readers.items():
-        users[flow.roots[name]].update(readers)
+    producers = [{flow.producer[name] for name in step.reads} for step in flow.steps]
+    users: dict[str, set[int]] = {root: {flow.producer[root]} for root in flow.roots.values()}
+    for name, consumers in flow.consumers.items():
+        users[flow.roots[name]].update(consumers)
 
     def after(start: _Start, index: int) -> _Start:
         step, done = flow.steps[index], start.done | 1 << index
         grown = start.live + sum(flow.sizes[name] for name in step.writes)
         touched = {flow.roots[name] for name in (*step.reads, *step.writes)} - flow.outputs
         freed = sum(flow.sizes[r] for r in touched if all(done >> user & 1 for user in users[r]))
-        readers = sorted({each for name in step.writes for each in flow.readers[name]})
-        new = (each for each in readers if all(done >> maker & 1 for maker in makers[each]))
+        consumers = sorted({each for name in step.writes for each in flow.consumers[name]})
+        new = (
+            each for each in consumers if all(done >> producer & 1 for producer in producers[each])
+        )
         ready = (*new, *(each for each in start.ready if each != index))
         return _Start(max(start.peak, grown), grown - freed, done, ready, index, start)
 
     if not 0 < count <= _EFFORT * 3:
         return list(range(count))
-    beam = [_Start(0, 0, 0, tuple(i for i in range(count) if not makers[i]), -1, None)]
+    beam = [_Start(0, 0, 0, tuple(i for i in range(count) if not producers[i]), -1, None)]
     for _ in range(count):
         longer = (after(start, index) for start in beam for index in start.ready[:_WINDOW])
         best: dict[int, _Start] = {}
@@ -77,14 +79,14 @@ def _on_demand(flow: Flow) -> Schedule:
     needs: list[int] = []
     operands = []
     for step in flow.steps:
-        made = {flow.maker[name]: flow.sizes[flow.roots[name]] for name in step.reads}
+        made = {flow.producer[name]: flow.sizes[flow.roots[name]] for name in step.reads}
         operands.append(sorted(made, key=lambda index: (made[index] - needs[index], -index)))
         held, need = 0, 0
         for index in operands[-1]:
             held, need = held + made[index], max(need, held + needs[index])
         needs.append(max(need, held + sum(flow.sizes[name] for name in step.writes)))
     order: dict[int, None] = {}
-    ends = [i for i, s in enumerate(flow.steps) if not any(flow.readers[n] for n in s.writes)]
+    ends = [i for i, s in enumerate(flow.steps) if not any(flow.consumers[n] for n in s.writes)]
     pending = ends[::-1]
     while pending:
         missing = next((i for i in operands[pending[-1]] if i not in order), None)

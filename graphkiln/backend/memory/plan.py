@@ -76,12 +76,12 @@ def _arena(
     placed = arena.place(buffers, live[peak])
     offsets.update(zip(buffers, placed, strict=True))
     at_peak = sorted((b for b in buffers if b.first <= peak <= b.last), key=lambda b: -b.size)
-    holders = ([t.name for t in buffer.tensors if t.first <= peak][-1] for buffer in at_peak)
+    occupants = ([t.name for t in buffer.tensors if t.first <= peak][-1] for buffer in at_peak)
     return ArenaRecord(
         device=device,
         bytes=arena.extent(buffers, placed),
         lower_bound_bytes=live[peak],
         peak_step=peak,
-        peak_tensors=[origins.get(name, name) for name in holders],
+        peak_tensors=[origins.get(name, name) for name in occupants],
         live_bytes=live,
     )

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from graphkiln.analysis.cost import cost
 from graphkiln.analysis.sizes import Sizes
 from graphkiln.ir import walk
-from graphkiln.ir.operators import BROADCASTING, MEASURING, UNARY, VIEWS, draws
+from graphkiln.ir.operators import BROADCASTING, MEASURING, UNARY, VIEWS, is_random
 
 # Kernels for these commonly write a partial result, and then read their input again.
 _IN_PASSES = {"Gelu", "HardSwish", "Mish", "Swish"}
@@ -78,7 +78,7 @@ def _step(node: ir.Node, sizes: Sizes, counted: dict[str, int | None], device: s
         is_activation=operator in _ACTIVATIONS,
         is_measuring=operator in MEASURING,
         can_repeat=node.domain in _REPEATABLE_DOMAINS
-        and not (draws(node) or walk.subgraphs(node) or "Dropout" in node.op_type),
+        and not (is_random(node) or walk.subgraphs(node) or "Dropout" in node.op_type),
     )
     if (operator in VIEWS or operator == "Identity") and node.inputs[0] is not None:
         return step._replace(view_of=node.inputs[0].name)

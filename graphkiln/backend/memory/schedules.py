@@ -17,7 +17,7 @@ class Flow:
 
     def __init__(self, program: Program) -> None:
         self.outputs = program.outputs
-        self.maker = {name: i for i, step in enumerate(program.steps) for name in step.writes}
+        self.producer = {name: i for i, step in enumerate(program.steps) for name in step.writes}
         self.steps = [self._own(step) for step in program.steps]
         self.sizes = {
             name: 0 if step.view_of else program.sizes[name] or 0
@@ -27,17 +27,17 @@ class Flow:
         """The bytes that making each tensor allocates."""
         self.roots: dict[str, str] = {}
         """The tensor whose bytes each one is."""
-        self.readers: dict[str, list[int]] = {name: [] for name in self.maker}
+        self.consumers: dict[str, list[int]] = {name: [] for name in self.producer}
         for index, step in enumerate(self.steps):
             self.roots |= {name: self.roots.get(step.view_of or "", name) for name in step.writes}
             for name in step.reads:
-                self.readers[name].append(index)
+                self.consumers[name].append(index)
 
     def _own(self, step: Step) -> Step:
         # An output has its own memory even if it is a view, and is made once.
         is_final = not self.outputs.isdisjoint(step.writes)
         return step._replace(
-            reads=tuple(name for name in step.reads if name in self.maker),
+            reads=tuple(name for name in step.reads if name in self.producer),
             view_of=None if is_final else step.view_of,
             can_repeat=step.can_repeat and not is_final,
         )
@@ -76,7 +76,7 @@ class Flow:
     def floor(self) -> int:
         """No schedule has a lower peak: each step's tensors, and the outputs, live together."""
         together = [[*step.reads, *step.writes] for step in self.steps]
-        together.append([name for name in self.outputs if name in self.maker])
+        together.append([name for name in self.outputs if name in self.producer])
         return max(sum(self.sizes[r] for r in {self.roots[n] for n in each}) for each in together)
 
     def work(self, schedule: Sequence[int]) -> float:

@@ -24,10 +24,10 @@ def find_islands(
 
     The model's own inputs and outputs count as no copies: a caller may keep them on the device.
     """
-    readers = defaultdict(set)
+    consumers = defaultdict(set)
     for node in graph:
         for value in walk.reads(node):
-            readers[value].add(node)
+            consumers[value].add(node)
 
     def elements(values: list[ir.Value]) -> int:
         return sum(math.prod(likely_shape(sizes().facts.of(value))) for value in values)
@@ -39,10 +39,10 @@ def find_islands(
             read = {value for value in read if value.producer() not in inside}
             made = [value for node in nodes for value in node.outputs]
             copied_in = [value for value in read if value.producer() in on_cpu]
-            copied_out = [value for value in made if readers[value] & on_cpu]
+            copied_out = [value for value in made if consumers[value] & on_cpu]
             if copied_in and copied_out:
                 new = [value for value in read if value.producer() not in on_cpu]
-                new += (value for value in made if readers[value] - on_cpu - inside)
+                new += (value for value in made if consumers[value] - on_cpu - inside)
                 work = sum(operations(node, sizes().facts) for node in nodes)
                 if work < OPERATIONS_PER_ELEMENT * (
                     elements(copied_in + copied_out) - elements(new)
@@ -54,8 +54,8 @@ def _connected(nodes: list[ir.Node], unit_of: UnitOf) -> Iterator[list[ir.Node]]
     inside = set(nodes)
     links: defaultdict[Hashable, list[Hashable]] = defaultdict(list)
     for node in nodes:
-        makers = (value.producer() for value in walk.reads(node))
-        for other in (unit_of(node) or node, *filter(inside.__contains__, makers)):
+        producers = (value.producer() for value in walk.reads(node))
+        for other in (unit_of(node) or node, *filter(inside.__contains__, producers)):
             links[node].append(other)
             links[other].append(node)
     for start in nodes:

@@ -12,15 +12,15 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from graphkiln.analysis.observe import observe
 from graphkiln.analysis.shapes import Fact
 from graphkiln.analysis.sizes import Sizes
 from graphkiln.backend.memory.plan import plan
 from graphkiln.backend.placement import saved, segments
 from graphkiln.backend.placement.origins import Origin, tensor_origins
-from graphkiln.backend.placement.reasons import Inquiry
+from graphkiln.backend.placement.reasons import SupportProbe
 from graphkiln.ir import protos, slicing, walk
 from graphkiln.ir.load import load
-from graphkiln.ort.observe import observe
 from graphkiln.report import BackOff, Memory, Placement, SegmentRecord
 from graphkiln.runtime.manifest import SegmentSpec, SessionSpec
 from graphkiln.search.candidates import Candidate, Workshop
@@ -42,7 +42,7 @@ class Layout:
                 path = Path(file.name)
             self._model = load(path, workshop.builder.work, as_written=True).model
         self._sizes = Sizes(self._model, self._workload.shapes, self._observe)
-        graph, self._inquiry = self._model.graph, Inquiry(self._target, self._model)
+        graph, self._probe = self._model.graph, SupportProbe(self._target, self._model)
         self._names = tensor_origins(graph, known)
         self._origins: dict[ir.Node, Origin] = placer.origins.trace(graph) if placer else {}
         counts = [len(protos.read_graph(each).graph.node) for each in candidate.graphs[:-1]]
@@ -84,7 +84,7 @@ class Layout:
 
         def back_off(node: ir.Node) -> BackOff:
             reason, origin = (
-                saved.marked_reason(node) or self._inquiry.why(node),
+                saved.marked_reason(node) or self._probe.why(node),
                 self._origins.get(node),
             )
             output = origin.output if origin else node.outputs[0].name or ""
@@ -146,8 +146,8 @@ class Layout:
         return self._origins[node].call if node in self._origins else None
 
     def _moves(self, value: ir.Value, segment: segments.Segment) -> bool:
-        maker = value.producer()
-        return (CPU if maker is None else self._device_of(maker)) != segment.device
+        producer = value.producer()
+        return (CPU if producer is None else self._device_of(producer)) != segment.device
 
     def _bytes(self, values: Sequence[ir.Value]) -> int | None:
         if self._workload.is_assumed and self._workload.feed is None:

@@ -12,9 +12,10 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from graphkiln.errors import GraphkilnError
-from graphkiln.ir import composites, inline, prepare, walk
+from graphkiln.ir import composites, inline, walk
 from graphkiln.ir.load import Loaded
 from graphkiln.ir.names import Names
+from graphkiln.rewrite import prepare
 
 _SUFFIX = re.compile(r"(_token_\d+|_nchwc|/again_\d+|/lowered_\d+)+$")
 
@@ -99,7 +100,7 @@ class Origins:
             for subgraph in walk.subgraphs(node):
                 self._add(subgraph, members, origin)
 
-    def maker_of(self, tensor: str) -> Origin | None:
+    def producer_of(self, tensor: str) -> Origin | None:
         """The node that makes a tensor of the portable graph."""
         return self._tensors.get(tensor)
 
@@ -110,7 +111,7 @@ class Origins:
             name = node.name or ""
             clues = [self.nodes.get(name), *(self._tensors.get(v.name) for v in node.outputs)]
             clues.append(self.nodes.get(_SUFFIX.sub("", name)))
-            clues += (found.get(reader) for v in node.outputs for reader in walk.readers(v))
+            clues += (found.get(consumer) for v in node.outputs for consumer in walk.consumers(v))
             if origin := next(filter(None, clues), None):
                 found[node] = origin
         for node in walk.nodes(graph):
@@ -127,7 +128,7 @@ def tensor_origins(graph: ir.Graph, known: Container[str]) -> dict[str, str]:
             name = value.name or ""
             own = [name, _SUFFIX.sub("", name)]
             own += [_SUFFIX.sub("", node.name or "")] if node.domain.endswith("nchwc") else []
-            later = (found.get(v.name or "") for r in walk.readers(value) for v in r.outputs)
+            later = (found.get(v.name or "") for r in walk.consumers(value) for v in r.outputs)
             found[name] = next((n for n in own if n in known), None) or next(
                 filter(None, later), name
             )

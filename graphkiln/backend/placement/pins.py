@@ -99,13 +99,13 @@ def _heirs(node: ir.Node, origins: Origins) -> list[Origin]:
     """The nodes that do the work of one that rules have fused or rebuilt; none if it is removed."""
     heirs, pending, seen = [], [node], {node}
     while pending:
-        maker = pending.pop()
-        for value in maker.outputs:
-            if (heir := origins.maker_of(value.name or "")) is None:
-                readers = [each for each in walk.readers(value) if each not in seen]
-                seen.update(readers)
-                pending += readers
-            elif heir.name != (maker.name or value.name) or heir.operator != maker.op_type:
+        producer = pending.pop()
+        for value in producer.outputs:
+            if (heir := origins.producer_of(value.name or "")) is None:
+                consumers = [each for each in walk.consumers(value) if each not in seen]
+                seen.update(consumers)
+                pending += consumers
+            elif heir.name != (producer.name or value.name) or heir.operator != producer.op_type:
                 heirs.append(heir)
     return [] if node.op_type in ("Constant", "Identity") else heirs
 

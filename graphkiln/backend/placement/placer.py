@@ -13,6 +13,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from graphkiln.analysis.observe import observe
 from graphkiln.analysis.shapes import Facts
 from graphkiln.analysis.sizes import Sizes
 from graphkiln.analysis.workload import Workload
@@ -21,7 +22,7 @@ from graphkiln.backend.placement import saved
 from graphkiln.backend.placement.islands import find_islands
 from graphkiln.backend.placement.origins import Origin, Origins
 from graphkiln.backend.placement.pins import Pin
-from graphkiln.backend.placement.reasons import Inquiry, Reason
+from graphkiln.backend.placement.reasons import Reason, SupportProbe
 from graphkiln.backend.placement.segments import partition
 from graphkiln.backend.recipe import KERNEL, Recipe
 from graphkiln.backend.split.stages import cut_model
@@ -29,7 +30,6 @@ from graphkiln.errors import Code, GraphkilnError
 from graphkiln.ir import walk
 from graphkiln.ir.load import load
 from graphkiln.ir.save import data_path, save, save_proto
-from graphkiln.ort.observe import observe
 from graphkiln.rewrite.trace import Trace
 from graphkiln.runtime.manifest import SessionSpec
 from graphkiln.targets import support
@@ -143,14 +143,14 @@ class _Job:
 
     def _learn_from(self, placed: _Placed, already_apart: set[str], *, is_part: bool) -> None:
         """Note what a session has not honoured."""
-        inquiry = Inquiry(self._builder.target, placed.model)
+        probe = SupportProbe(self._builder.target, placed.model)
         on_device = {placed.call_of(node) for node in placed.origins if node not in placed.on_cpu}
         for node, origin in placed.origins.items():
             pin = self._pins.get(origin.name)
             if node not in placed.on_cpu:
                 self._can_pin &= origin.name not in self._wishes
             elif pin is not None and pin.device != CPU:
-                reason = self._wishes.get(origin.name) or inquiry.why(node)
+                reason = self._wishes.get(origin.name) or probe.why(node)
                 if reason.code != "provider_choice" or origin.name in already_apart:
                     fault = f"{origin.name!r} cannot go to {pin.device}: {reason.detail}"
                     raise GraphkilnError(Code.PLACEMENT_FAILED, f"place {pin.selector!r}: {fault}")
@@ -159,7 +159,7 @@ class _Job:
                 # What a part refuses is better cut together with its neighbours on the CPU.
                 is_refused = is_part and not self._can_pin and origin.parent is None
                 if is_refused or (origin.call and origin.call in on_device):
-                    self._wishes[origin.name] = inquiry.why(node)
+                    self._wishes[origin.name] = probe.why(node)
 
     def _session(self, model: ir.Model, name: str, *, on_device: bool) -> _Placed:
         """Optimise and save `model`, which this uses up."""
@@ -210,7 +210,7 @@ class _Job:
             value
             for node in graph
             for value in walk.reads(node)
-            if (maker := value.producer()) is not None and side(maker) != side(node)
+            if (producer := value.producer()) is not None and side(producer) != side(node)
         )
         return [value for value in dict.fromkeys(crossing) if not value.is_graph_output()]
 

@@ -25,7 +25,7 @@ class Reason(NamedTuple):
     detail: str
 
 
-class Inquiry:
+class SupportProbe:
     """Asks the target's provider about the nodes of one model, once for nodes that are alike."""
 
     def __init__(self, target: Target, model: ir.Model) -> None:
@@ -94,9 +94,9 @@ class Inquiry:
             if value is None or dtype is None:
                 continue
             tensor = constant(value)
-            # Settings stay constant. The first operand is always fed, so that work is left.
-            is_setting = tensor is not None and tensor.size <= MAX_CONTENT
-            if index and tensor is not None and is_setting and kernels.is_numpy_type(tensor.dtype):
+            # Small constant inputs stay so. The first operand is always fed, so that work is left.
+            is_small = tensor is not None and tensor.size <= MAX_CONTENT
+            if index and tensor is not None and is_small and kernels.is_numpy_type(tensor.dtype):
                 array = tensor.numpy().astype(dtype.numpy())
                 graph.initializer.append(onnx.numpy_helper.from_array(array, name))
             else:

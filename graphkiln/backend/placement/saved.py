@@ -111,15 +111,17 @@ def keep_apart(paths: Sequence[Path]) -> None:
                 each.name = names.get(each.name, each.name)  # type: ignore[attr-defined]
 
 
-def space_draws(paths: Sequence[Path]) -> None:
+def separate_random_streams(paths: Sequence[Path]) -> None:
     """Keep the random draws of graphs that run in one process independent."""
     taken: set[int] = set()
     for path in paths if len(paths) > 1 else ():
         # Editing would read the weights that are within a file.
         bodies = protos.bodies(read_proto(path))
-        if not protos.DRAWING.isdisjoint(node.op_type for body in bodies for node in body.node):
+        if not protos.RANDOM_OPERATORS.isdisjoint(
+            node.op_type for body in bodies for node in body.node
+        ):
             with protos.editing(path) as model:
-                slicing.space_draws(model, taken)
+                slicing.separate_random_streams(model, taken)
 
 
 def _hide_other_versions(model: onnx.ModelProto, version: int) -> None:

@@ -102,14 +102,14 @@ def describe(graph: ir.Graph, groups: Sequence[Group]) -> list[Segment]:
 def _take_turns(units: list[list[ir.Node]], devices: list[str], first: str) -> list[Group]:
     home = {node: index for index, nodes in enumerate(units) for node in nodes}
     waiting: list[int] = []
-    readers: defaultdict[int, list[int]] = defaultdict(list)
+    consumers: defaultdict[int, list[int]] = defaultdict(list)
     ready: defaultdict[str, list[int]] = defaultdict(list, {first: []})
     for index, nodes in enumerate(units):
         producers = (value.producer() for node in nodes for value in walk.reads(node))
         sources = {home[producer] for producer in producers if producer in home} - {index}
         waiting.append(len(sources))
         for source in sources:
-            readers[source].append(index)
+            consumers[source].append(index)
         if not sources:
             ready[devices[index]].append(index)
     groups = []
@@ -118,10 +118,10 @@ def _take_turns(units: list[list[ir.Node]], devices: list[str], first: str) -> l
         queue, nodes = ready[device], []
         while queue:
             nodes += units[index := queue.pop()]
-            for reader in readers[index]:
-                waiting[reader] -= 1
-                if not waiting[reader]:
-                    ready[devices[reader]].append(reader)
+            for consumer in consumers[index]:
+                waiting[consumer] -= 1
+                if not waiting[consumer]:
+                    ready[devices[consumer]].append(consumer)
         del ready[device]
         if nodes:
             groups.append((device, nodes))

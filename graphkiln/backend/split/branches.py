@@ -61,7 +61,7 @@ class _Side:
     ) -> None:
         self._graph, self._proto, self._facts, self._names = graph, proto, general, names
         nodes = list(graph)
-        prices = cuts.tolls(nodes, graph.outputs, sized, general)
+        prices = cuts.cut_costs(nodes, graph.outputs, sized, general)
         is_plain = all(general.of(value).is_tensor for each in nodes for value in each.outputs)
         costs = [cost(each, sized) for each in nodes]
         self.ends = cuts.choose(costs, prices, count) if nodes and is_plain else [len(nodes)]

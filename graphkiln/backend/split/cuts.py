@@ -19,7 +19,7 @@ SLACK = 1.1
 _NO_RANK = 2**40
 
 
-def tolls(
+def cut_costs(
     nodes: Sequence[ir.Node], results: Iterable[ir.Value], sized: Facts, general: Facts
 ) -> list[float]:
     """For a cut before each node, the bytes that cross it; infinite if a type is not known.
@@ -33,12 +33,12 @@ def tolls(
         for value in filter(last.__contains__, node.outputs):
             fact = general.of(value)
             is_typed = fact.dtype is not None if fact.is_tensor else value.type is not None
-            toll = likely_bytes(sized.of(value)) + 1 + (fact.shape is None) * _NO_RANK
-            for counts, amount in ((changes, toll), (barriers, not is_typed)):
+            crossing = likely_bytes(sized.of(value)) + 1 + (fact.shape is None) * _NO_RANK
+            for counts, amount in ((changes, crossing), (barriers, not is_typed)):
                 counts[index + 1] += amount
                 counts[last[value] + 1] -= amount
     sums = zip(itertools.accumulate(changes), itertools.accumulate(barriers), strict=True)
-    return [math.inf if barred else toll for toll, barred in sums][: len(nodes)]
+    return [math.inf if is_blocked else crossing for crossing, is_blocked in sums][: len(nodes)]
 
 
 def choose(costs: Sequence[float], prices: Sequence[float], count: int) -> list[int]:
@@ -47,11 +47,11 @@ def choose(costs: Sequence[float], prices: Sequence[float], count: int) -> list[
     count = min(count, len(ends) + 1)
     places = [0, *ends, len(costs)]
     before = [0, *itertools.accumulate(costs)]
-    done, tolls_at = [before[place] for place in places], [0, *(prices[i] for i in ends), 0]
+    done, costs_at = [before[place] for place in places], [0, *(prices[i] for i in ends), 0]
     most = SLACK * _least_greatest(done, count)
     # No stage should be left nearly empty to save bytes, unless a large node forces that.
     least = max(2 * done[-1] / count - most, 0)
-    tries = (_cheapest(done, tolls_at, count, least * share, most) for share in (1, 0.5, 0))
+    tries = (_cheapest(done, costs_at, count, least * share, most) for share in (1, 0.5, 0))
     return [places[index] for index in next(filter(None, tries))]
 
 

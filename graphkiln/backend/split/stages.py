@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from graphkiln.analysis.cost import cost
+from graphkiln.analysis.observe import observe
 from graphkiln.analysis.shapes import Facts
 from graphkiln.analysis.shapes.annotate import Annotator
 from graphkiln.analysis.sizes import Sizes
@@ -21,7 +22,6 @@ from graphkiln.ir import maps, protos, slicing
 from graphkiln.ir.load import from_proto, load
 from graphkiln.ir.names import Names
 from graphkiln.ir.save import save_proto, to_proto
-from graphkiln.ort.observe import observe
 from graphkiln.report import StageFile
 from graphkiln.runtime.manifest import PORTABLE, STAGES, SessionSpec
 from graphkiln.runtime.providers import CPU_PROVIDER
@@ -43,7 +43,7 @@ def write_stages(
     nodes, general = list(model.graph), Facts.of_model(model)
     general.infer_graph(model.graph)
     costs = [cost(node, sizes.facts) for node in nodes]
-    prices = cuts.tolls(nodes, (), sizes.facts, general)
+    prices = cuts.cut_costs(nodes, (), sizes.facts, general)
     ends = cuts.choose(costs, prices, count) if nodes else [0]
     groups = [range(start, end) for start, end in itertools.pairwise([0, *ends])]
     stages = segments.describe(model.graph, [("", [nodes[i] for i in each]) for each in groups])

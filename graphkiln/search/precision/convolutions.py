@@ -15,7 +15,7 @@ from graphkiln.ir import walk
 from graphkiln.ir.operators import operand
 from graphkiln.rewrite import Builder, Rule, Var, op, rule
 from graphkiln.search.precision.layers import Calibration, Scheme, after_relu
-from graphkiln.search.precision.products import quantised
+from graphkiln.search.precision.matmuls import quantised
 
 _MARK = "graphkiln.steps"
 # Other inputs reach further than a few samples did.
@@ -70,7 +70,7 @@ def static(node: ir.Node, x: ir.Value, known: Calibration, g: Builder) -> ir.Val
         biases = biases.astype(np.int32)
     grid = _grid(after_relu(node.outputs[0]), known, g)
     operands = [*steps, integers, scales, np.zeros(len(scales), np.int8), *grid, biases]
-    conv = g.node("QLinearConv", operands, {}, attributes=list(node.attributes.values()))
+    conv = g.node("QLinearConv", operands, {}, kept=list(node.attributes.values()))
     return _restored(_Steps(conv.outputs[0], *grid), g)
 
 

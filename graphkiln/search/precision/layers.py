@@ -10,24 +10,23 @@ import numpy as np
 import onnx_ir as ir
 
 from graphkiln.analysis.shapes import Facts, Shape
-from graphkiln.ir import prepare
 from graphkiln.ir.load import Loaded
 from graphkiln.ir.operators import constant
 from graphkiln.ir.save import save
 from graphkiln.ir.tensors import Array
 from graphkiln.ort import kernels
 from graphkiln.ort.running import Interruptible
-from graphkiln.rewrite import Builder
-from graphkiln.rewrite.links import sole_reader
+from graphkiln.rewrite import Builder, prepare
+from graphkiln.rewrite.links import sole_consumer
 from graphkiln.verification.samples import Feed
 
-PRODUCTS, CONVOLUTIONS = "products", "convolutions"
+MATMULS, CONVOLUTIONS = "matmuls", "convolutions"
 _MIN_WEIGHTS = 256
 
 
 @dataclass(frozen=True)
 class Layer:
-    """A Conv, or all the products of one tensor with constant matrices."""
+    """A Conv, or all the matmuls of one tensor with constant matrices."""
 
     kind: str
     input: str
@@ -54,7 +53,7 @@ class Calibration:
 
     ranges: Mapping[str, Range]
     weight_sizes: Mapping[str, Array]
-    """For the input of products: the root mean square of the weights that each channel meets."""
+    """For the input of matmuls: the root mean square of the weights that each channel meets."""
     largest_weight: int
     """The greatest magnitude that an 8-bit weight may have."""
 
@@ -87,8 +86,8 @@ def _kind(node: ir.Node, facts: Facts) -> str | None:
     if node.op_type == "Gemm":
         biases = [facts.of(value).shape for value in rest if value is not None]
         is_shared = all(shape is not None and shape[:-1] in ((), (1,)) for shape in biases)
-        return PRODUCTS if is_shared and not facts.opset.setting(node, "transA") else None
-    return PRODUCTS if len(weights.shape) == 2 and facts.of(x).rank != 1 else None
+        return MATMULS if is_shared and not facts.opset.attribute(node, "transA") else None
+    return MATMULS if len(weights.shape) == 2 and facts.of(x).rank != 1 else None
 
 
 def find_layers(model: ir.Model) -> list[Layer]:
@@ -98,7 +97,7 @@ def find_layers(model: ir.Model) -> list[Layer]:
     groups: dict[tuple[str, ir.Value | None], list[ir.Node]] = {}
     for node in model.graph:
         if kind := _kind(node, facts):
-            key = node.inputs[0] if kind == PRODUCTS else node.outputs[0]
+            key = node.inputs[0] if kind == MATMULS else node.outputs[0]
             groups.setdefault((kind, key), []).append(node)
     return [
         Layer(
@@ -118,9 +117,9 @@ def _name(value: ir.Value | None) -> str:
 
 def after_relu(value: ir.Value) -> ir.Value:
     """What a Relu makes of `value` if nothing else reads it; otherwise `value` itself."""
-    reader = sole_reader(value)
-    is_relu = reader is not None and reader.op_type == "Relu" and not reader.domain
-    return reader.outputs[0] if reader is not None and is_relu else value
+    consumer = sole_consumer(value)
+    is_relu = consumer is not None and consumer.op_type == "Relu" and not consumer.domain
+    return consumer.outputs[0] if consumer is not None and is_relu else value
 
 
 def calibrate(
@@ -130,7 +129,7 @@ def calibrate(
     made = {_name(value): node for node in loaded.model.graph for value in node.outputs}
     sizes, names = {}, [layer.input for layer in layers]
     for layer in layers:
-        if layer.kind == PRODUCTS:
+        if layer.kind == MATMULS:
             matrices = [matrix(made[name]) for name in layer.outputs]
             squares = sum(np.square(each, dtype=np.float64).sum(1) for each in matrices)
             sizes[layer.input] = np.sqrt(squares / sum(each.shape[1] for each in matrices))

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from graphkiln.rewrite import Builder, Rule, Var, any_op, rule
-from graphkiln.search.precision import convolutions, half, products
-from graphkiln.search.precision.layers import CONVOLUTIONS, PRODUCTS, Calibration, Layer, Scheme
+from graphkiln.search.precision import convolutions, half
+from graphkiln.search.precision import matmuls as matmuls
+from graphkiln.search.precision.layers import CONVOLUTIONS, MATMULS, Calibration, Layer, Scheme
 
 SCHEMES: Mapping[str, Mapping[str, Mapping[str, Scheme]]] = {
-    "int8": {PRODUCTS: products.SCHEMES, CONVOLUTIONS: convolutions.SCHEMES},
-    "fp16": {PRODUCTS: half.SCHEMES, CONVOLUTIONS: half.SCHEMES},
+    "int8": {MATMULS: matmuls.SCHEMES, CONVOLUTIONS: convolutions.SCHEMES},
+    "fp16": {MATMULS: half.SCHEMES, CONVOLUTIONS: half.SCHEMES},
 }
 """By precision, then by kind of layer, then by name."""
 
@@ -34,5 +35,5 @@ def rules(precision: str, mix: Mix, known: Calibration) -> tuple[Rule, ...]:
         scheme = chosen.get(node.outputs[0].name or "")
         return None if scheme is None else scheme(node, x, known, g)
 
-    joins = half.RULES if precision == "fp16" else [*products.RULES, *convolutions.rules(known)]
+    joins = half.RULES if precision == "fp16" else [*matmuls.RULES, *convolutions.rules(known)]
     return (lower_precision, *joins)

@@ -22,14 +22,14 @@ from graphkiln.ir.load import Loaded
 from graphkiln.options import Options
 from graphkiln.report import APPROXIMATE, MixRecord, Precision, Verification
 from graphkiln.rewrite.trace import Trace
+from graphkiln.search import timing
 from graphkiln.search.candidates import Candidate, Workshop
 from graphkiln.search.precision import schemes
-from graphkiln.search.precision.layers import PRODUCTS, Layer, calibrate, find_layers
+from graphkiln.search.precision.layers import MATMULS, Layer, calibrate, find_layers
+from graphkiln.search.precision.mix_model import MixModel
 from graphkiln.search.precision.mixes import ladder
 from graphkiln.search.precision.schemes import SCHEMES, Mix
-from graphkiln.search.precision.switchboard import Switchboard
 from graphkiln.search.precision.trials import Trials
-from graphkiln.search.tuning import timing
 
 # The share of the budget that the search aims for, since other inputs come out a little worse.
 _AIM = 0.9
@@ -102,7 +102,7 @@ class Search:
             table = SCHEMES[self._precision]
             ways = {each: table[each.kind] for each in layers if each.input in self._known.ranges}
             spec = builder.unoptimised("switchboard.onnx")
-            board = Switchboard(load(), ways, self._known, self._work, spec)
+            board = MixModel(load(), ways, self._known, self._work, spec)
             self._trials = Trials(board, self._reference, self._searched)
         except (OSError, MemoryError):
             raise
@@ -118,14 +118,14 @@ class Search:
 
     def _subsets(self, layers: list[Layer]) -> list[list[Layer]]:
         """With and without convolutions, whose own times leave out the changes of layout."""
-        products = [layer for layer in layers if layer.kind == PRODUCTS]
+        matmuls = [layer for layer in layers if layer.kind == MATMULS]
         own, total = (
             sum(max(self._trials.savings[layer].values()) for layer in subset)
-            for subset in (products, layers)
+            for subset in (matmuls, layers)
         )
         if own > (1 - _MIN_SHARE) * total:
-            return [products]
-        return [products, layers] if own > _MIN_SHARE * total else [layers]
+            return [matmuls]
+        return [matmuls, layers] if own > _MIN_SHARE * total else [layers]
 
     def _fastest_within(self, layers: Sequence[Layer], limit: float) -> Mix:
         trials = self._trials
@@ -183,7 +183,7 @@ class Search:
     def _race(self, best: Candidate, other: Candidate, mix: Mix, record: MixRecord) -> Candidate:
         race = timing.race(*(each.runner(self._feeds) for each in (best, other)))
         record.speed_up = round(race.speed_up, 3)
-        if not race.is_upset:
+        if not race.is_faster:
             record.rejected = f"it runs {race.speed_up:.2f}x as fast, which is no gain"
             return best
         other.move_to(best.folder)

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from graphkiln.search.precision.layers import Layer
+from graphkiln.search.precision.mix_model import FULL, MixModel
 from graphkiln.search.precision.mixes import Trade
 from graphkiln.search.precision.schemes import Mix
-from graphkiln.search.precision.switchboard import FULL, Switchboard
 from graphkiln.verification.reference import Reference
 
 # A scheme that saves less of a layer's time is not worth any error.
@@ -21,7 +21,7 @@ _RUNS_PER_LAYER = 3
 class Trials:
     """Runs mixes on the samples with the indices `tests`, each mix once."""
 
-    def __init__(self, board: Switchboard, reference: Reference, tests: Sequence[int]) -> None:
+    def __init__(self, board: MixModel, reference: Reference, tests: Sequence[int]) -> None:
         self._board, self._reference = board, reference
         self._feeds = {test: reference.feeds[test] for test in tests}
         self._errors: dict[frozenset[tuple[Layer, str]], float] = {}

@@ -18,7 +18,7 @@ from graphkiln.version import compiler_version
 
 _IRRELEVANT = {"dump_ir", "max_error", "precision", "require_verified", "tune_seconds"}
 # Tensors of these types are sizes, axes and conditions: a part of the graph, not weights.
-_SETTINGS = (onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
+_STRUCTURAL = (onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
 
 
 def tuning_key(model: Path, samples: Sequence[Path], options: Options) -> str:
@@ -54,7 +54,7 @@ def _graph_digest(model: onnx.ModelProto) -> str:
     """A digest that leaves out weights, and the names and notes that an exporter makes up."""
     for tensor in protos.tensors(model):
         outline = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, name=tensor.name)
-        if tensor.data_type not in _SETTINGS or protos.is_external(tensor):
+        if tensor.data_type not in _STRUCTURAL or protos.is_external(tensor):
             tensor.CopyFrom(outline)
     numbers: dict[str, int] = {"": 0}
 
@@ -64,9 +64,9 @@ def _graph_digest(model: onnx.ModelProto) -> str:
     parts: list[object] = [sorted((each.domain, each.version) for each in model.opset_import)]
     for body in protos.bodies(model):
         for node in body.node:
-            settings = sorted(map(_attribute, node.attribute))
+            attributes = sorted(map(_attribute, node.attribute))
             wiring = numbered(node.input), numbered(node.output)
-            parts.append((node.domain, node.op_type, wiring, settings))
+            parts.append((node.domain, node.op_type, wiring, attributes))
         if isinstance(body, onnx.GraphProto):
             ends = (*body.input, *body.output)
             parts.append([(numbered([end.name]), end.type.SerializeToString()) for end in ends])

@@ -14,8 +14,8 @@ from graphkiln.backend.recipe import Recipe
 from graphkiln.ir import protos
 from graphkiln.ir.read import read_proto
 from graphkiln.report import CandidateRecord, Tuning
+from graphkiln.search import timing
 from graphkiln.search.candidates import Candidate, Workshop
-from graphkiln.search.tuning import timing
 from graphkiln.verification.samples import Feed
 
 BASELINE = "ONNX Runtime's default"
@@ -110,10 +110,10 @@ class Tuner:
             holder, challenger = (round(statistics.median(times) * 1000, 4) for times in race)
             self._winner.milliseconds = self._winner.milliseconds or holder
             record.milliseconds, record.speed_up = challenger, round(race.speed_up, 3)
-            if race.is_upset:
+            if race.is_faster:
                 self._crown(candidate)
                 self._winner = record
-            return race.is_upset
+            return race.is_faster
 
     def _crown(self, candidate: Candidate) -> None:
         candidate.move_to(self.best.folder)

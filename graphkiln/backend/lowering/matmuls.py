@@ -1,6 +1,6 @@
-"""Run products with constant matrices as 1x1 convolutions.
+"""Run matmuls with constant matrices as 1x1 convolutions.
 
-The blocked Conv kernel keeps more of a product in registers than the matrix one, adds the bias on
+The blocked Conv kernel keeps more of a matmul in registers than the matrix one, adds the bias on
 its way, and needs no packing of weights when a session opens. Threads share its work by output
 channels and by height, so the rows are the height.
 
@@ -75,14 +75,14 @@ def _bias(value: ir.Value | None, count: int, g: Builder) -> np.ndarray | None:
 
 @rule(any_op("Gemm", "MatMul")(Var("x"), Const("w")))
 def product_to_conv(node: ir.Node, x: ir.Value, w: ir.Value, g: Builder) -> ir.Value | None:
-    """A product with a constant matrix is a 1x1 Conv over one column of pixels."""
+    """A matmul with a constant matrix is a 1x1 Conv over one column of pixels."""
     if g.opset.version < OPSET or g.rank(w) != 2 or g.rank(x) < 2 or not is_float(w, g):
         return None
     filters = g.array(w).T
     if node.op_type == "Gemm":
-        if [g.setting(node, name) for name in ("alpha", "beta", "transA")] != [1, 1, 0]:
+        if [g.attribute(node, name) for name in ("alpha", "beta", "transA")] != [1, 1, 0]:
             return None
-        filters = filters.T if g.setting(node, "transB") else filters
+        filters = filters.T if g.attribute(node, "transB") else filters
     outputs, inputs = filters.shape
     if min(outputs, inputs) < _MIN_WIDTH or inputs % 4:
         return None
@@ -99,7 +99,7 @@ def product_to_conv(node: ir.Node, x: ir.Value, w: ir.Value, g: Builder) -> ir.V
 def bias_into_product_conv(
     node: ir.Node, back: ir.Node, conv: ir.Node, bias: ir.Value, g: Builder
 ) -> ir.Value | None:
-    """The Conv that stands for a product adds its bias too."""
+    """The Conv that stands for a matmul adds its bias too."""
     rows, count = _as_rows(back.outputs[0]), g.shape(conv.outputs[0])[1]
     if rows is None or operand(conv, 2) is not None or not isinstance(count, int):
         return None

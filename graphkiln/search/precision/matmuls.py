@@ -1,4 +1,4 @@
-"""int8 schemes for products with constant matrices, from the fastest to the most exact.
+"""int8 schemes for matmuls with constant matrices, from the fastest to the most exact.
 
 Weights get one scale for each output. Activations are quantised as the model runs, so no input is
 ever clipped. What costs accuracy is a few huge activations, which leave the others few steps. The
@@ -14,7 +14,7 @@ from graphkiln.ir.operators import operand
 from graphkiln.ir.tensors import Array
 from graphkiln.rewrite import Builder, Const, Var, op, rule
 from graphkiln.rewrite.builder import Operand
-from graphkiln.rewrite.links import sole_reader
+from graphkiln.rewrite.links import sole_consumer
 from graphkiln.search.precision.layers import Calibration, Scheme, matrix
 
 _TINY = np.float32(1e-30)
@@ -33,18 +33,18 @@ def _result(x: ir.Value, weights: Array, g: Builder) -> Fact:
     return Fact(ir.DataType.FLOAT, shape and (*shape[:-1], weights.shape[1]))
 
 
-def _product(x: ir.Value, weights: Array, known: Calibration, g: Builder) -> ir.Value:
+def _matmul(x: ir.Value, weights: Array, known: Calibration, g: Builder) -> ir.Value:
     steps, scale, zero = g.node("DynamicQuantizeLinear", [x], {}, outputs=3).outputs
     integers, scales = quantised(weights, 0, known.largest_weight)
     operands: list[Operand] = [steps, integers, scale, scales, zero]
     return g.extension(MICROSOFT, "MatMulIntegerToFloat", operands, _result(x, weights, g))
 
 
-def _with_bias(node: ir.Node, product: ir.Value, g: Builder) -> ir.Value:
+def _with_bias(node: ir.Node, matmul: ir.Value, g: Builder) -> ir.Value:
     bias, beta = operand(node, 2), node.attributes.get_float("beta", 1.0)
     if bias is None or not beta:
-        return product
-    return g.Add(product, bias if beta == 1 else g.Mul(bias, np.float32(beta)))
+        return matmul
+    return g.Add(matmul, bias if beta == 1 else g.Mul(bias, np.float32(beta)))
 
 
 def _balanced(node: ir.Node, x: ir.Value, known: Calibration, g: Builder) -> tuple[ir.Value, Array]:
@@ -64,19 +64,19 @@ def _balanced(node: ir.Node, x: ir.Value, known: Calibration, g: Builder) -> tup
 
 def by_tensor(node: ir.Node, x: ir.Value, known: Calibration, g: Builder) -> ir.Value:
     """One scale for all activations."""
-    return _with_bias(node, _product(x, matrix(node), known, g), g)
+    return _with_bias(node, _matmul(x, matrix(node), known, g), g)
 
 
 def balanced(node: ir.Node, x: ir.Value, known: Calibration, g: Builder) -> ir.Value:
     """One scale, after the channels are balanced."""
-    return _with_bias(node, _product(*_balanced(node, x, known, g), known, g), g)
+    return _with_bias(node, _matmul(*_balanced(node, x, known, g), known, g), g)
 
 
 def by_row(node: ir.Node, x: ir.Value, known: Calibration, g: Builder) -> ir.Value:
     """Balanced, with a scale for each row."""
     x, weights = _balanced(node, x, known, g)
     peaks = g.Max(g.ReduceMax(x, axes=[-1]), g.Neg(g.ReduceMin(x, axes=[-1])), _TINY)
-    return _with_bias(node, g.Mul(_product(g.Div(x, peaks), weights, known, g), peaks), g)
+    return _with_bias(node, g.Mul(_matmul(g.Div(x, peaks), weights, known, g), peaks), g)
 
 
 def by_block(node: ir.Node, x: ir.Value, known: Calibration, g: Builder) -> ir.Value:
@@ -87,26 +87,26 @@ def by_block(node: ir.Node, x: ir.Value, known: Calibration, g: Builder) -> ir.V
     integers, scales = quantised(blocks, 2, 127)
     operands: list[Operand] = [x, integers.view(np.uint8) ^ np.uint8(128), scales]
     layout = {"K": inputs, "N": outputs, "bits": 8, "block_size": _BLOCK}
-    product = g.extension(
+    matmul = g.extension(
         MICROSOFT, "MatMulNBits", operands, _result(x, weights, g), accuracy_level=4, **layout
     )
-    return _with_bias(node, product, g)
+    return _with_bias(node, matmul, g)
 
 
-@rule(op.Add(Var("product"), Const("bias")))
-def bias_into_int8_product(product: ir.Value, bias: ir.Value, g: Builder) -> ir.Value | None:
+@rule(op.Add(Var("matmul"), Const("bias")))
+def bias_into_int8_product(matmul: ir.Value, bias: ir.Value, g: Builder) -> ir.Value | None:
     """The int8 kernels add a bias on their way."""
-    node = product.producer()
+    node = matmul.producer()
     if node is None or node.domain != MICROSOFT or node.op_type not in _BIAS_POSITION:
         return None
     position = _BIAS_POSITION[node.op_type]
-    if sole_reader(product) is None or operand(node, position):
+    if sole_consumer(matmul) is None or operand(node, position):
         return None
-    if g.shape(bias) != g.shape(product)[-1:]:
+    if g.shape(bias) != g.shape(matmul)[-1:]:
         return None
     operands = [*(operand(node, index) for index in range(position)), bias]
-    settings = {name: attribute.value for name, attribute in node.attributes.items()}
-    return g.extension(MICROSOFT, node.op_type, operands, g.fact(product), **settings)
+    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    return g.extension(MICROSOFT, node.op_type, operands, g.fact(matmul), **attributes)
 
 
 @rule(
@@ -115,7 +115,7 @@ def bias_into_int8_product(product: ir.Value, bias: ir.Value, g: Builder) -> ir.
 def balance_in_layer_norm(
     norm: ir.Node, x: ir.Value, gain: ir.Value, bias: ir.Value, k: ir.Value, g: Builder
 ) -> ir.Value | None:
-    """A layer norm that only feeds balanced products does the balancing itself."""
+    """A layer norm that only feeds balanced matmuls does the balancing itself."""
     if not g.shape(gain) == g.shape(bias) == g.shape(k):
         return None
     return g.like(norm, x, g.array(gain) * g.array(k), g.array(bias) * g.array(k))

@@ -8,9 +8,10 @@ import onnx_ir as ir
 from graphkiln.analysis.shapes import Fact, Facts
 from graphkiln.analysis.shapes.annotate import Annotator
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln.ir import inline, prepare, walk
+from graphkiln.ir import inline, walk
 from graphkiln.ir.names import Names
 from graphkiln.ir.validate import GraphError, validate
+from graphkiln.rewrite import prepare
 
 _REPLACEMENT = "graphkiln.replacement"
 
@@ -49,13 +50,13 @@ def _detach(value: ir.Value, names: Names) -> None:
         inputs = list(node.inputs)
         spare = ir.Value(name=names.fresh("unused"))
         outputs = [spare if each is value else each for each in walk.dissolve(node)]
-        twin = ir.Node(
+        copy = ir.Node(
             *(node.domain, node.op_type, inputs, node.attributes.values()),
             overload=node.overload,
             outputs=outputs,
             name=node.name,
         )
-        graph.insert_before(node, twin)
+        graph.insert_before(node, copy)
         walk.unlink(node)
     value.const_value = None
 

@@ -26,7 +26,7 @@ def draw(path: Path, work: Path, placement: Placement | None = None) -> list[Dra
         drawing.add(value.name or "", "input", [], [value])
     drawing.add_graph(model.graph)
     for value in model.graph.outputs:
-        drawing.add(value.name or "", "output", [value], [value], is_maker=False)
+        drawing.add(value.name or "", "output", [value], [value], is_producer=False)
     return drawing.nodes
 
 
@@ -34,7 +34,7 @@ class _Drawing:
     def __init__(self, facts: Facts, placement: Placement | None) -> None:
         self.nodes: list[DrawnNode] = []
         self._facts, self._groups = facts, itertools.count()
-        self._makers: dict[ir.Value | None, int] = {}
+        self._producers: dict[ir.Value | None, int] = {}
         self._device = next((d for d in placement.nodes if d != CPU), CPU) if placement else None
         back_offs = placement.back_offs if placement else []
         self._on_cpu = {name for each in back_offs for name in (each.node, each.output)}
@@ -46,10 +46,10 @@ class _Drawing:
         reads: list[ir.Value | None],
         makes: list[ir.Value],
         *,
-        is_maker: bool = True,
+        is_producer: bool = True,
     ) -> DrawnNode:
-        numbers = sorted({self._makers[value] for value in reads if value in self._makers})
-        self._makers |= dict.fromkeys(makes if is_maker else (), len(self.nodes))
+        numbers = sorted({self._producers[value] for value in reads if value in self._producers})
+        self._producers |= dict.fromkeys(makes if is_producer else (), len(self.nodes))
         text = "; ".join(self._describe(value) for value in makes if value.name)
         self.nodes.append(DrawnNode(name=name, operator=operator, reads=numbers, makes=text))
         return self.nodes[-1]
@@ -79,9 +79,9 @@ class _Drawing:
     def _add_group(self, call: ir.Node, function: ir.Function) -> None:
         def pass_on(sources: list[ir.Value | None], values: list[ir.Value]) -> None:
             for source, value in zip(sources, values, strict=False):
-                self._makers.pop(value, None)
-                if source in self._makers:
-                    self._makers[value] = self._makers[source]
+                self._producers.pop(value, None)
+                if source in self._producers:
+                    self._producers[value] = self._producers[source]
 
         pass_on(list(call.inputs), list(function.inputs))
         group, labels = next(self._groups), composites.kept_labels(call, list(function))

@@ -25,9 +25,9 @@ from graphkiln.rewrite import Builder, rule
 from graphkiln.rewrite.trace import Trace
 from graphkiln.runtime.manifest import SessionSpec
 from graphkiln.runtime.opening import open_spec
+from graphkiln.search import timing
 from graphkiln.search.precision.layers import Calibration, Layer, Scheme
 from graphkiln.search.precision.schemes import LAYER, Mix
-from graphkiln.search.tuning import timing
 from graphkiln.verification.samples import Feed
 
 FULL = "full precision"
@@ -41,7 +41,7 @@ def _as_it_is(node: ir.Node, x: ir.Value, known: Calibration, g: Builder) -> ir.
     return g.like(node, x, *node.inputs[1:])
 
 
-class Switchboard:
+class MixModel:
     """Writes the model into `work`, using `loaded` up."""
 
     def __init__(
@@ -88,7 +88,7 @@ class Switchboard:
             del layers[node.outputs[0].name or ""]
             return joined
 
-        Optimiser(loaded, Trace()).run_stage("switchboard", [every_way])
+        Optimiser(loaded, Trace()).run_pass("switchboard", [every_way])
         lowering.import_extensions(loaded.model)
         # A layer that a scheme has declined, even in part, gets no time and so is never chosen.
         declined = set(layers.values())

@@ -48,7 +48,7 @@ class Race(NamedTuple):
         return len(ratios) >= _CLEAR_ROUNDS and max(min(ratios), 1 / max(ratios)) > _CLEAR_GAIN
 
     @property
-    def is_upset(self) -> bool:
+    def is_faster(self) -> bool:
         """Whether the challenger is faster by more than the noise: in three rounds out of four."""
         return statistics.quantiles(self.ratios, n=4)[0] > 1 and self.speed_up >= _MIN_GAIN
 
@@ -56,7 +56,7 @@ class Race(NamedTuple):
 def race(holder: Runner, challenger: Runner) -> Race:
     """A narrow win may be luck in where a session's memory lies, so it is raced again, afresh."""
     first = _heat(holder(), challenger())
-    return _heat(holder(), challenger()) if first.is_upset and not first.is_clear else first
+    return _heat(holder(), challenger()) if first.is_faster and not first.is_clear else first
 
 
 def _heat(*runs: Callable[[], object]) -> Race:

@@ -6,8 +6,8 @@ from pathlib import Path
 import onnx_ir as ir
 
 from graphkiln.ir import protos, walk
-from graphkiln.ir.operators import draws
-from graphkiln.ir.protos import DRAWING
+from graphkiln.ir.operators import is_random
+from graphkiln.ir.protos import RANDOM_OPERATORS
 from graphkiln.ir.read import read_proto
 
 Seeds = dict[tuple[str, str], int]
@@ -16,7 +16,9 @@ Seeds = dict[tuple[str, str], int]
 
 def _unseeded(model: ir.Model) -> Iterator[ir.Node]:
     return (
-        node for node in walk.model_nodes(model) if draws(node) and "seed" not in node.attributes
+        node
+        for node in walk.model_nodes(model)
+        if is_random(node) and "seed" not in node.attributes
     )
 
 
@@ -44,4 +46,4 @@ def apply_seeds(model: ir.Model, seeds: Seeds) -> None:
 def count(path: Path) -> int:
     """How many nodes of the model at `path` can draw random numbers."""
     nodes = (node for body in protos.bodies(read_proto(path)) for node in body.node)
-    return sum(node.op_type in DRAWING or node.op_type == "Dropout" for node in nodes)
+    return sum(node.op_type in RANDOM_OPERATORS or node.op_type == "Dropout" for node in nodes)
