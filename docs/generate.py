@@ -9,7 +9,7 @@ from pathlib import Path
 
 import typer
 
-from graphkiln import Options, passes
+from graphkiln import Options, passes, patterns
 from graphkiln.backend import lowering
 from graphkiln.errors import Code
 from graphkiln_cli.main import app
@@ -73,7 +73,8 @@ def errors() -> list[str]:
 def pages() -> dict[Path, str]:
     """The text of each reference, by its file."""
     notice = "<!-- Generated from the code by `make docs`. -->"
-    return {
+    schema = json.dumps(patterns.schema(), indent=2) + "\n"
+    return {FOLDER.with_name("patterns.schema.json"): schema} | {
         FOLDER / f"{page.__name__}.md": "\n\n".join([notice, *page()]) + "\n"
         for page in (options, rules, errors)
     }

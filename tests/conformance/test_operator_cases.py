@@ -1,5 +1,9 @@
-"""ONNX's own operator test cases, compared with what ONNX Runtime makes of the original."""
+"""ONNX's own operator test cases, compared with what ONNX Runtime makes of the original.
 
+A failure names its case. `OPERATOR_CASE=test_abs pytest ...` runs only that one.
+"""
+
+import os
 import warnings
 
 import numpy as np
@@ -14,7 +18,8 @@ from tests.conformance.length import is_long_run
 from tests.conformance.observed import assert_facts_hold
 from tests.outlines import fused
 
-pytestmark = pytest.mark.timeout(3600)
+pytestmark = [pytest.mark.timeout(3600), pytest.mark.slow]
+CHOSEN = os.environ.get("OPERATOR_CASE")
 
 
 def is_random(model):
@@ -29,6 +34,8 @@ def cases():
         listed = load_model_tests(kind="node")
     found = []
     for case in sorted(listed, key=lambda case: case.name):
+        if CHOSEN and case.name != CHOSEN:
+            continue
         model = case.model
         for entry in model.opset_import:
             if entry.domain == "":
@@ -90,30 +97,28 @@ VARIANTS = {
 }
 
 
-def check_each(cases, variant, check):
-    ran, failures = 0, []
+def check_each(subtests, cases, variant, check):
+    """One subtest for each case. Listing the cases takes seconds, too long to do in collection."""
+    ran = 0
     for name, *case in cases:
         model, feed = VARIANTS[variant](*case)
         if try_run(model, feed) is not None:
             ran += 1
-            try:
+            with subtests.test(name):
                 check(model, feed)
-            except Exception as error:
-                failures.append(f"{name}: {error!r:.400}")
-    assert not failures, "\n".join(failures)
-    assert ran >= 1000
+    assert ran >= (1 if CHOSEN else 1000)
 
 
 @pytest.mark.parametrize("variant", list(VARIANTS)[: None if is_long_run() else 2])
-def test_compiled_cases_give_the_same_values(cases, variant):
-    check_each(cases, variant, lambda m, feed: assert_faithful(m, compiled(m)[0], [feed]))
+def test_compiled_cases_give_the_same_values(subtests, cases, variant):
+    check_each(subtests, cases, variant, lambda m, feed: assert_faithful(m, compiled(m)[0], [feed]))
 
 
 @pytest.mark.parametrize("variant", list(VARIANTS)[: None if is_long_run() else 1])
-def test_fused_cases_give_the_same_values(cases, variant):
-    check_each(cases, variant, lambda model, feed: fused(model, [feed]))
+def test_fused_cases_give_the_same_values(subtests, cases, variant):
+    check_each(subtests, cases, variant, lambda model, feed: fused(model, [feed]))
 
 
 @pytest.mark.parametrize("variant", list(VARIANTS)[0 if is_long_run() else 2 :])
-def test_inferred_facts_agree_with_the_run(cases, variant):
-    check_each(cases, variant, lambda model, feed: assert_facts_hold(model, [feed]))
+def test_inferred_facts_agree_with_the_run(subtests, cases, variant):
+    check_each(subtests, cases, variant, lambda model, feed: assert_facts_hold(model, [feed]))

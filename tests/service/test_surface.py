@@ -1,4 +1,4 @@
-"""The routes, fields and messages are a promise. Only add to surface.txt.
+"""surface.txt lists the routes, fields and messages of release 0.1.0. Each must still be served.
 
 `Options` and `Summary` belong to the library, whose own snapshot holds their fields.
 """
@@ -8,10 +8,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import grpc
+import pytest
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto
+from google.protobuf.descriptor_pool import DescriptorPool
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
 
-from graphkiln.protocol.stubs import compiler_pb2
-from graphkiln_service.rest.app import create_app
+from tests.promises import assert_kept
 
 ROOT = Path(__file__).parents[2]
 SNAPSHOT = Path(__file__).with_name("surface.txt")
@@ -38,8 +43,7 @@ def kind(schema):
     return schema.get("format", schema.get("type", "any"))
 
 
-def rest_surface():
-    document = create_app(core=None).openapi()
+def rest_surface(document):
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
             yield f"{method.upper()} {path} ({operation['operationId']})"
@@ -52,13 +56,10 @@ def rest_surface():
                         holds = f" {kind(content['schema'])}" if content else ""
                         yield f"  {name} {media}{holds}"
     for name, schema in sorted(document["components"]["schemas"].items()):
-        if name in {"Blob", "Cache", "Failure", "Problem", "State"} or re.match(
-            "Compil|Target|Named|Bind|Infer", name
-        ):
-            yield f"{name} = {kind(schema)}"
+        yield f"{name} = {kind(schema)}"
 
 
-def grpc_surface():
+def grpc_surface(service):
     def enums(owner):
         for enum in owner.enum_types:
             yield f"enum {enum.full_name} " + " ".join(f"{v.name}={v.number}" for v in enum.values)
@@ -70,26 +71,29 @@ def grpc_surface():
         plain = FieldDescriptorProto.Type.Name(field.type).removeprefix("TYPE_").lower()
         return "repeated " * field.is_repeated + (named.full_name if named else plain)
 
-    for method in compiler_pb2.DESCRIPTOR.services_by_name["Compiler"].methods:
+    for method in service.methods:
         takes = "stream " * method.client_streaming + method.input_type.name
         gives = "stream " * method.server_streaming + method.output_type.name
         yield f"rpc {method.full_name}({takes}) -> {gives}"
-    for message in compiler_pb2.DESCRIPTOR.message_types_by_name.values():
+    for message in service.file.message_types_by_name.values():
         yield f"message {message.full_name}"
         yield from (f"  {f.number} {f.name}: {type_of(f)}" for f in message.fields)
         yield from enums(message)
 
 
-def surface():
-    return [*rest_surface(), *grpc_surface()]
+@pytest.fixture
+def document(services):
+    return services("embedded").http.get("/openapi.json").json()
 
 
-def test_the_surface_matches_its_snapshot():
-    assert surface() == SNAPSHOT.read_text().splitlines()
+def test_the_served_surface_holds_the_releases(services, document):
+    with grpc.insecure_channel(services("embedded").grpc_url.removeprefix("grpc://")) as channel:
+        reflected = DescriptorPool(ProtoReflectionDescriptorDatabase(channel))
+        compiler = reflected.FindServiceByName("graphkiln.v1.Compiler")
+        assert_kept(SNAPSHOT, [*rest_surface(document), *grpc_surface(compiler)])
 
 
-def test_every_reference_in_the_openapi_document_resolves():
-    document = create_app(core=None).openapi()
+def test_every_reference_in_the_openapi_document_resolves(document):
     named = set(re.findall(r"#/components/schemas/(\w+)", str(document)))
     assert (
         {"Options", "Problem", "CompileRequest"} <= named <= set(document["components"]["schemas"])
