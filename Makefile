@@ -2,6 +2,8 @@
 PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
+BIOME_VERSION := 2.4.10
+BIOME := .devices/biome-$(BIOME_VERSION)/bin/biome
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 COMPILE := $(BIN)/python -m compileall -q graphkiln workers service cli
 
@@ -24,15 +26,18 @@ tools: .devices/tools/installed
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
-lint: .venv/installed-dev
+# The page's scripts are checked by Biome, which takes micromamba.
+lint: .venv/installed-dev $(BIOME)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python proto/generate.py --check
+	$(BIOME) check --error-on-warnings
 
-format: .venv/installed-dev
+format: .venv/installed-dev $(BIOME)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+	$(BIOME) check --write
 
 stubs: .venv/installed-dev
 	$(BIN)/python proto/generate.py
@@ -56,11 +61,16 @@ clean:
 digits.onnx: examples/digits.py | .venv/installed
 	@$(BIN)/python examples/digits.py $@
 
-.devices/lavapipe/installed:
+$(BIOME):
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D:/bin=) --channel conda-forge \
+		biome=$(BIOME_VERSION)
+
+# After Biome if both are asked for, as micromamba locks its cache.
+.devices/lavapipe/installed: | $(if $(filter lint,$(MAKECMDGOALS)),$(BIOME))
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge mesa-lavapipe
 	@touch $@
 
-# After lavapipe if both are asked for, as micromamba locks its cache.
+# After lavapipe for the same reason.
 .devices/tools/installed: | $(filter devices,$(MAKECMDGOALS))
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge grpcurl docker-compose
 	@touch $@

@@ -1,4 +1,4 @@
-"""Write the references of options, rules and errors from the code: python docs/generate.py"""
+"""Write the references, and the types of `compile`'s keywords: python docs/generate.py"""
 
 import ast
 import inspect
@@ -12,10 +12,24 @@ import typer
 from graphkiln import Options, passes, patterns
 from graphkiln.backend import lowering
 from graphkiln.errors import Code
+from graphkiln.options import DECLARED, Option
 from graphkiln_cli.main import app
 from graphkiln_service.status import status_of
 
 FOLDER = Path(__file__).with_name("reference")
+OPTIONS = Path(__file__).parents[1] / "graphkiln/options.py"
+
+_KEYWORD_TYPES = {
+    "switch": "bool",
+    "integer": "int",
+    "number": "float",
+    "text": "str",
+    "list": "Sequence[str]",
+    "files": "Any",
+    "pairs": "Mapping[str, str]",
+    "shapes": "Mapping[str, Sequence[int]]",
+}
+_ALSO_TAKEN = {"provider_options": "Mapping[str, str | int]", "memory_budget": "int | str | None"}
 
 
 def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -29,7 +43,7 @@ def options() -> list[str]:
     rows = [
         [
             f"`{name}`",
-            ", ".join(f"`{flag}`" for flag in flags.get(name) or flags.get(name[:-1], ())),
+            ", ".join(f"`{flag}`" for flag in flags.get(name, ())),
             "" if field.default in (None, {}, ()) else f"`{json.dumps(field.default)}`",
             field.description,
         ]
@@ -41,6 +55,25 @@ def options() -> list[str]:
         "refused.\nThe flags of lists and dictionaries can be repeated.",
         _table(["Option", "Flag", "Default", "Meaning"], rows),
     ]
+
+
+def _keyword_type(option: Option) -> str:
+    """What a caller may pass, which is more than the parsed option holds."""
+    spelled = _KEYWORD_TYPES[option.kind] + (" | None" if option.default is None else "")
+    if option.choices:
+        return spelled.replace("str", f"Literal{json.dumps(option.choices)}")
+    return _ALSO_TAKEN.get(option.name, spelled)
+
+
+def with_keywords(source: str) -> str:
+    """The source of the options, ending in the types of the keywords that `compile` takes."""
+    lines = [
+        "class OptionValues(TypedDict, total=False):",
+        '    """The fields of `Options` as keywords."""',
+        "",
+        *(f"    {name}: {_keyword_type(option)}" for name, option in DECLARED.items()),
+    ]
+    return source.partition(lines[0])[0] + "\n".join(lines) + "\n"
 
 
 def rules() -> list[str]:
@@ -71,13 +104,13 @@ def errors() -> list[str]:
 
 
 def pages() -> dict[Path, str]:
-    """The text of each reference, by its file."""
+    """The text of each generated file, by its path."""
     notice = "<!-- Generated from the code by `make docs`. -->"
     schema = json.dumps(patterns.schema(), indent=2) + "\n"
     return {FOLDER.with_name("patterns.schema.json"): schema} | {
         FOLDER / f"{page.__name__}.md": "\n\n".join([notice, *page()]) + "\n"
         for page in (options, rules, errors)
-    }
+    } | {OPTIONS: with_keywords(OPTIONS.read_text(encoding="utf-8"))}
 
 
 if __name__ == "__main__":

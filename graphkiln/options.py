@@ -1,9 +1,16 @@
-"""The options of a compile, the same for Python, the command line, REST and gRPC."""
+"""The options of a compile, the same for Python, the command line, REST, gRPC and the page.
 
+To add one, declare a field of `Options` with `_option`, and run `make docs`. Its flag, its
+control on the page, its place in the cache keys and its keyword's type follow from that.
+"""
+
+import enum
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Literal, Self, TypedDict
+from dataclasses import dataclass
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Self, TypedDict, TypeVar, Union, get_args, get_origin
 
 from pydantic import (
     BaseModel,
@@ -14,6 +21,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic.fields import FieldInfo
 
 from graphkiln.errors import Code, GraphkilnError, suggest
 from graphkiln.pattern_format import check
@@ -21,14 +29,47 @@ from graphkiln.pattern_format.data import Pattern
 
 MAX_GROUP_SIZE = 256
 
-_FOR_SESSIONS = (
-    *("threads", "tune", "precision", "provider_options", "place", "fallback", "segments"),
-    "memory_budget",
-)
-_FOR_OTHER_STAGES = (
-    *("target", "emit", "verify", "require_verified", "tune_seconds", "max_error"),
-    "measure",
-)
+File = str | os.PathLike[str]
+
+OnProgress = Callable[[str, int, int | None], None]
+"""Gets the step's name and, for an upload or a download, the bytes done and the total."""
+
+Kind = Literal["switch", "integer", "number", "text", "list", "files", "pairs", "shapes"]
+T = TypeVar("T")
+
+
+class Affects(enum.Enum):
+    """The first of a compile's products that an option can change."""
+
+    GRAPH = enum.auto()
+    SESSION = enum.auto()
+    NEITHER = enum.auto()
+
+
+@dataclass(frozen=True)
+class Flag:
+    """An option on the command line. What is left out follows from its name and description."""
+
+    help: str = ""
+    metavar: str | None = None
+    names: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Control:
+    """An option on the page. `hint` shows while it is empty."""
+
+    label: str = ""
+    hint: str = ""
+    is_prominent: bool = False
+
+
+def _option(
+    affects: Affects, default: Any, description: str, *spellings: Flag | Control, **bounds: Any
+) -> Any:
+    field = Field(default=default, description=description, **bounds)
+    field.metadata += [affects, *spellings]
+    return field
 
 
 class Options(BaseModel):
@@ -36,120 +77,189 @@ class Options(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    target: str = Field(
-        default="cpu",
-        description="The device for the session: `cpu`, `cpu:generic`, `webgpu`, `cuda` or "
+    target: str = _option(
+        Affects.SESSION,
+        "cpu",
+        "The device for the session: `cpu`, `cpu:generic`, `webgpu`, `cuda` or "
         "`openvino`, as `name[:variant]`.",
+        Flag("cpu (the default), cpu:generic, webgpu, cuda or openvino."),
+        Control(is_prominent=True),
     )
-    provider_options: dict[str, str] = Field(
-        default={},
-        description="Options for the target's execution provider, of those that it allows.",
+    provider_options: dict[str, str] = _option(
+        Affects.SESSION,
+        {},
+        "Options for the target's execution provider, of those that it allows.",
+        Flag("Set an option of the target's provider.", "NAME=VALUE", ("--provider-option",)),
     )
-    place: dict[Annotated[str, Field(min_length=1)], str] = Field(
-        default={},
-        description="The device for nodes, by name, operator or composite; `*` is any text.",
+    place: dict[Annotated[str, Field(min_length=1)], str] = _option(
+        Affects.SESSION,
+        {},
+        "The device for nodes, by name, operator or composite; `*` is any text.",
+        Flag("Pin nodes by name, operator or composite.", "SELECTOR=DEVICE"),
     )
-    fallback: bool = Field(
-        default=True,
-        description="Let nodes back off to the CPU. If false, that is an error.",
+    fallback: bool = _option(
+        Affects.SESSION,
+        True,
+        "Let nodes back off to the CPU. If false, that is an error.",
+        Flag("Let nodes back off to the CPU, or make that an error."),
+        Control("Let nodes back off to the CPU"),
     )
-    segments: int | None = Field(
-        default=None,
+    native: bool = _option(
+        Affects.SESSION,
+        True,
+        "Run matmuls, attention, norms and fused loops in graphkiln's own kernels. "
+        "If false, ONNX Runtime's kernels alone run.",
+    )
+    segments: int | None = _option(
+        Affects.SESSION,
+        None,
+        "Also cut the model into this many standalone stages of like cost.",
+        Flag("Also cut the model into this many standalone stages."),
+        Control("Standalone stages", "none"),
         ge=1,
         le=1024,
-        description="Also cut the model into this many standalone stages of like cost.",
     )
-    memory_budget: ByteSize | None = Field(
-        default=None,
+    memory_budget: ByteSize | None = _option(
+        Affects.SESSION,
+        None,
+        "The most memory for activations: bytes, or text such as `512MiB`.",
+        Flag("Keep activations within this much, as in 512MiB.", "SIZE"),
+        Control(hint="512MiB"),
         gt=0,
         lt=2**53,
-        description="The most memory for activations: bytes, or text such as `512MiB`.",
     )
-    emit: Literal["bundle", "graph"] = Field(
-        default="bundle",
-        description="`bundle` for the portable graph and the session; `graph` for the first alone. "
+    emit: Literal["bundle", "graph"] = _option(
+        Affects.NEITHER,
+        "bundle",
+        "`bundle` for the portable graph and the session; `graph` for the first alone. "
         "Python and the command line take it from the output's path.",
+        Flag(names=()),
     )
-    verify: bool = Field(
-        default=True,
-        description="Run the result against the original before handing it out.",
+    verify: bool = _option(
+        Affects.NEITHER,
+        True,
+        "Run the result against the original before handing it out.",
+        Flag("Run the result against the original."),
     )
-    require_verified: bool = Field(
-        default=False,
-        description="Fail if the verdict is `unverified`.",
+    require_verified: bool = _option(
+        Affects.NEITHER,
+        False,
+        "Fail if the verdict is `unverified`.",
+        Flag("Fail if the verdict is unverified."),
     )
-    measure: bool = Field(
-        default=True,
-        description="Time a verified session briefly against the original, for the report.",
+    measure: bool = _option(
+        Affects.NEITHER,
+        True,
+        "Time a verified session briefly against the original, for the report.",
+        Flag("Time the session against the original."),
     )
-    input_shapes: dict[str, tuple[Annotated[int, Field(ge=-1, lt=2**31)], ...]] = Field(
-        default={},
-        description="Fix the sizes of inputs, by name, and fold what follows; -1 leaves an axis "
+    input_shapes: dict[str, tuple[Annotated[int, Field(ge=-1, lt=2**31)], ...]] = _option(
+        Affects.GRAPH,
+        {},
+        "Fix the sizes of inputs, by name, and fold what follows; -1 leaves an axis "
         "as it is. Other inputs stay as they are, even if they share an axis name. "
         "An empty name means the only input.",
+        Flag(
+            "Fix an input's sizes, as in x:1,3,224,224.",
+            "NAME:SIZES",
+            ("--input-shape", "--overwrite-input-shape"),
+        ),
+        Control("Fix input shapes", "x:1,3,224,224", is_prominent=True),
     )
-    test_shapes: dict[str, tuple[Annotated[int, Field(ge=0, lt=2**31)], ...]] = Field(
-        default={},
-        description="Sizes of inputs, by name, to verify at. The model keeps its own.",
+    test_shapes: dict[str, tuple[Annotated[int, Field(ge=0, lt=2**31)], ...]] = _option(
+        Affects.NEITHER,
+        {},
+        "Sizes of inputs, by name, to verify at. The model keeps its own.",
+        Flag(
+            "Verify at these sizes, without fixing them.",
+            "NAME:SIZES",
+            ("--test-shape", "--test-input-shape"),
+        ),
+        Control("Verify at these shapes", "x:1,3,224,224"),
     )
-    threads: int | None = Field(
-        default=None,
+    threads: int | None = _option(
+        Affects.SESSION,
+        None,
+        "How many threads the session will have. By default, one for each core.",
+        Flag("Build the session for this many threads."),
+        Control(hint="one for each core", is_prominent=True),
         ge=1,
         le=1024,
-        description="How many threads the session will have. By default, one for each core.",
     )
-    tune: bool = Field(
-        default=False,
-        description="Race alternative sessions on the samples, and keep the fastest.",
+    tune: bool = _option(
+        Affects.SESSION,
+        False,
+        "Race alternative sessions on the samples, and keep the fastest.",
+        Flag("Race alternative sessions, and keep the fastest."),
+        Control("Tune: race alternative sessions, and keep the fastest", is_prominent=True),
     )
-    tune_seconds: float = Field(
-        default=120,
+    tune_seconds: float = _option(
+        Affects.SESSION,
+        120,
+        "The time budget of tuning, and again of the search for lower precision.",
+        Flag("The time budget of --tune and of --precision."),
+        Control("Seconds to tune for"),
         gt=0,
         le=86400,
-        description="The time budget of tuning, and again of the search for lower precision.",
     )
-    precision: Literal["int8", "fp16"] | None = Field(
-        default=None,
-        description="Lower the session's precision, within `max_error`. fp16 is for GPUs.",
+    precision: Literal["int8", "fp16"] | None = _option(
+        Affects.SESSION,
+        None,
+        "Lower the session's precision, within `max_error`. fp16 is for GPUs.",
+        Flag("Lower the session's precision. Needs two samples."),
+        Control("Precision (needs two samples)", "As the model has it", is_prominent=True),
     )
-    max_error: float | None = Field(
-        default=None,
+    max_error: float | None = _option(
+        Affects.SESSION,
+        None,
+        "The relative L2 error that lower precision may cause in any output.",
+        Flag("The relative L2 error that --precision may cause."),
+        Control("Error allowed to lower precision", "0.05"),
         gt=0,
         lt=1,
-        description="The relative L2 error that lower precision may cause in any output.",
     )
-    patterns: tuple[Pattern, ...] = Field(
-        default=(),
-        description="Subgraphs to outline into composite functions, in order of priority.",
+    patterns: tuple[Pattern, ...] = _option(
+        Affects.GRAPH,
+        (),
+        "Subgraphs to outline into composite functions, in order of priority.",
+        Flag("Outline the matches of these patterns, in JSON or YAML, as composites.", "FILE"),
     )
-    fuse_groups: bool = Field(
-        default=False,
-        description="Make a local function of each fusion group in the portable graph.",
+    fuse_groups: bool = _option(
+        Affects.GRAPH,
+        False,
+        "Make a local function of each fusion group in the portable graph.",
+        Flag("Make a local function of each fusion group."),
     )
-    max_group_size: int = Field(
-        default=MAX_GROUP_SIZE,
-        ge=1,
-        le=4096,
-        description="The most operators in a fusion group.",
+    max_group_size: int = _option(
+        Affects.GRAPH, MAX_GROUP_SIZE, "The most operators in a fusion group.", ge=1, le=4096
     )
-    opset: int | None = Field(
-        default=None,
-        ge=7,
-        description="Upgrade to this opset first, with onnx's converter. That raises the IR "
+    opset: int | None = _option(
+        Affects.GRAPH,
+        None,
+        "Upgrade to this opset first, with onnx's converter. That raises the IR "
         "version as needed, inlines local functions, and admits models older than opset 7.",
+        Flag("Upgrade the model to this opset."),
+        Control(hint="as the model has it"),
+        ge=7,
     )
-    skip: tuple[str, ...] = Field(
-        default=(),
-        description="Names of rules that must not fire.",
+    skip: tuple[str, ...] = _option(
+        Affects.GRAPH,
+        (),
+        "Names of rules that must not fire.",
+        Flag("Leave out a rule of `graphkiln rules`.", "RULE"),
     )
-    keep: tuple[str, ...] = Field(
-        default=(),
-        description="Names of tensors that stay observable, as further outputs in this order.",
+    keep: tuple[str, ...] = _option(
+        Affects.GRAPH,
+        (),
+        "Names of tensors that stay observable, as further outputs in this order.",
+        Flag("Make a tensor a further output.", "TENSOR"),
     )
-    dump_ir: bool = Field(
-        default=False,
-        description="Also return the graph as text, as loaded and after each stage: "
+    dump_ir: bool = _option(
+        Affects.GRAPH,
+        False,
+        "Also return the graph as text, as loaded and after each stage: "
         "in `ir/` of a bundle, or `OUT.ir/`. Large tensors show no data.",
+        Flag("Also write the graph as text after each stage."),
     )
 
     @field_validator("patterns", mode="before")
@@ -185,11 +295,12 @@ class Options(BaseModel):
         for name in ("require_verified", "test_shapes", "tune", "precision"):
             if getattr(self, name) and not self.verify:
                 raise ValueError(f"{name} needs verification, which is switched off")
-        for name in _FOR_SESSIONS:
-            is_given = getattr(self, name) != type(self).model_fields[name].default
-            if is_given and self.emit == "graph":
+        for name, option in DECLARED.items():
+            # With a service, the target also chooses the worker that makes the graph.
+            is_given = name != "target" and getattr(self, name) != option.default
+            if is_given and option.affects is Affects.SESSION and self.emit == "graph":
                 raise ValueError(f"{name} is for a session, but only the graph is asked for")
-        has_budget = self.tune_seconds != type(self).model_fields["tune_seconds"].default
+        has_budget = self.tune_seconds != DECLARED["tune_seconds"].default
         if has_budget and not self.tune and not self.precision:
             raise ValueError("tune_seconds needs tune or precision")
         if self.max_group_size != MAX_GROUP_SIZE and not self.fuse_groups:
@@ -224,13 +335,10 @@ class Options(BaseModel):
 
     def for_graph(self) -> Self:
         """These options without those that the portable graph and its report do not depend on."""
-        # Fusion groups count their bytes at the test shapes.
-        unused = (
-            *_FOR_SESSIONS,
-            *_FOR_OTHER_STAGES,
-            *(() if self.fuse_groups else ["test_shapes"]),
-        )
-        return self.model_copy(update={n: type(self).model_fields[n].default for n in unused})
+        unused = {n: o.default for n, o in DECLARED.items() if o.affects is not Affects.GRAPH}
+        if self.fuse_groups:  # Fusion groups count their bytes at the test shapes.
+            del unused["test_shapes"]
+        return self.model_copy(update=unused)
 
     def canonical(self) -> str:
         """Spell the options so that equal requests give equal text. Defaults are left out."""
@@ -238,19 +346,65 @@ class Options(BaseModel):
         return json.dumps(values, sort_keys=True, separators=(",", ":"))
 
 
-File = str | os.PathLike[str]
+@dataclass(frozen=True)
+class Option:
+    """A field of `Options`, as the command line and the page need it."""
 
-OnProgress = Callable[[str, int, int | None], None]
-"""Gets the step's name and, for an upload or a download, the bytes done and the total."""
+    name: str
+    default: Any
+    affects: Affects
+    kind: Kind
+    choices: tuple[str, ...]
+    flags: tuple[str, ...]
+    help: str
+    metavar: str | None
+    control: Control
+
+    @classmethod
+    def of(cls, name: str, field: FieldInfo) -> Self:
+        def given(marker: type[T]) -> T | None:
+            return next((each for each in field.metadata if isinstance(each, marker)), None)
+
+        if (affects := given(Affects)) is None:
+            raise TypeError(f"declare the option {name!r} with _option, and what it affects")
+        flag, held = given(Flag) or Flag(), field.annotation
+        if get_origin(held) in (Union, UnionType):
+            (held,) = set(get_args(held)) - {NoneType}
+        choices = get_args(held) if get_origin(held) is Literal else ()
+        return cls(
+            name=name,
+            default=field.default,
+            affects=affects,
+            kind=_kind(held),
+            choices=choices,
+            flags=("--" + name.replace("_", "-"),) if flag.names is None else flag.names,
+            help=flag.help or field.description or "",
+            metavar=flag.metavar or "|".join(choices) or None,
+            control=given(Control) or Control(),
+        )
 
 
+def _kind(held: Any) -> Kind:
+    if get_origin(held) is dict:
+        return "pairs" if get_args(held)[1] is str else "shapes"
+    if get_origin(held) is tuple:
+        return "list" if get_args(held)[0] is str else "files"
+    scalars: dict[Any, Kind] = {bool: "switch", int: "integer", float: "number"}
+    return scalars.get(held, "text")
+
+
+DECLARED = {name: Option.of(name, field) for name, field in Options.model_fields.items()}
+
+
+# Type checkers run no code, so `make docs` writes the rest of this file from `Options`.
 class OptionValues(TypedDict, total=False):
-    """The fields of `Options` as keywords, for type checkers."""
+    """The fields of `Options` as keywords."""
 
     target: str
     provider_options: Mapping[str, str | int]
     place: Mapping[str, str]
     fallback: bool
+    native: bool
     segments: int | None
     memory_budget: int | str | None
     emit: Literal["bundle", "graph"]

@@ -1,12 +1,9 @@
 """Arguments that several commands share, and how they are spelled."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-
-from graphkiln.errors import Code, GraphkilnError
 
 Samples = Annotated[
     list[str] | None,
@@ -21,16 +18,6 @@ Model = Annotated[
     Path, typer.Argument(help="An ONNX file with its data beside it, or a folder or zip.")
 ]
 Bundle = Annotated[Path, typer.Argument(help="The folder that a compile wrote, or its zip.")]
-Patterns = Annotated[
-    list[Path] | None,
-    typer.Option(
-        metavar="FILE",
-        help="Outline the matches of these patterns, in JSON or YAML, as composites. Repeatable.",
-    ),
-]
-MaxGroupSize = Annotated[
-    int | None, typer.Option(help="The most operators in a fusion group.", show_default="256")
-]
 Server = Annotated[
     str | None,
     typer.Option(
@@ -65,18 +52,6 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON."
 def repeatable(flag: str, metavar: str, text: str, *aliases: str) -> Any:
     """An option that may be given several times."""
     return typer.Option(flag, *aliases, metavar=metavar, help=f"{text} Repeatable.")
-
-
-def parse_pairs(flag: str, form: str, entries: Sequence[str] | None) -> dict[str, str]:
-    """Read entries such as `Conv=cpu`. The first part may hold `=` itself."""
-    pairs: dict[str, str] = {}
-    for entry in entries or ():
-        name, _, value = entry.rpartition("=")
-        if not name or not value:
-            raise GraphkilnError(Code.INVALID_OPTIONS, f"{flag}: expected {form}, not {entry!r}")
-        if pairs.setdefault(name, value) != value:
-            raise GraphkilnError(Code.INVALID_OPTIONS, f"{flag}: {name!r} is given twice")
-    return pairs
 
 
 def read_options(path: Path) -> dict[str, Any]:

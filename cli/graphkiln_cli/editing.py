@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 import graphkiln
-from graphkiln_cli.arguments import AsJson, MaxGroupSize, Model, Patterns, repeatable
+from graphkiln_cli.arguments import AsJson, Model, repeatable
+from graphkiln_cli.flags import flag
 from graphkiln_cli.shapes import parse_shapes
 from graphkiln_cli.startup import prepare_short_run
 from graphkiln_cli.terminal import counted, outline_rows, say_rows
@@ -18,8 +19,8 @@ Out = Annotated[Path, typer.Option("--output", "-o", help="The ONNX file to writ
 def fuse(
     model: Model,
     out: Out,
-    patterns: Patterns = None,
-    max_group_size: MaxGroupSize = None,
+    patterns: Annotated[list[Path] | None, flag("patterns")] = None,
+    max_group_size: Annotated[int | None, flag("max_group_size")] = None,
     test_shape: Annotated[
         list[str] | None,
         repeatable("--test-shape", "NAME:SIZES", "Count the hidden bytes at these sizes."),

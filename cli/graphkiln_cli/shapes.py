@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from graphkiln.errors import Code, GraphkilnError
+from graphkiln.options import DECLARED
 
-FLAGS = ("--input-shape", "--overwrite-input-shape", "--test-shape", "--test-input-shape")
+FLAGS = [flag for option in DECLARED.values() if option.kind == "shapes" for flag in option.flags]
 
 _SIZES = re.compile(r"[\[(]?\s*(-?[0-9]+(\s*[,xX\u00d7]\s*-?[0-9]+)*\s*,?)?\s*[\])]?")
 

@@ -3,16 +3,33 @@
 import base64
 import hashlib
 import html
+import re
 from pathlib import Path
 
 from graphkiln.tools.inspection import Inspection
 
 ASSETS = Path(__file__).with_name("assets")
-_SCRIPTS = ("vendor/dagre.min.js", "dom.js", "charts.js", "layout.js", "graph.js", "report.js")
+_IMPORT = re.compile(r'^import (\{[^}]*\}) from "\./(.+)";$', re.MULTILINE)
+_EXPORT = re.compile(r"^export ((?:async )?(?:function|class|const) (\w+))", re.MULTILINE)
 
 
 def _read(name: str) -> str:
     return (ASSETS / name).read_text(encoding="utf-8")
+
+
+def _linked(name: str, done: dict[str, str]) -> dict[str, str]:
+    """Add the ES module `name` to `done`, after those that it imports, as a function's scope.
+
+    A browser loads no module from a file on disk, and an inline one cannot be imported.
+    """
+    if name not in done:
+        source = _read(name)
+        for _, imported in _IMPORT.findall(source):
+            _linked(imported, done)
+        exported = ", ".join(each for _, each in _EXPORT.findall(source))
+        body = _EXPORT.sub(r"\1", _IMPORT.sub(r'const \1 = modules["\2"];', source))
+        done[name] = f'modules["{name}"] = (() => {{\n{body}return {{ {exported} }};\n}})();'
+    return done
 
 
 def _allowed(text: str) -> str:
@@ -22,7 +39,9 @@ def _allowed(text: str) -> str:
 def render(found: Inspection) -> str:
     """The page loads nothing, and runs no script but its own."""
     notice = f"/* {_read('vendor/dagre.LICENSE')} */"
-    script, style = "\n".join([notice, *map(_read, (*_SCRIPTS, "file.js"))]), _read("style.css")
+    modules = ["const modules = {};", *_linked("file.js", {}).values()]
+    script = "\n".join([notice, _read("vendor/dagre.min.js"), *modules])
+    style = _read("style.css")
     policy = f"default-src 'none'; script-src {_allowed(script)}; style-src {_allowed(style)}"
     data = found.model_dump_json(exclude_none=True).replace("<", "\\u003c")
     return f"""<!doctype html>
@@ -35,6 +54,6 @@ def render(found: Inspection) -> str:
 <header class="top"><span class="brand">graphkiln</span></header>
 <main id="main"><noscript>This report needs JavaScript.</noscript></main>
 <script type="application/json" id="data">{data}</script>
-<script>{script}</script>
+<script type="module">{script}</script>
 </html>
 """

@@ -16,7 +16,6 @@ import pytest
 
 import graphkiln
 from graphkiln import Client, GraphkilnError
-from graphkiln.options import OptionValues
 from tests.service import models
 from tests.service.callers import RestCaller, digest_of
 from tests.service.harness import GRAPHKILN, Service, eventually, interruptible
@@ -205,7 +204,6 @@ def test_the_async_client_is_a_twin():
         return {name: inspect.signature(getattr(kind, name)) for name in public}
 
     assert methods(graphkiln.AsyncClient) == methods(Client)
-    assert OptionValues.__annotations__.keys() == graphkiln.Options.model_fields.keys()
 
 
 def test_async_calls_run_together_and_can_be_cancelled(service, url, model, tmp_path):

@@ -228,3 +228,12 @@ def test_targets_are_those_of_the_worker(api):
     assert {(t.workers, t.compiler_version) for t in listed} == {(1, compiler_version())}
     assert listed[0].fingerprint["isa"] == targets.resolve("cpu").fingerprint.isa
     assert api.compile(models.small(), target="cpu:generic").summary.target == "cpu:generic"
+
+
+def test_native_is_an_option_of_its_own_request(api):
+    model = models.small()
+    asked = [api.request(model, native=native) for native in (True, False, False)]
+    done = [api.submit(request, WAIT) for request in asked]
+    assert [(each.state, each.cache) for each in done] == [
+        ("succeeded", cache) for cache in ("miss", "miss", "hit")
+    ]

@@ -1,22 +1,30 @@
 // Bars, and memory over a run. Each gives its figures as text too.
-"use strict";
+
+import { abridged, fill, h, spell } from "./dom.js";
 
 /** Rows are {name, values, text}. Of two values the first is "before". */
-function barChart(rows, few) {
+export function barChart(rows, few) {
   const most = rows.reduce((found, row) => Math.max(found, ...row.values), 0) || 1;
   const bar = (value, index, all) =>
-    h(index < all.length - 1 ? "i.before" : "i", { style: { width: value ? `max(2px, ${(100 * value) / most}%)` : 0 } });
+    h(index < all.length - 1 ? "i.before" : "i", {
+      style: { width: value ? `max(2px, ${(100 * value) / most}%)` : 0 },
+    });
   const line = (row) =>
-    h("tr", h("th", { scope: "row", title: row.name }, row.name), h("td.bar", row.values.map(bar)), h("td.value", row.text));
+    h(
+      "tr",
+      h("th", { scope: "row", title: row.name }, row.name),
+      h("td.bar", row.values.map(bar)),
+      h("td.value", row.text),
+    );
   return abridged(rows, (shown) => h("table.bars", h("tbody", shown.map(line))), few);
 }
 
-function legend(entries) {
+export function legend(entries) {
   const entry = ([name, colour]) => h("span", h("i", { style: { background: colour } }), name);
   return h("div.legend", entries.map(entry));
 }
 
-function memoryChart(arena, steps) {
+export function memoryChart(arena, steps) {
   const live = arena.live_bytes;
   const top = Math.max(arena.bytes, 1);
   const columns = Math.min(live.length, 600);
@@ -29,7 +37,10 @@ function memoryChart(arena, steps) {
   }
   const caption = h("p.note.caption");
   const describe = (step, word = "Step") =>
-    fill(caption, `${word} ${spell.count(step + 1)}: ${spell.size(live[step] ?? 0)} in use at ${steps[step] ?? "the end"}`);
+    fill(
+      caption,
+      `${word} ${spell.count(step + 1)}: ${spell.size(live[step] ?? 0)} in use at ${steps[step] ?? "the end"}`,
+    );
   const peak = () => describe(arena.peak_step, "Peak at step");
   const follow = (event) => {
     const box = event.currentTarget.getBoundingClientRect();

@@ -1,8 +1,7 @@
 // Building elements and spelling figures. Text only ever becomes text nodes, never markup.
-"use strict";
 
 /** h("a.button", {href}, "text", child, [children]); null and false are left out. */
-function h(spec, ...parts) {
+export function h(spec, ...parts) {
   const [tag, ...classes] = spec.split(".");
   const element = tag.startsWith("svg:")
     ? document.createElementNS("http://www.w3.org/2000/svg", tag.slice(4))
@@ -17,21 +16,29 @@ function h(spec, ...parts) {
   return fill(element, parts);
 }
 
-function fill(element, ...parts) {
+export function fill(element, ...parts) {
   const shown = parts.flat(Infinity).filter((part) => part != null && part !== false && part !== "");
   element.replaceChildren(...shown);
   return element;
 }
 
-const spell = {
+export const spell = {
   count: (number) => number.toLocaleString("en"),
   counted: (number, noun) => `${spell.count(number)} ${noun}${number === 1 ? "" : "s"}`,
   digits: (number) => spell.count(Number(number.toPrecision(3))),
   share: (part) => (part < 0.001 ? "<0.1%" : `${(100 * part).toFixed(part < 0.1 ? 1 : 0)}%`),
   error: (number) => (number == null ? "not finite" : number ? number.toExponential(1) : "0"),
-  shapes: (shapes) => Object.entries(shapes).map(([name, sizes]) => `${name} [${sizes.join(", ")}]`).join(", "),
+  shapes: (shapes) =>
+    Object.entries(shapes)
+      .map(([name, sizes]) => `${name} [${sizes.join(", ")}]`)
+      .join(", "),
   size(bytes) {
-    const [unit, scale] = [["GB", 1e9], ["MB", 1e6], ["kB", 1e3]].find((each) => bytes >= each[1]) ?? [];
+    const [unit, scale] =
+      [
+        ["GB", 1e9],
+        ["MB", 1e6],
+        ["kB", 1e3],
+      ].find((each) => bytes >= each[1]) ?? [];
     return unit ? `${(bytes / scale).toFixed(1)} ${unit}` : `${bytes} B`;
   },
   time(seconds) {
@@ -40,22 +47,44 @@ const spell = {
   },
 };
 
-function card(title, note, ...content) {
+export function heading(title, note, actions = []) {
+  return h("div.heading", h("div", h("h1", title), note && h("p.note", note)), h("div.row", actions));
+}
+
+export function card(title, note, ...content) {
   return h("section.card", h("h2", title), note && h("p.note", note), content);
 }
 
-function empty(title, ...more) {
-  return h("div.empty", h("strong", title), more.map((each) => h("p", each)));
+export function empty(title, ...more) {
+  return h(
+    "div.empty",
+    h("strong", title),
+    more.map((each) => h("p", each)),
+  );
 }
 
-function table(heads, rows) {
-  const head = h("thead", h("tr", heads.map((text) => h("th", { scope: "col" }, text))));
-  const body = h("tbody", rows.map((cells) => h("tr", cells.map((cell) => h("td", cell)))));
+export function table(heads, rows) {
+  const head = h(
+    "thead",
+    h(
+      "tr",
+      heads.map((text) => h("th", { scope: "col" }, text)),
+    ),
+  );
+  const body = h(
+    "tbody",
+    rows.map((cells) =>
+      h(
+        "tr",
+        cells.map((cell) => h("td", cell)),
+      ),
+    ),
+  );
   return h("div.scroll", h("table", head, body));
 }
 
 /** `build(items)` of the first few, and a button for the rest. */
-function abridged(items, build, few = 10) {
+export function abridged(items, build, few = 10) {
   if (items.length <= few + 1) return build(items);
   const holder = h("div", build(items.slice(0, few)));
   let isOpen = false;
@@ -68,11 +97,11 @@ function abridged(items, build, few = 10) {
   return [holder, button];
 }
 
-function figure(label, value, detail, tone = "plain") {
+export function figure(label, value, detail, tone = "plain") {
   return h(`div.figure.${tone}`, h("span.label", label), h("strong", value), h("span.note", detail));
 }
 
-function themeButton() {
+export function themeButton() {
   const root = document.documentElement;
   const stored = (action) => {
     try {

@@ -1,14 +1,17 @@
 // The graph view: a canvas that draws only what is in sight, with search and a node's details.
-"use strict";
+
+import { legend } from "./charts.js";
+import { fill, h, spell } from "./dom.js";
+import { layOut, NODE_HEIGHT, RUN } from "./layout.js";
 
 const FONT = "12px system-ui, sans-serif";
 const HUES = 8;
 
-class GraphView {
+export class GraphView {
   constructor(nodes) {
     this.nodes = nodes;
-    this.readers = nodes.map(() => []);
-    nodes.forEach((node, index) => node.reads.forEach((from) => this.readers[from].push(index)));
+    this.consumers = nodes.map(() => []);
+    for (const [index, node] of nodes.entries()) for (const from of node.reads) this.consumers[from].push(index);
     this.devices = [...new Set(nodes.map((node) => node.device).filter(Boolean))].sort();
     this.colouring = this.devices.length > 1 ? "device" : "group";
     this.view = { x: 0, y: 0, scale: 1 };
@@ -24,7 +27,11 @@ class GraphView {
       "div.graph",
       this.toolbar(),
       h("div.stage", this.canvas, this.details),
-      h("div.under", this.legend, h("span.note", `Columns read from left to right. Drag to pan; click, then scroll to zoom. ${keys}`)),
+      h(
+        "div.under",
+        this.legend,
+        h("span.note", `Columns read from left to right. Drag to pan; click, then scroll to zoom. ${keys}`),
+      ),
     );
     this.listen();
     this.recolour(this.colouring);
@@ -64,7 +71,10 @@ class GraphView {
 
   async start() {
     const context = this.canvas.getContext("2d");
-    const widthOf = (node) => ((context.font = FONT), Math.ceil(context.measureText(this.labelOf(node)).width) + 22);
+    const widthOf = (node) => {
+      context.font = FONT;
+      return Math.ceil(context.measureText(this.labelOf(node)).width) + 22;
+    };
     this.layout = await layOut(this.nodes, widthOf, (part) => fill(this.status, `Laying out… ${spell.share(part)}`));
     this.search(this.query ?? "");
     new ResizeObserver(() => {
@@ -121,7 +131,10 @@ class GraphView {
       event.preventDefault();
       action();
     };
-    const repaint = () => ((this.colours = null), this.redraw());
+    const repaint = () => {
+      this.colours = null;
+      this.redraw();
+    };
     canvas.addEventListener("repaint", repaint);
     matchMedia("(prefers-color-scheme: dark)").addEventListener("change", repaint);
   }
@@ -174,7 +187,8 @@ class GraphView {
     if (!this.layout) return;
     const wanted = query.trim().toLowerCase();
     const has = (node) => [node.name, node.operator, node.makes].some((text) => text.toLowerCase().includes(wanted));
-    const isExact = (index) => [this.nodes[index].name, this.nodes[index].operator].some((text) => text.toLowerCase() === wanted);
+    const isExact = (index) =>
+      [this.nodes[index].name, this.nodes[index].operator].some((text) => text.toLowerCase() === wanted);
     this.matches = wanted ? this.nodes.flatMap((node, index) => (has(node) ? [index] : [])) : [];
     this.matches.sort((a, b) => isExact(b) - isExact(a));
     this.match = -1;
@@ -203,24 +217,47 @@ class GraphView {
     if (index === null) return fill(this.details);
     const node = this.nodes[index];
     const link = (other) =>
-      h("button.link", { title: this.nodes[other].name, onclick: () => (this.goTo(other), this.canvas.focus()) }, this.labelOf(this.nodes[other]));
-    const links = (others) => others.length > 0 && [others.slice(0, 12).map(link), others.length > 12 && `and ${others.length - 12} more`];
-    const members = this.nodes.flatMap((each, other) => (each.group != null && each.group === node.group ? [other] : []));
+      h(
+        "button.link",
+        {
+          title: this.nodes[other].name,
+          onclick: () => {
+            this.goTo(other);
+            this.canvas.focus();
+          },
+        },
+        this.labelOf(this.nodes[other]),
+      );
+    const links = (others) =>
+      others.length > 0 && [others.slice(0, 12).map(link), others.length > 12 && `and ${others.length - 12} more`];
+    const members = this.nodes.flatMap((each, other) =>
+      each.group != null && each.group === node.group ? [other] : [],
+    );
     const rows = [
       ["Name", node.name],
       ["Tensor", node.makes],
       ["Device", node.device],
       ["Reads", links(node.reads)],
-      ["Read by", links(this.readers[index])],
+      ["Read by", links(this.consumers[index])],
       ["Group", links(members)],
     ];
-    fill(this.details, h("strong", node.operator), h("dl", rows.map(([name, value]) => value && [h("dt", name), h("dd", value)])));
+    fill(
+      this.details,
+      h("strong", node.operator),
+      h(
+        "dl",
+        rows.map(([name, value]) => value && [h("dt", name), h("dd", value)]),
+      ),
+    );
   }
 
   recolour(colouring) {
     this.colouring = colouring;
     const byDevice = this.devices.map((device, index) => [device, `var(--hue-${index})`]);
-    const byGroup = [["neighbours of one colour can be one kernel", "var(--hue-1)"], ["alone", "var(--node)"]];
+    const byGroup = [
+      ["neighbours of one colour can be one kernel", "var(--hue-1)"],
+      ["alone", "var(--node)"],
+    ];
     fill(this.legend, legend(colouring === "device" ? byDevice : byGroup));
     this.redraw();
   }
@@ -234,7 +271,10 @@ class GraphView {
   /** A canvas cannot read variables, so an element resolves them. */
   readColours() {
     const names = ["text", "card", "node", "edge", "accent", ...Array.from({ length: HUES }, (_, n) => `hue-${n}`)];
-    const resolved = (name) => ((this.canvas.style.color = `var(--${name})`), getComputedStyle(this.canvas).color);
+    const resolved = (name) => {
+      this.canvas.style.color = `var(--${name})`;
+      return getComputedStyle(this.canvas).color;
+    };
     return Object.fromEntries(names.map((name) => [name, resolved(name)]));
   }
 
@@ -255,9 +295,15 @@ class GraphView {
     const context = canvas.getContext("2d");
     context.setTransform(ratio * view.scale, 0, 0, ratio * view.scale, ratio * view.x, ratio * view.y);
     const [left, top] = [-view.x / view.scale - 300, -view.y / view.scale - 300];
-    const [right, bottom] = [left + canvas.clientWidth / view.scale + 600, top + canvas.clientHeight / view.scale + 600];
+    const [right, bottom] = [
+      left + canvas.clientWidth / view.scale + 600,
+      top + canvas.clientHeight / view.scale + 600,
+    ];
     const inSight = (a, b = a) =>
-      Math.max(a.x, b.x) > left && Math.min(a.x, b.x) < right && Math.max(a.y, b.y) > top && Math.min(a.y, b.y) < bottom;
+      Math.max(a.x, b.x) > left &&
+      Math.min(a.x, b.x) < right &&
+      Math.max(a.y, b.y) > top &&
+      Math.min(a.y, b.y) < bottom;
     this.drawEdges(context, inSight);
     this.drawNodes(context, inSight);
   }
@@ -272,8 +318,10 @@ class GraphView {
       if (!inSight(a, b)) continue;
       if (path === far) {
         // Whole, these would hide the rest. Each end shows a stub until its node is selected.
-        path.moveTo(a.x, a.y), path.lineTo(a.x + 26, a.y + 30);
-        path.moveTo(b.x, b.y), path.lineTo(b.x - 26, b.y - 30);
+        path.moveTo(a.x, a.y);
+        path.lineTo(a.x + 26, a.y + 30);
+        path.moveTo(b.x, b.y);
+        path.lineTo(b.x - 26, b.y - 30);
       } else if (points) {
         path.moveTo(points[0].x, points[0].y);
         points.slice(1, -1).forEach((point, at) => {
@@ -308,7 +356,8 @@ class GraphView {
       if (!inSight(box)) return;
       const node = this.nodes[index];
       const area = [box.x - box.width / 2, box.y - NODE_HEIGHT / 2, box.width, NODE_HEIGHT];
-      const colour = (context.fillStyle = this.colourOf(node));
+      const colour = this.colourOf(node);
+      context.fillStyle = colour;
       context.beginPath();
       if (isReadable) context.roundRect(...area, colour === colours.text ? 13 : 5);
       else context.rect(...area);

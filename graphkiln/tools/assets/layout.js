@@ -2,14 +2,18 @@
 //
 // A layered layout takes much more than linear time, so the nodes are cut, in their order, into
 // runs that few edges leave. dagre lays out each run, and the runs fill columns as text does.
-"use strict";
 
-const NODE_HEIGHT = 26;
-const RUN = { least: 20, most: 44, edges: 300, gap: 30, gutter: 90 };
+export const NODE_HEIGHT = 26;
+export const RUN = { least: 20, most: 44, edges: 300, gap: 30, gutter: 90 };
 
 function cutIntoRuns(nodes) {
   const change = new Int32Array(nodes.length + 1);
-  nodes.forEach((node, to) => node.reads.forEach((from) => (change[from + 1]++, change[to + 1]--)));
+  for (const [to, node] of nodes.entries()) {
+    for (const from of node.reads) {
+      change[from + 1]++;
+      change[to + 1]--;
+    }
+  }
   let open = 0;
   const crossing = change.map((step) => (open += step));
   const runs = [];
@@ -37,7 +41,7 @@ function layOutRun(nodes, [start, end], widthOf) {
 }
 
 /** Resolves to {boxes, edges, width, height}. It lets the page run between two runs. */
-async function layOut(nodes, widthOf, onProgress) {
+export async function layOut(nodes, widthOf, onProgress) {
   const laid = [];
   let rested = performance.now();
   for (const run of cutIntoRuns(nodes)) {
@@ -75,6 +79,8 @@ async function layOut(nodes, widthOf, onProgress) {
     }
     left += column.width + RUN.gutter;
   }
-  const edges = nodes.flatMap((node, to) => node.reads.map((from) => ({ from, to, points: routes.get(`${from} ${to}`) })));
+  const edges = nodes.flatMap((node, to) =>
+    node.reads.map((from) => ({ from, to, points: routes.get(`${from} ${to}`) })),
+  );
   return { boxes, edges, width: left - RUN.gutter, height: Math.max(...columns.map((column) => column.height)) };
 }

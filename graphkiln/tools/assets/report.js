@@ -1,7 +1,14 @@
 // The report of a compile, and the overview of a model.
-"use strict";
 
-const VERDICTS = { verified: ["Verified", "good"], approximate: ["Approximate", "fair"], unverified: ["Unverified", "fair"] };
+import { barChart, legend, memoryChart } from "./charts.js";
+import { abridged, card, empty, figure, h, spell, table } from "./dom.js";
+import { GraphView } from "./graph.js";
+
+const VERDICTS = {
+  verified: ["Verified", "good"],
+  approximate: ["Approximate", "fair"],
+  unverified: ["Unverified", "fair"],
+};
 
 function change(before, after) {
   const part = before ? after / before - 1 : 0;
@@ -9,7 +16,8 @@ function change(before, after) {
 }
 
 function speedFigure({ summary, timing, placement, tuning }) {
-  if (!timing) return figure("Speed-up", "–", placement ? "not measured: try graphkiln bench" : "there is no session to time");
+  if (!timing)
+    return figure("Speed-up", "–", placement ? "not measured: try graphkiln bench" : "there is no session to time");
   const times = `${spell.time(timing.original_ms / 1e3)} → ${spell.time(timing.compiled_ms / 1e3)} a run`;
   const isCpu = summary.target.startsWith("cpu");
   const detail = times + (isCpu ? "" : ", against the CPU");
@@ -23,25 +31,35 @@ function sizeFigure({ summary, session_bytes }) {
   const isLowered = summary.verdict === "approximate";
   const size = isLowered ? session_bytes : summary.bytes_after;
   const detail = `from ${spell.size(summary.bytes_before)}, ${change(summary.bytes_before, size)}`;
-  return figure(isLowered ? "Size of the session" : "Size", spell.size(size), detail + (isLowered ? ". The graph keeps its precision." : ""));
+  return figure(
+    isLowered ? "Size of the session" : "Size",
+    spell.size(size),
+    detail + (isLowered ? ". The graph keeps its precision." : ""),
+  );
 }
 
 function headline(report) {
   const { summary, verification } = report;
   const [verdict, tone] = VERDICTS[summary.verdict] ?? [summary.verdict, "fair"];
   const check = verification.session ?? verification.graph ?? {};
-  const tests = check.samples ? spell.counted(check.samples, "sample") : spell.counted(check.generated ?? 0, "generated input");
+  const tests = check.samples
+    ? spell.counted(check.samples, "sample")
+    : spell.counted(check.generated ?? 0, "generated input");
   const { nodes_before, nodes_after } = summary;
   return h(
     "div.figures",
     figure("Verdict", verdict, summary.reason ?? `matches the original on ${tests}`, tone),
     speedFigure(report),
     sizeFigure(report),
-    figure("Nodes", spell.count(nodes_after), `from ${spell.count(nodes_before)}, ${change(nodes_before, nodes_after)}`),
+    figure(
+      "Nodes",
+      spell.count(nodes_after),
+      `from ${spell.count(nodes_before)}, ${change(nodes_before, nodes_after)}`,
+    ),
   );
 }
 
-function notices(texts) {
+export function notices(texts) {
   return texts.map((text) => h("p.notice", text));
 }
 
@@ -52,7 +70,10 @@ function operatorsCard({ operators }) {
     return { name, values, text: values.map(spell.count).join(" → ") };
   });
   rows.sort((a, b) => Math.max(...b.values) - Math.max(...a.values));
-  const key = legend([["original", "var(--edge)"], ["portable graph", "var(--accent)"]]);
+  const key = legend([
+    ["original", "var(--edge)"],
+    ["portable graph", "var(--accent)"],
+  ]);
   return card("Operators before and after", key, rows.length ? barChart(rows) : empty("The graph has no operators"));
 }
 
@@ -61,7 +82,9 @@ function rulesCard({ stages }) {
   for (const rule of stages.flatMap((stage) => stage.rules)) {
     if (rule.fired) fired.set(rule.name, (fired.get(rule.name) ?? 0) + rule.fired);
   }
-  const rows = [...fired].sort((a, b) => b[1] - a[1]).map(([name, count]) => ({ name, values: [count], text: spell.count(count) }));
+  const rows = [...fired]
+    .sort((a, b) => b[1] - a[1])
+    .map(([name, count]) => ({ name, values: [count], text: spell.count(count) }));
   const none = empty("No rule fired", "The graph was already as simple as the rules can make it.");
   return card("Rules that fired", "On the graph and on its session.", rows.length ? barChart(rows) : none);
 }
@@ -77,19 +100,38 @@ function profileCard({ timing, tuning }) {
   const shares = Object.entries(tuning?.time_by_operator ?? timing?.time_by_operator ?? {}).sort((a, b) => b[1] - a[1]);
   const rows = shares.map(([name, part]) => ({ name, values: [part], text: spell.share(part) }));
   const note = rows.length > 0 && "Shares of a run of the session, whose operators are the device's.";
-  return card("Time by operator", note, rows.length ? barChart(rows) : empty("No profile", "It takes one verified session that was measured."));
+  return card(
+    "Time by operator",
+    note,
+    rows.length ? barChart(rows) : empty("No profile", "It takes one verified session that was measured."),
+  );
 }
 
 function memoryCard({ memory }) {
   const arenas = memory?.arenas.filter((arena) => arena.live_bytes.length) ?? [];
-  if (!arenas.length) return card("Memory over the run", null, empty("No memory plan", "It takes a session, and the sizes of its inputs."));
+  if (!arenas.length)
+    return card(
+      "Memory over the run",
+      null,
+      empty("No memory plan", "It takes a session, and the sizes of its inputs."),
+    );
   if (memory.unplanned.length * 4 > memory.steps.length) {
-    return card("Memory over the run", null, empty("The work is inside If, Loop or Scan", "Their own tensors are not planned."));
+    return card(
+      "Memory over the run",
+      null,
+      empty("The work is inside If, Loop or Scan", "Their own tensors are not planned."),
+    );
   }
   const inner = memory.unplanned.length ? " What is inside If, Loop and Scan is not counted." : "";
-  const unknown = memory.unknown.length ? ` Left out: ${spell.counted(memory.unknown.length, "tensor")} of unknown size.` : "";
+  const unknown = memory.unknown.length
+    ? ` Left out: ${spell.counted(memory.unknown.length, "tensor")} of unknown size.`
+    : "";
   const note = `Planned activations at ${spell.shapes(memory.input_shapes) || "no inputs"}.${unknown}${inner}`;
-  return card("Memory over the run", note, arenas.map((arena) => memoryChart(arena, memory.steps)));
+  return card(
+    "Memory over the run",
+    note,
+    arenas.map((arena) => memoryChart(arena, memory.steps)),
+  );
 }
 
 function graphCard(drawing) {
@@ -101,7 +143,11 @@ function backOffsCard({ placement }) {
   if (!placement?.back_offs.length) return null;
   const rows = placement.back_offs.map((each) => [each.operator, each.node, each.detail]);
   const shares = Object.entries(placement.nodes).map(([device, count]) => `${spell.count(count)} on ${device}`);
-  return card("Nodes that back off to the CPU", shares.join(", "), abridged(rows, (shown) => table(["Operator", "Node", "Why"], shown)));
+  return card(
+    "Nodes that back off to the CPU",
+    shares.join(", "),
+    abridged(rows, (shown) => table(["Operator", "Node", "Why"], shown)),
+  );
 }
 
 function checksCard({ verification, timing, precision }) {
@@ -114,7 +160,12 @@ function checksCard({ verification, timing, precision }) {
     ]),
   );
   if (precision?.error != null) {
-    rows.push([`${precision.requested} session`, "the worst, on held-out samples", `${spell.error(precision.error)} (relative L2)`, `${precision.max_error}`]);
+    rows.push([
+      `${precision.requested} session`,
+      "the worst, on held-out samples",
+      `${spell.error(precision.error)} (relative L2)`,
+      `${precision.max_error}`,
+    ]);
   }
   const race =
     timing &&
@@ -125,8 +176,10 @@ function checksCard({ verification, timing, precision }) {
   return card("What was checked", race, rows.length ? checked : empty("Nothing was compared with the original"));
 }
 
-function reportView(report, drawing) {
-  const blamed = report.blamed.map((each) => `${each.owner}'s ${each.rule} went wrong and was left out: ${each.reason}`);
+export function reportView(report, drawing) {
+  const blamed = report.blamed.map(
+    (each) => `${each.owner}'s ${each.rule} went wrong and was left out: ${each.reason}`,
+  );
   return [
     headline(report),
     notices([...report.warnings, ...blamed]),
@@ -138,20 +191,36 @@ function reportView(report, drawing) {
   ];
 }
 
-function interfaceCard(model) {
+export function interfaceCard(model) {
   const rows = ["input", "output"].flatMap((kind) => Object.entries(model[`${kind}s`]).map((pair) => [kind, ...pair]));
-  return card("Inputs and outputs", null, abridged(rows, (shown) => table(["Kind", "Name", "Type"], shown)));
+  return card(
+    "Inputs and outputs",
+    null,
+    abridged(rows, (shown) => table(["Kind", "Name", "Type"], shown)),
+  );
 }
 
-function modelView(model, drawing) {
+export function modelView(model, drawing) {
   const weights = Object.values(model.parameters).reduce((sum, count) => sum + count, 0);
-  const rows = Object.entries(model.operators).map(([name, count]) => ({ name, values: [count], text: spell.count(count) }));
+  const rows = Object.entries(model.operators).map(([name, count]) => ({
+    name,
+    values: [count],
+    text: spell.count(count),
+  }));
   return [
     h(
       "div.figures",
-      figure("Size", spell.size(model.bytes), model.data_files.length ? `with ${spell.counted(model.data_files.length, "data file")}` : "in one file"),
+      figure(
+        "Size",
+        spell.size(model.bytes),
+        model.data_files.length ? `with ${spell.counted(model.data_files.length, "data file")}` : "in one file",
+      ),
       figure("Nodes", spell.count(model.nodes), `of ${spell.counted(rows.length, "operator")}`),
-      figure("Weights", weights.toLocaleString("en", { notation: "compact" }), Object.keys(model.parameters).join(", ")),
+      figure(
+        "Weights",
+        weights.toLocaleString("en", { notation: "compact" }),
+        Object.keys(model.parameters).join(", "),
+      ),
       figure("Opset", `${model.opsets["ai.onnx"] ?? "–"}`, `IR version ${model.ir_version}`),
     ),
     notices(model.warnings),

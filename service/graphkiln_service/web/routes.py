@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import json
 from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
@@ -9,6 +10,7 @@ from fastapi.responses import RedirectResponse
 
 import graphkiln.tools
 from graphkiln.errors import Code, GraphkilnError
+from graphkiln_service.web.form import controls
 
 _FOLDERS = Path(graphkiln.tools.__file__).with_name("assets"), Path(__file__).with_name("assets")
 _TYPES = {
@@ -33,7 +35,7 @@ def _files() -> dict[str, bytes]:
         for folder in _FOLDERS
         for path in folder.rglob("*")
         if path.is_file()
-    }
+    } | {"controls.js": f"export const CONTROLS = {json.dumps(controls())};\n".encode()}
 
 
 @router.api_route("/", methods=["GET", "HEAD"])

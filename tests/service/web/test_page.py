@@ -60,6 +60,9 @@ def test_from_dropping_files_to_a_bundle_that_runs(page, service, tmp_path):
     page.get_by_label("Threads").fill("1")
     page.get_by_label("Fix input shapes").fill("2x4")
     page.get_by_text("More options").click()
+    page.get_by_label("graphkiln's own kernels").uncheck()
+    page.get_by_label("Fail if the verdict is unverified").check()
+    page.get_by_label("Opset").fill("18")
     page.get_by_label("Any other option").fill('{"skip": ["fuse_matmul_add"], "dump_ir": true}')
     button(page, "Compile").click()
     is_verified(page)
@@ -76,14 +79,21 @@ def test_from_dropping_files_to_a_bundle_that_runs(page, service, tmp_path):
     # Each set of lines makes the very same request, and so is a hit.
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     hits = service.metric("graphkiln_compile_requests_total", cache="hit")
+    spelled = {"curl": '"native":false', "CLI": "--no-native", "Python": "native=False"}
     for language, runner in {"curl": "bash", "CLI": "bash", "Python": sys.executable}.items():
         button(page, language).click()
         button(page, "Copy").click()
         expect(button(page, "Copied")).to_be_visible()
         lines = page.evaluate("navigator.clipboard.readText()")
+        assert spelled[language] in lines
         subprocess.run([runner, "-c", lines], cwd=tmp_path, env=environment(PATH=path), check=True)
     assert service.metric("graphkiln_compile_requests_total", cache="hit") == hits + 3
     assert zipfile.is_zipfile(tmp_path / "bundle.zip")
+
+    page.get_by_role("link", name="Compile", exact=True).click()
+    expect(page.get_by_label("graphkiln's own kernels")).not_to_be_checked()
+    expect(page.get_by_label("Run the result against")).to_be_checked()
+    expect(page.get_by_label("Opset")).to_have_value("18")
 
 
 def test_a_folder_with_its_data_below_it(page, service, tmp_path):

@@ -1,7 +1,8 @@
 // Calls to the service. Addresses are relative, so that the page works under a gateway's prefix.
-"use strict";
 
-class Refusal extends Error {
+import { fill, h } from "./dom.js";
+
+export class Refusal extends Error {
   constructor(code, message) {
     super(message);
     this.code = code;
@@ -14,11 +15,14 @@ class Refusal extends Error {
     } catch {
       // A gateway's answer is not ours to read.
     }
-    return new Refusal("unavailable", status ? `The service answered with HTTP ${status}.` : "The service cannot be reached.");
+    return new Refusal(
+      "unavailable",
+      status ? `The service answered with HTTP ${status}.` : "The service cannot be reached.",
+    );
   }
 }
 
-const api = {
+export const api = {
   base: new URL(".", location.href).href.replace(/\/$/, ""),
 
   get key() {
@@ -50,7 +54,9 @@ const api = {
       for (const pair of Object.entries(api.headers)) request.setRequestHeader(...pair);
       request.upload.onprogress = (event) => onProgress(event.loaded, event.total);
       request.onload = request.onerror = () =>
-        [200, 202].includes(request.status) ? resolve(JSON.parse(request.response)) : reject(Refusal.of(request.status, request.response));
+        [200, 202].includes(request.status)
+          ? resolve(JSON.parse(request.response))
+          : reject(Refusal.of(request.status, request.response));
       signal.addEventListener("abort", () => request.abort());
       request.send(form);
     });
@@ -60,7 +66,7 @@ const api = {
   async *events(path, signal) {
     const reader = (await api.fetch(path, { signal })).body.pipeThrough(new TextDecoderStream()).getReader();
     let text = "";
-    for (let piece; !(piece = await reader.read()).done; ) {
+    for (let piece = await reader.read(); !piece.done; piece = await reader.read()) {
       const events = (text + piece.value).split("\n\n");
       text = events.pop();
       for (const event of events) {
@@ -90,6 +96,6 @@ const api = {
   },
 };
 
-function alertOf(error) {
+export function alertOf(error) {
   return h("p.notice.bad", { role: "alert" }, error.message);
 }

@@ -1,5 +1,11 @@
 // Showing the page that the address names. A page is an async function of an abort signal.
-"use strict";
+
+import { alertOf, api, Refusal } from "./api.js";
+import { compilationPage } from "./compilation.js";
+import { empty, fill, h, heading, themeButton } from "./dom.js";
+import { droppedFiles } from "./files.js";
+import { choice, formPage } from "./form.js";
+import { cachePage, recentPage, routesPage, workersPage } from "./lists.js";
 
 const PAGES = new Map([
   ["", formPage],
@@ -11,23 +17,26 @@ const PAGES = new Map([
 ]);
 let leaving = new AbortController();
 
-function heading(title, note, actions = []) {
-  return h("div.heading", h("div", h("h1", title), note && h("p.note", note)), h("div.row", actions));
-}
-
-function refreshButton() {
-  return h("button", { onclick: showPage }, "Refresh");
-}
-
 function keyPage() {
-  const key = h("input", { type: "password", required: true, pattern: "\\s*[!-~]+\\s*", "aria-label": "API key", placeholder: "gk_…", size: 50 });
+  const key = h("input", {
+    type: "password",
+    required: true,
+    pattern: "\\s*[!-~]+\\s*",
+    "aria-label": "API key",
+    placeholder: "gk_…",
+    size: 50,
+  });
   const use = (event) => {
     event.preventDefault();
     sessionStorage.setItem("key", key.value.trim());
     showPage();
   };
   return [
-    heading("This service needs a key", ["Its operator makes one with ", h("code", "graphkiln keys add"), ". It is kept until this tab closes."]),
+    heading("This service needs a key", [
+      "Its operator makes one with ",
+      h("code", "graphkiln keys add"),
+      ". It is kept until this tab closes.",
+    ]),
     api.key && alertOf(new Error("That key is not valid.")),
     h("form.row", { onsubmit: use }, key, h("button.primary", "Use this key")),
   ];
@@ -40,7 +49,8 @@ function errorPage(error) {
 
 async function showPage() {
   leaving.abort();
-  const { signal } = (leaving = new AbortController());
+  leaving = new AbortController();
+  const { signal } = leaving;
   const [name = "", argument] = location.hash.split("/").slice(1);
   const main = document.getElementById("main");
   for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#/${name}` ? "page" : null;

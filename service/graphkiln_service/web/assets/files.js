@@ -1,5 +1,4 @@
 // The files that were chosen, and what each is for.
-"use strict";
 
 const ROLES = [
   [/\.(onnx|onnxtxt|onnxtext|zip)$/i, "model"],
@@ -7,21 +6,23 @@ const ROLES = [
   [/\.(ya?ml|json)$/i, "patterns"],
   [/\.npy$|(in|out)put_\d+\.pb$/i, "not used: a sample must be an .npz file"],
 ];
-const SPARE = "not used";
+export const SPARE = "not used";
 // The start of such a file is enough for the service to say how to export it.
-const FOREIGN = /\.(safetensors|pt|pth|pt2|ckpt|h5|keras|tflite|gguf)$|pytorch_model.*\.bin$|saved_model\.pb$/i;
+export const FOREIGN = /\.(safetensors|pt|pth|pt2|ckpt|h5|keras|tflite|gguf)$|pytorch_model.*\.bin$|saved_model\.pb$/i;
 // What lies beside a model in a repository, and is none of its data.
 const BYSTANDERS = /(^|\/)\.|\.(md|txt|json|ya?ml|py|png|jpe?g|zip|msgpack|ot)$/i;
 
 /** Resolves to [{path, file}]. The items must be taken before the event ends. */
-async function droppedFiles(transfer) {
+export async function droppedFiles(transfer) {
   const items = [...transfer.items].filter((item) => item.kind === "file");
   const found = [];
   const visit = async (entry) => {
     const path = entry.fullPath.slice(1);
-    if (entry.isFile) return BYSTANDERS.test(path) || found.push({ path, file: await new Promise((...ends) => entry.file(...ends)) });
+    if (entry.isFile)
+      return BYSTANDERS.test(path) || found.push({ path, file: await new Promise((...ends) => entry.file(...ends)) });
     const reader = entry.createReader();
-    for (let batch; (batch = await new Promise((...ends) => reader.readEntries(...ends))).length; ) {
+    const next = () => new Promise((...ends) => reader.readEntries(...ends));
+    for (let batch = await next(); batch.length; batch = await next()) {
       for (const each of batch) await visit(each);
     }
   };
@@ -30,12 +31,14 @@ async function droppedFiles(transfer) {
     else found.push({ path: file.name, file });
   }
   if (!found.length) {
-    throw new Error("That holds no model. A browser leaves out a folder's links, as in a Hugging Face cache: drop the files themselves.");
+    throw new Error(
+      "That holds no model. A browser leaves out a folder's links, as in a Hugging Face cache: drop the files themselves.",
+    );
   }
   return found;
 }
 
-class Choice {
+export class Choice {
   entries = [];
 
   /** A new model takes the place of the last, with the files that came before it. */
@@ -43,13 +46,21 @@ class Choice {
     const hasOnnx = [...added, ...this.entries].some((each) => ROLES[0][0].test(each.path));
     const foreign = added.find((each) => FOREIGN.test(each.path));
     // The service can also say what a lone file of an unknown kind is.
-    const lone = added.length === 1 && !this.entries.length && !ROLES.some(([kind]) => kind.test(added[0].path)) && !/data$/.test(added[0].path);
-    if (!hasOnnx && (foreign || lone)) return void (this.entries = [{ ...(foreign ?? added[0]), role: "model" }]);
+    const lone =
+      added.length === 1 &&
+      !this.entries.length &&
+      !ROLES.some(([kind]) => kind.test(added[0].path)) &&
+      !/data$/.test(added[0].path);
+    if (!hasOnnx && (foreign || lone)) {
+      this.entries = [{ ...(foreign ?? added[0]), role: "model" }];
+      return;
+    }
 
     const roleOf = ({ path }) => ROLES.find(([kind]) => kind.test(path))?.[1] ?? "data";
     const entries = added.filter((each) => !FOREIGN.test(each.path)).map((each) => ({ ...each, role: roleOf(each) }));
     const models = entries.filter((each) => each.role === "model");
-    const kept = models.length && this.model ? [] : this.entries.filter((old) => !entries.some((each) => each.path === old.path));
+    const kept =
+      models.length && this.model ? [] : this.entries.filter((old) => !entries.some((each) => each.path === old.path));
     this.entries = [...kept, ...entries];
     for (const each of models) each.role = SPARE;
     this.chooseIfClear();
@@ -85,6 +96,10 @@ class Choice {
     const fields = { model: "model", data: "files", sample: "samples", patterns: "patterns" };
     return this.entries
       .filter(({ role, path }) => fields[role] && (role !== "data" || path.startsWith(folder) || !path.includes("/")))
-      .map((each) => ({ ...each, field: fields[each.role], name: each.path.startsWith(folder) ? each.path.slice(folder.length) : each.path }));
+      .map((each) => ({
+        ...each,
+        field: fields[each.role],
+        name: each.path.startsWith(folder) ? each.path.slice(folder.length) : each.path,
+      }));
   }
 }

@@ -1,9 +1,13 @@
 // Recent compilations, workers, the cache, and the routes.
-"use strict";
+
+import { alertOf, api } from "./api.js";
+import { titleOf } from "./compilation.js";
+import { card, empty, figure, fill, h, heading, spell, table } from "./dom.js";
+import { refreshButton, showAgain } from "./navigation.js";
 
 const TONES = { verified: "good", approximate: "fair", unverified: "fair", failed: "bad" };
 
-async function recentPage(signal, token = "") {
+export async function recentPage(signal, token = "") {
   const page = await api.json(`v1/compilations?page_size=30&page_token=${encodeURIComponent(token)}`, { signal });
   const row = (each) => {
     const state = each.summary?.verdict ?? each.state;
@@ -17,39 +21,66 @@ async function recentPage(signal, token = "") {
     ];
   };
   const none = empty("Nothing has been compiled lately", h("a", { href: "#/" }, "Compile a model"));
-  const list = page.compilations.length ? table(["Model", "Result", "Speed-up", "Target", "Cache", "Asked at"], page.compilations.map(row)) : none;
+  const list = page.compilations.length
+    ? table(["Model", "Result", "Speed-up", "Target", "Cache", "Asked at"], page.compilations.map(row))
+    : none;
   const older = page.next_page_token && h("a.button", { href: `#/recent/${page.next_page_token}` }, "Older");
   return [heading("Recent compilations", null, [refreshButton(), older]), h("section.card", list)];
 }
 
-async function workersPage(signal) {
+export async function workersPage(signal) {
   const { targets } = await api.json("v1/targets", { signal });
-  const fault = await api.fetch("readyz", { signal }).then(() => null, (error) => error);
-  const row = ({ name, workers, fingerprint, compiler_version }) => [name, spell.count(workers), fingerprint.provider, fingerprint.onnxruntime, compiler_version];
+  const fault = await api.fetch("readyz", { signal }).then(
+    () => null,
+    (error) => error,
+  );
+  const row = ({ name, workers, fingerprint, compiler_version }) => [
+    name,
+    spell.count(workers),
+    fingerprint.provider,
+    fingerprint.onnxruntime,
+    compiler_version,
+  ];
   const none = empty("No worker is running", ["Start one with ", h("code", "graphkiln worker --redis-url URL")]);
   return [
     heading("Workers", "By the targets that they offer. One worker may offer several.", [refreshButton()]),
     fault && targets.length > 0 && alertOf(fault),
-    h("section.card", targets.length ? table(["Target", "Workers", "Provider", "ONNX Runtime", "Compiler"], targets.map(row)) : none),
+    h(
+      "section.card",
+      targets.length ? table(["Target", "Workers", "Provider", "ONNX Runtime", "Compiler"], targets.map(row)) : none,
+    ),
   ];
 }
 
-async function cachePage(signal) {
+export async function cachePage(signal) {
   const [usage, { models }] = await Promise.all(["v1/cache", "v1/models"].map((path) => api.json(path, { signal })));
   const trouble = h("div", { hidden: true });
   const change = (question, path, details) => () =>
-    confirm(question) && api.fetch(path, details).then(showPage, (error) => (fill(trouble, alertOf(error)).hidden = false));
-  const clear = change("Remove every upload and result that has no name?", "v1/cache/prune", { method: "POST", body: { max_bytes: 0 } });
+    confirm(question) &&
+    api.fetch(path, details).then(showAgain, (error) => (fill(trouble, alertOf(error)).hidden = false));
+  const clear = change("Remove every upload and result that has no name?", "v1/cache/prune", {
+    method: "POST",
+    body: { max_bytes: 0 },
+  });
   const row = ({ name, summary, bound_at }) => [
     name,
     summary.target,
     summary.verdict,
     new Date(bound_at).toLocaleString(),
-    h("button.link", { "aria-label": `Remove ${name}`, onclick: change(`Stop hosting ${name}?`, `v1/models/${name}`, { method: "DELETE" }) }, "Remove"),
+    h(
+      "button.link",
+      {
+        "aria-label": `Remove ${name}`,
+        onclick: change(`Stop hosting ${name}?`, `v1/models/${name}`, { method: "DELETE" }),
+      },
+      "Remove",
+    ),
   ];
   const none = empty("No session has a name", "Give one at the foot of its result.");
   return [
-    heading("Cache", "What was used least recently goes first.", [h("button", { onclick: clear, disabled: !usage.blobs }, "Clear the cache")]),
+    heading("Cache", "What was used least recently goes first.", [
+      h("button", { onclick: clear, disabled: !usage.blobs }, "Clear the cache"),
+    ]),
     trouble,
     h(
       "div.figures",
@@ -57,20 +88,35 @@ async function cachePage(signal) {
       figure("Results", spell.count(usage.results), `of ${spell.counted(usage.models, "model")}`),
       figure("Kept for", `${spell.digits(usage.max_age / 86400)} days`, "after the last use"),
     ),
-    card("Hosted models", "These are never evicted.", models.length ? table(["Name", "Target", "Verdict", "Since", ""], models.map(row)) : none),
+    card(
+      "Hosted models",
+      "These are never evicted.",
+      models.length ? table(["Name", "Target", "Verdict", "Since", ""], models.map(row)) : none,
+    ),
   ];
 }
 
-async function routesPage(signal) {
+export async function routesPage(signal) {
   const { paths, components } = await api.json("openapi.json", { signal });
-  const routes = Object.entries(paths).flatMap(([path, methods]) => Object.entries(methods).map(([method, route]) => ({ path, method, ...route })));
+  const routes = Object.entries(paths).flatMap(([path, methods]) =>
+    Object.entries(methods).map(([method, route]) => ({ path, method, ...route })),
+  );
   const prose = (text = "") => text.split("`").map((part, index) => (index % 2 ? h("code", part) : part));
-  const query = ({ parameters = [] }) => parameters.filter((each) => each.in === "query").map((each, index) => `${index ? "&" : "?"}${each.name}=`);
-  const row = (route) => [h("code", `${route.method.toUpperCase()} ${route.path}`, query(route)), prose(route.description)];
-  const options = Object.entries(components.schemas.Options.properties).map(([name, each]) => [h("code", name), prose(each.description)]);
+  const query = ({ parameters = [] }) =>
+    parameters.filter((each) => each.in === "query").map((each, index) => `${index ? "&" : "?"}${each.name}=`);
+  const row = (route) => [
+    h("code", `${route.method.toUpperCase()} ${route.path}`, query(route)),
+    prose(route.description),
+  ];
+  const options = Object.entries(components.schemas.Options.properties).map(([name, each]) => [
+    h("code", name),
+    prose(each.description),
+  ]);
   return [
     heading("REST API", null, [h("a.button", { href: "openapi.json" }, "openapi.json")]),
-    [...Map.groupBy(routes, (route) => route.tags[0])].map(([tag, own]) => card(tag[0].toUpperCase() + tag.slice(1), null, table(["Route", "What it does"], own.map(row)))),
+    [...Map.groupBy(routes, (route) => route.tags[0])].map(([tag, own]) =>
+      card(tag[0].toUpperCase() + tag.slice(1), null, table(["Route", "What it does"], own.map(row))),
+    ),
     card("Options of a compile", null, table(["Option", "What it does"], options)),
   ];
 }

@@ -1,9 +1,9 @@
 // The curl, command-line and Python lines that do what the page does.
 // A request is {parts: [{field, path, name}], options, noCache}.
-"use strict";
 
-const SWITCHES = ["tune", "fuse_groups"];
-const FLAGS = ["target", "threads", "precision", "max_error", "memory_budget", "segments"];
+import { api } from "./api.js";
+import { CONTROLS } from "./controls.js";
+import { card, fill, h } from "./dom.js";
 
 function shellWord(text) {
   return /^[\w@%+=:,./-]+$/.test(text) ? text : `'${`${text}`.replaceAll("'", "'\\''")}'`;
@@ -12,9 +12,17 @@ function shellWord(text) {
 function pythonValue(value) {
   if (Array.isArray(value)) return `[${value.map(pythonValue).join(", ")}]`;
   if (value && typeof value === "object") {
-    return `{${Object.entries(value).map((pair) => pair.map(pythonValue).join(": ")).join(", ")}}`;
+    return `{${Object.entries(value)
+      .map((pair) => pair.map(pythonValue).join(": "))
+      .join(", ")}}`;
   }
-  return new Map([[true, "True"], [false, "False"], [null, "None"]]).get(value) ?? JSON.stringify(value);
+  return (
+    new Map([
+      [true, "True"],
+      [false, "False"],
+      [null, "None"],
+    ]).get(value) ?? JSON.stringify(value)
+  );
 }
 
 function pathsOf({ parts }, field) {
@@ -23,7 +31,8 @@ function pathsOf({ parts }, field) {
 
 function curlLines({ parts, options, noCache }) {
   const quoted = (text) => (/[,;"\\]|^[\s-]|\s$/.test(text) ? `"${text.replace(/["\\]/g, "\\$&")}"` : text);
-  const file = ({ field, path, name }) => `${field}=@${quoted(path)}${field === "files" && name.includes("/") ? `;filename=${quoted(name)}` : ""}`;
+  const file = ({ field, path, name }) =>
+    `${field}=@${quoted(path)}${field === "files" && name.includes("/") ? `;filename=${quoted(name)}` : ""}`;
   const words = [
     api.key && '-H "Authorization: Bearer $GRAPHKILN_API_KEY"',
     ...parts.map((part) => `-F ${shellWord(file(part))}`),
@@ -39,17 +48,20 @@ function curlLines({ parts, options, noCache }) {
 }
 
 function commandLines(request) {
-  const words = [`graphkiln compile ${shellWord(pathsOf(request, "model")[0])} -o ${request.options.emit === "graph" ? "out.onnx" : "bundle/"}`];
+  const words = [
+    `graphkiln compile ${shellWord(pathsOf(request, "model")[0])} -o ${request.options.emit === "graph" ? "out.onnx" : "bundle/"}`,
+  ];
   words.push(`--server ${shellWord(api.base)}`);
   words.push(...pathsOf(request, "samples").map((path) => `--sample ${shellWord(path)}`));
   words.push(...pathsOf(request, "patterns").map((path) => `--patterns ${shellWord(path)}`));
   const others = {};
   for (const [name, value] of Object.entries(request.options)) {
-    const flag = `--${name.replaceAll("_", "-")}`;
-    if (SWITCHES.includes(name) && value === true) words.push(flag);
-    else if (FLAGS.includes(name) && value !== null) words.push(`${flag} ${shellWord(value)}`);
-    else if (name === "input_shapes") words.push(...Object.entries(value ?? {}).map((pair) => `--input-shape ${shellWord(pair.filter(Boolean).join(":"))}`));
-    else others[name] = value;
+    const { kind, flag, default: usual } = CONTROLS.find((each) => each.name === name) ?? {};
+    if (!kind || value === null || (kind === "switch" && value !== !usual)) others[name] = value;
+    else if (kind === "switch") words.push(value ? flag : flag.replace("--", "--no-"));
+    else if (kind === "shapes")
+      words.push(...Object.entries(value).map((pair) => `${flag} ${shellWord(pair.filter(Boolean).join(":"))}`));
+    else words.push(`${flag} ${shellWord(value)}`);
   }
   if (Object.keys(others).length) words.push(`--options <(printf %s ${shellWord(JSON.stringify(others))})`);
   if (request.noCache) words.push("--no-cache");
@@ -58,10 +70,16 @@ function commandLines(request) {
 
 function pythonLines(request) {
   const isGraph = request.options.emit === "graph";
-  const files = ["samples", "patterns"].map((field) => [field, pathsOf(request, field)]).filter(([, paths]) => paths.length);
+  const files = ["samples", "patterns"]
+    .map((field) => [field, pathsOf(request, field)])
+    .filter(([, paths]) => paths.length);
   const keywords = [...files, ...Object.entries(request.options), ...(request.noCache ? [["no_cache", true]] : [])];
   const given = [pythonValue(pathsOf(request, "model")[0]), isGraph ? '"out.onnx"' : '"bundle/"'];
-  given.push(...keywords.map(([name, value]) => (/^\w+$/.test(name) ? `${name}=${pythonValue(value)}` : `**${pythonValue({ [name]: value })}`)));
+  given.push(
+    ...keywords.map(([name, value]) =>
+      /^\w+$/.test(name) ? `${name}=${pythonValue(value)}` : `**${pythonValue({ [name]: value })}`,
+    ),
+  );
   return [
     "import graphkiln\n",
     `with graphkiln.Client(${pythonValue(api.base)}) as client:`,
@@ -73,7 +91,7 @@ function pythonLines(request) {
 const LANGUAGES = { curl: curlLines, CLI: commandLines, Python: pythonLines };
 
 /** A card with `show(request)`. */
-function snippetsCard(title) {
+export function snippetsCard(title) {
   const code = h("pre", { tabindex: 0, "aria-label": "The lines to copy" });
   let [language, request] = ["curl", null];
   const show = (next) => {
@@ -82,7 +100,19 @@ function snippetsCard(title) {
     for (const tab of tabs) tab.setAttribute("aria-pressed", tab.textContent === language);
     fill(copy, "Copy");
   };
-  const tabs = Object.keys(LANGUAGES).map((name) => h("button", { type: "button", onclick: () => ((language = name), show(request)) }, name));
+  const tabs = Object.keys(LANGUAGES).map((name) =>
+    h(
+      "button",
+      {
+        type: "button",
+        onclick: () => {
+          language = name;
+          show(request);
+        },
+      },
+      name,
+    ),
+  );
   const toClipboard = async () => {
     try {
       await navigator.clipboard.writeText(code.textContent);

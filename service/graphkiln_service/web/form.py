@@ -1,0 +1,29 @@
+"""The controls of the page's form, from the declarations of the options."""
+
+from typing import Any
+
+from graphkiln.options import DECLARED, Option
+
+# Options of the other kinds are dropped as files, or typed as JSON.
+_KINDS = ("switch", "integer", "number", "text", "shapes")
+
+
+def controls() -> list[dict[str, Any]]:
+    """What `options.js` needs to show an option, read it, and spell it as a flag."""
+    return [_control(each) for each in DECLARED.values() if each.flags and each.kind in _KINDS]
+
+
+def _control(option: Option) -> dict[str, Any]:
+    is_switch = option.kind == "switch"
+    name = option.help.removesuffix(".") if is_switch else option.name.replace("_", " ")
+    return {
+        "name": option.name,
+        "kind": option.kind,
+        "default": option.default,
+        "choices": option.choices,
+        "flag": option.flags[0],
+        "label": option.control.label or name[0].upper() + name[1:],
+        "help": option.help,
+        "hint": option.control.hint or str(option.default or ""),
+        "isProminent": option.control.is_prominent,
+    }
