@@ -1,9 +1,10 @@
 """Time whole processes, and print tables."""
 
 import json
+import statistics
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 # A process inherits its parent's peak memory, so a small one in between starts the command.
@@ -24,10 +25,15 @@ class Cost(NamedTuple):
     succeeded: bool
 
 
-def cost_of(command: Sequence[object]) -> Cost:
+def cost_of(command: Sequence[object], environment: Mapping[str, str] | None = None) -> Cost:
     """Run a command: its wall time and its peak resident memory."""
     runner = [sys.executable, "-S", "-c", _RUNNER, *map(str, command)]
-    return Cost(*json.loads(subprocess.check_output(runner)))
+    return Cost(*json.loads(subprocess.check_output(runner, env=environment)))
+
+
+def mean(ratios: Sequence[float]) -> str:
+    """The geometric mean, for a table."""
+    return f"{statistics.geometric_mean(ratios):.2f}" if ratios else ""
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,44 +1,185 @@
-"""Race sessions in one process. This runs in the peers' environment, and prints JSON.
+"""Race sessions against the original in one fresh process, and check each one's outputs."""
 
-    python -m benchmarks.race THREADS SAMPLE.npz NAME=PATH...
-
-The first is the baseline. A folder is a bundle, and the name `OpenVINO` runs on OpenVINO.
-"""
-
-import json
+import concurrent.futures
+import multiprocessing
 import random
 import statistics
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime as ort
 
 import graphkiln
+from graphkiln.ir.load import load
+from graphkiln.verification.reference import Reference, Session
 
-_ROUNDS, _SECONDS, _TURN_SECONDS, _OPENINGS = 15, 5, 0.04, 3
+BASELINE = "baseline"
+_TURN_SECONDS, _OPENINGS = 0.04, 3
 
-Run = Callable[[dict[str, Any]], Any]
+Feed = dict[str, Any]
 
 
-def _open(name: str, path: Path, threads: int) -> Run:
-    if name == "OpenVINO":
+@dataclass(frozen=True)
+class OpenVINO:
+    """A model on OpenVINO in float32. `packages` is the folder that OpenVINO is installed in."""
+
+    model: Path
+    packages: Path
+
+
+Candidate = Path | OpenVINO
+"""A file is a graph for a default `InferenceSession`, and a folder is a bundle."""
+
+
+class Trial(NamedTuple):
+    """A sample to race on, for at least so many rounds and seconds."""
+
+    sample: Path
+    rounds: int = 15
+    seconds: float = 5
+
+
+class Result(NamedTuple):
+    """How one candidate did on one sample."""
+
+    seconds: float
+    speed_up: float
+    opening: float
+    mismatch: str | None
+    """Why the verifier does not accept its outputs, if it does not."""
+    error: float
+    """The relative L2 error of its worst output."""
+
+
+Results = dict[str, Result]
+"""By the candidate's name. One that does not open or run has none."""
+
+
+def race(
+    model: Path, candidates: Mapping[str, Candidate], threads: int, trials: Sequence[Trial]
+) -> list[Results]:
+    """The results of each trial, for `candidates` and for `model` as the baseline."""
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, context) as process:
+        return process.submit(_race, model, candidates, threads, trials).result()
+
+
+def shown(result: Result | None) -> str:
+    """A speed-up for a table, which says so if the outputs are wrong."""
+    if result is None:
+        return "fails"
+    return f"{result.speed_up:.2f}" + (" (mismatch)" if result.mismatch else "")
+
+
+def shown_mean(results: Sequence[Result | None]) -> str:
+    """The geometric mean of the candidates that ran, and how many did not or were wrong."""
+    ran = [result for result in results if result]
+    if not ran:
+        return "fails"
+    counts = {"failing": len(results) - len(ran), "mismatched": sum(bool(r.mismatch) for r in ran)}
+    notes = ", ".join(f"{count} {word}" for word, count in counts.items() if count)
+    mean = statistics.geometric_mean(result.speed_up for result in ran)
+    return f"{mean:.2f}" + (f" ({notes})" if notes else "")
+
+
+class _OpenVINOSession:
+    def __init__(self, candidate: OpenVINO, threads: int) -> None:
+        # Last on the path, so that the peers' copies of our own libraries are not used.
+        sys.path.append(str(candidate.packages))
         import openvino
 
         settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
-        model = openvino.Core().compile_model(path, "CPU", settings)
-        request = model.create_infer_request()
-        return lambda feed: request.infer(feed)[0]
-    if path.is_dir():
-        session = graphkiln.load_session(path, threads=threads, fallback=False)
-    else:
-        options = ort.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads, 3
-        session = ort.InferenceSession(path, options)
-    return lambda feed: session.run(None, feed)[0]
+        compiled = openvino.Core().compile_model(candidate.model, "CPU", settings)
+        self._request = compiled.create_infer_request()
+
+    def run(self, names: Sequence[str] | None, feed: Feed) -> list[Any]:
+        outputs = self._request.infer(feed)
+        return [outputs[name] for name in names] if names else list(outputs.values())
+
+
+def _open(candidate: Candidate, threads: int) -> Session:
+    if isinstance(candidate, OpenVINO):
+        return _OpenVINOSession(candidate, threads)
+    if candidate.is_dir():
+        return graphkiln.load_session(candidate, threads=threads, fallback=False)
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    return ort.InferenceSession(candidate, options)
+
+
+def _race(
+    model: Path, candidates: Mapping[str, Candidate], threads: int, trials: Sequence[Trial]
+) -> list[Results]:
+    sessions, openings = {}, {}
+    for name, candidate in {BASELINE: model, **candidates}.items():
+        # The tables' ratios are of the baseline and bundles. The others are slow to open.
+        is_compared = name == BASELINE or (isinstance(candidate, Path) and candidate.is_dir())
+        try:
+            times = []
+            for _ in range(_OPENINGS if is_compared else 1):
+                seconds, sessions[name] = _timed(_open, candidate, threads)
+                times.append(seconds)
+            openings[name] = statistics.median(times)
+        except Exception as error:  # The engines' errors share no base class.
+            _complain(model, name, f"does not open: {error}")
+    results = []
+    for trial in trials:
+        feed = dict(np.load(trial.sample))
+        checks = _check(model, sessions, feed)
+        times = _time_rounds({name: sessions[name] for name in checks}, feed, threads, trial)
+        results.append({})
+        for name, own in times.items():
+            ratios = [base / each for base, each in zip(times[BASELINE], own, strict=True)]
+            medians = statistics.median(own), statistics.median(ratios)
+            results[-1][name] = Result(*medians, openings[name], *checks[name])
+    return results
+
+
+def _check(
+    model: Path, sessions: Mapping[str, Session], feed: Feed
+) -> dict[str, tuple[str | None, float]]:
+    """The mismatch and the error of each session that runs, judged as a compile judges its own."""
+    names = [output.name for output in sessions[BASELINE].get_outputs()]
+    checks = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        reference = Reference(load(model, Path(scratch)), Path(scratch), [feed], {})
+        for name, session in sessions.items():
+            try:
+                outputs = session.run(names, feed)
+            except Exception as error:
+                _complain(model, name, f"does not run: {error}")
+                continue
+            verification = reference.check(lambda session=session: session)
+            if mismatch := None if verification else verification.reason:
+                _complain(model, name, f"is {verification.verdict}: {mismatch}")
+            checks[name] = mismatch, reference.error(0, outputs)
+    return checks
+
+
+def _complain(model: Path, name: str, what: str) -> None:
+    print(f"{model.stem}: {name} {' '.join(what.split())[:300]}", file=sys.stderr)
+
+
+def _time_rounds(
+    sessions: Mapping[str, Session], feed: Feed, threads: int, trial: Trial
+) -> dict[str, list[float]]:
+    repeats = max(1, round(_TURN_SECONDS / _timed(sessions[BASELINE].run, None, feed)[0]))
+    times: dict[str, list[float]] = {name: [] for name in sessions}
+    started, order = time.perf_counter(), random.Random(0)
+    while len(times[BASELINE]) < trial.rounds or time.perf_counter() - started < trial.seconds:
+        # The order changes, so that no candidate always finds the caches as the same one left them.
+        for name, session in order.sample(list(sessions.items()), len(sessions)):
+            if threads > 1:
+                _wait_until_idle()
+            turn = [_timed(session.run, None, feed)[0] for _ in range(repeats)]
+            times[name].append(statistics.median(turn))
+    return times
 
 
 def _timed(action: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
@@ -54,41 +195,3 @@ def _wait_until_idle() -> None:
         time.sleep(0.01)
         if time.process_time() - before < 0.001:
             return
-
-
-def race(threads: int, feed: dict[str, Any], paths: dict[str, Path]) -> dict[str, dict[str, float]]:
-    """For each candidate that runs: its latency, its speed-up and the time to open it."""
-    runs, results, outputs = {}, {}, []
-    for name, path in paths.items():
-        try:
-            openings = []
-            for _ in range(_OPENINGS if name in ("baseline", "tuned") else 1):
-                seconds, run = _timed(_open, name, path, threads)
-                openings.append(seconds)
-            outputs.append(np.array(run(feed)))
-        except Exception as error:
-            print(f"{name} fails: {str(error)[:200]}", file=sys.stderr)
-            continue
-        # Coarse, since quantised models move by a tenth: it only keeps nonsense out of the table.
-        error = np.inf if outputs[-1].shape != outputs[0].shape else outputs[-1] - outputs[0]
-        if np.linalg.norm(error) <= 0.25 * np.linalg.norm(outputs[0]):
-            runs[name], results[name] = run, {"open": statistics.median(openings)}
-    repeats = max(1, round(_TURN_SECONDS / _timed(runs["baseline"], feed)[0]))
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    started, order = time.perf_counter(), random.Random(0)
-    while len(times["baseline"]) < _ROUNDS or time.perf_counter() - started < _SECONDS:
-        # The order changes, so that no candidate always finds the caches as the same one left them.
-        for name, run in order.sample(list(runs.items()), len(runs)):
-            if threads > 1:
-                _wait_until_idle()
-            times[name].append(statistics.median(_timed(run, feed)[0] for _ in range(repeats)))
-    for name, own in times.items():
-        ratios = (base / each for base, each in zip(times["baseline"], own, strict=True))
-        results[name] |= {"seconds": statistics.median(own), "speed_up": statistics.median(ratios)}
-    return results
-
-
-if __name__ == "__main__":
-    count, sample, *named = sys.argv[1:]
-    candidates = {name: Path(path) for name, _, path in (each.partition("=") for each in named)}
-    print(json.dumps(race(int(count), dict(np.load(sample)), candidates)))

@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks.corpus import MODELS, OTHERS
 
 ROOT = Path(__file__).resolve().parent.parent
+AGAINST = "Other checkout"
 _EXPORTERS = ("torch==2.13.0", "transformers", "onnxscript", "huggingface_hub")
 _PEERS = ("onnxsim==0.8.1", "onnxslim==0.1.98", "onnxscript==0.7.2")
 
@@ -19,7 +20,16 @@ class Workspace:
     """Where a benchmark finds its models and programs, and leaves its files."""
 
     folder: Path
-    names: Sequence[str]
+    chosen: Sequence[str] = ()
+    """The models that the command line names, if any."""
+    against: Path | None = None
+    """A folder with the packages of another checkout of graphkiln."""
+    quick: bool = False
+
+    @property
+    def names(self) -> Sequence[str]:
+        """The chosen models, or else the whole corpus."""
+        return self.chosen or list(MODELS)
 
     def model(self, name: str) -> Path:
         """A corpus model, which is downloaded or exported if it is not there yet."""
@@ -39,6 +49,10 @@ class Workspace:
         pinned = [*_PEERS, "onnxruntime", "matplotlib", "-c", ROOT / "constraints.txt"]
         # OpenVINO's only further dependency is its telemetry.
         return self._environment("peers", pinned, ["--no-deps", "openvino==2026.5.*"])
+
+    def peer_packages(self) -> Path:
+        """The folder that the peers are installed in."""
+        return next(self.peers().parent.glob("lib/python*/site-packages"))
 
     def _environment(self, name: str, *installs: Sequence[str | Path]) -> Path:
         home = self.folder / name
