@@ -11,7 +11,6 @@ import onnx
 import pytest
 from onnx.backend.test.loader import load_model_tests
 
-from graphkiln.ir.protos import DRAWING
 from graphkiln.ort import kernels
 from tests.conformance.judge import assert_faithful, compiled, passes_checker, try_run
 from tests.conformance.length import is_long_run
@@ -23,7 +22,9 @@ CHOSEN = os.environ.get("OPERATOR_CASE")
 
 
 def is_random(model):
-    return any(node.op_type in DRAWING for node in model.graph.node)
+    return any(
+        node.op_type.startswith(("Random", "Bernoulli", "Multinomial")) for node in model.graph.node
+    )
 
 
 @pytest.fixture(scope="module")
