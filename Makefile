@@ -9,7 +9,7 @@ COMPILE := $(BIN)/python -m compileall -q graphkiln workers service cli
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run demo devices tools test lint format stubs docs vendor bench clean
+.PHONY: run demo devices tools test test-quick lint format stubs docs vendor bench clean
 
 run: .venv/installed digits.onnx
 	@$(BIN)/graphkiln serve --data-dir .data $(ARGS)
@@ -25,6 +25,12 @@ tools: .devices/tools/installed
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# The library alone: no service, command line, browser, device or installation.
+test-quick: SLOW = service workers client cli tools/test_page.py targets/test_devices.py \
+	test_docs.py test_install.py test_release.py
+test-quick: .venv/installed-dev
+	$(BIN)/python -m pytest -n 2 -m "not slow" $(SLOW:%=--ignore=tests/%) $(ARGS)
 
 # The page's scripts are checked by Biome, which takes micromamba.
 lint: .venv/installed-dev $(BIOME)
