@@ -107,10 +107,14 @@ def pages() -> dict[Path, str]:
     """The text of each generated file, by its path."""
     notice = "<!-- Generated from the code by `make docs`. -->"
     schema = json.dumps(patterns.schema(), indent=2) + "\n"
-    return {FOLDER.with_name("patterns.schema.json"): schema} | {
-        FOLDER / f"{page.__name__}.md": "\n\n".join([notice, *page()]) + "\n"
-        for page in (options, rules, errors)
-    } | {OPTIONS: with_keywords(OPTIONS.read_text(encoding="utf-8"))}
+    return (
+        {FOLDER.with_name("patterns.schema.json"): schema}
+        | {
+            FOLDER / f"{page.__name__}.md": "\n\n".join([notice, *page()]) + "\n"
+            for page in (options, rules, errors)
+        }
+        | {OPTIONS: with_keywords(OPTIONS.read_text(encoding="utf-8"))}
+    )
 
 
 if __name__ == "__main__":
