@@ -31,18 +31,18 @@ def compile(
         out: A folder for the bundle, or a path ending in `.onnx` for the portable graph alone.
         samples: Inputs to verify on: `.npz` files, `name:file.npy`, `test_data_set` folders, or
             dictionaries of arrays. Without any, inputs are generated.
-        on_progress: Called with each stage's name as it begins, 0 and None.
+        on_progress: Called with each phase's name as it begins, 0 and None.
         **options: The fields of `Options`. `patterns` may also name files.
 
     Raises:
         GraphkilnError: With a `code` and a message that names the cause. Nothing is written.
     """
     parsed = output.options_for(Path(out), options)
-    on_stage = None if on_progress is None else lambda stage: on_progress(stage, 0, None)
+    on_phase = None if on_progress is None else lambda phase: on_progress(phase, 0, None)
     with sources.opened(model) as source, tempfile.TemporaryDirectory() as scratch:
         packed = pack(samples, Path(scratch))
         with output.staged(Path(out), parsed, source) as folder:
-            return pipeline.run(source, folder, parsed, packed, on_stage)
+            return pipeline.run(source, folder, parsed, packed, on_phase)
 
 
 def verify(

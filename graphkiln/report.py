@@ -70,7 +70,7 @@ class Blame(BaseModel):
 
 
 class RuleRecord(BaseModel):
-    """What one rule did in one stage. The time includes its attempts that did not fire."""
+    """What one rule did in one pass. The time includes its attempts that did not fire."""
 
     name: str
     fired: int
@@ -78,12 +78,13 @@ class RuleRecord(BaseModel):
 
 
 class StageRecord(BaseModel):
-    """One stage of the pipeline."""
+    """One phase of the compile."""
 
     name: str
     seconds: float
-    nodes: int | None = Field(default=None, description="Nodes left, if the stage rewrites.")
+    nodes: int | None = Field(default=None, description="Nodes left, if the phase rewrites.")
     rules: list[RuleRecord] = []
+    steps: dict[str, float] = Field(default={}, description="Seconds, for the session that won.")
 
 
 class SegmentRecord(BaseModel):
@@ -333,7 +334,7 @@ class Report(BaseModel):
 
     version: int = REPORT_VERSION
     summary: Summary
-    verification: dict[str, Verification] = Field(default={}, description="`graph` and `session`.")
+    verification: dict[str, Verification] = Field(default={}, description="By what was checked.")
     blamed: list[Blame] = []
     warnings: list[str] = []
     stages: list[StageRecord] = []

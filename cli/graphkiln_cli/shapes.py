@@ -51,7 +51,7 @@ def parse_shapes(
 
 def _sole_input(flag: str, model: Path) -> str:
     from graphkiln.ir import sources
-    from graphkiln.tools.overview import sole_input
+    from graphkiln.ir.read import sole_input
 
     with sources.opened(model) as path:
         return sole_input(path, flag)

@@ -7,18 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime as ort
 
 from graphkiln.analysis.shapes.fact import is_static, of_input
-from graphkiln.backend.build import quiet_options
-from graphkiln.errors import Code, GraphkilnError
 from graphkiln.ir import walk
-from graphkiln.options import Options
 from graphkiln.ort import kernels
-from graphkiln.ort.running import run_part
+from graphkiln.ort.session import Feed, OrtError, open_session, shape_of
 from graphkiln.runtime.manifest import SessionSpec
-from graphkiln.runtime.opening import open_spec
-from graphkiln.verification.samples import Feed
 
 
 @dataclass(frozen=True)
@@ -33,9 +27,7 @@ class Workload:
     @classmethod
     def of(cls, feed: Feed, *, is_assumed: bool = False) -> "Workload":
         """The workload of one set of inputs."""
-        arrays = {name: value for name, value in feed.items() if isinstance(value, np.ndarray)}
-        shapes = {name: list(array.shape) for name, array in arrays.items()}
-        shapes |= {n: value.shape() for n, value in feed.items() if isinstance(value, ort.OrtValue)}
+        shapes = {name: s for name, value in feed.items() if (s := shape_of(value)) is not None}
         return cls(shapes, feed, is_assumed)
 
     def after(self, folder: Path, spec: SessionSpec) -> "Workload":
@@ -43,32 +35,18 @@ class Workload:
         if self.feed is None:
             return self
         try:
-            session = open_spec(folder, spec, quiet_options(spec))
-            return Workload.of(self.feed | run_part(session, self.feed))
-        except Exception:  # ONNX Runtime's errors share no base class; verification reports them.
+            return Workload.of(self.feed | open_session(folder, spec).run_part(self.feed))
+        except OrtError:  # Verification reports it.
             return Workload(self.shapes, None)
 
 
 def choose(
-    model: ir.Model, samples: Sequence[Feed], generated: Sequence[Feed], options: Options
-) -> Workload:
-    """The largest input at `test_shapes`, or else the largest sample, or else what there is."""
-    chosen = _choose(model, samples, generated, options.test_shapes)
-    if options.memory_budget is not None and chosen.is_assumed:
-        raise GraphkilnError(
-            Code.INVALID_OPTIONS,
-            "memory_budget: the model's inputs have free axes, and memory depends on their sizes; "
-            "give a sample, or test_shapes or input_shapes for each",
-        )
-    return chosen
-
-
-def _choose(
     model: ir.Model,
     samples: Sequence[Feed],
     generated: Sequence[Feed],
     test_shapes: Mapping[str, Sequence[int]],
 ) -> Workload:
+    """The largest input at `test_shapes`, or else the largest sample, or else what there is."""
     inputs = {
         value.name or "": of_input(value)
         for value in model.graph.inputs

@@ -1,22 +1,35 @@
-"""Lower a graph for a target, have ONNX Runtime optimise it, and save the result."""
+"""From graphs and a recipe to an artifact, by the list of steps at the end of this file."""
 
+import os
+import shutil
 import tempfile
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import onnx
-import onnxruntime as ort
+import onnx_ir as ir
+from pydantic import BaseModel
 
 from graphkiln import passes
+from graphkiln.analysis.workload import Workload
 from graphkiln.backend import lowering
-from graphkiln.backend.recipe import EVERYTHING, KERNEL, Recipe
-from graphkiln.ir import composites, protos
-from graphkiln.ir.read import LARGE_BYTES, read_proto
-from graphkiln.ir.save import data_path, save
+from graphkiln.backend.artifact import Artifact, OwnFolder
+from graphkiln.backend.memory import budget
+from graphkiln.backend.memory.checkpoints import OverBudgetError
+from graphkiln.backend.placement import saved
+from graphkiln.backend.placement.origins import Origins
+from graphkiln.backend.placement.placer import Placer
+from graphkiln.backend.recipe import Recipe
+from graphkiln.ir import composites
+from graphkiln.ir.load import load
+from graphkiln.ir.read import read_proto
+from graphkiln.ir.save import save
+from graphkiln.ir.text import to_text
+from graphkiln.ort.saving import save_optimised
+from graphkiln.report import BudgetRecord
 from graphkiln.rewrite.trace import Trace
-from graphkiln.runtime.manifest import PORTABLE, SESSION, SessionSpec
-from graphkiln.runtime.opening import open_spec, session_options
-from graphkiln.targets import support
+from graphkiln.runtime.manifest import SESSION, SESSION_FOLDER, SessionSpec, digest_of
 from graphkiln.targets.target import Target
 
 
@@ -26,91 +39,168 @@ def rule_names() -> list[str]:
 
 
 @dataclass(frozen=True)
-class SessionBuilder:
-    """Builds sessions for one target and one number of threads."""
+class Setup:
+    """What all the builds of one compile share."""
 
     target: Target
-    threads: int | None
     work: Path
+    workload: Workload
+    placer: Placer | None = None
+    """Only a target other than the CPU has one."""
+    memory_budget: int | None = None
+    dump: bool = False
+    """Whether `dump_ir` was asked for."""
 
-    def spec(self, model: str, level: str, recipe: Recipe) -> SessionSpec:
-        """How to open `model` at an optimisation level, within what `recipe` allows."""
-        optimisers = recipe.off - {EVERYTHING, *rule_names()}
-        return replace(
-            support.plain_spec(self.target, model),
-            graph_optimization_level="ORT_DISABLE_ALL" if EVERYTHING in recipe.off else level,
-            disabled_optimizers=sorted(name for name in optimisers if not name.startswith(KERNEL)),
-            config=dict.fromkeys(sorted(recipe.flags), "1"),
-            threads=self.threads,
-        )
 
-    def fallback(self, recipe: Recipe) -> SessionSpec:
-        """How to open the portable graph on any host."""
-        return self.spec(PORTABLE, "ORT_ENABLE_ALL", Recipe(off=recipe.off)).on_cpu()
+@dataclass
+class Graph:
+    """One graph on its way to ONNX Runtime. It stays a file until a step wants to edit it."""
 
-    def unoptimised(self, model: str) -> SessionSpec:
-        """How to open `model` on the target just as it is."""
-        return self.spec(model, "ORT_DISABLE_ALL", Recipe())
+    path: Path
+    scratch: Path
+    model: ir.Model | None = None
 
-    def lower(self, source: Path, recipe: Recipe, folder: Path, trace: Trace) -> Path:
-        """The lowered graph, which is written into `folder` unless it is the same as `source`."""
-        groups = frozenset() if EVERYTHING in recipe.off else recipe.groups
+    def edit(self) -> ir.Model:
+        """The model, to be changed in place."""
+        if self.model is None:
+            self.model = load(self.path, self.scratch).model
+        return self.model
+
+    def file(self) -> Path:
+        """The graph with all edits so far."""
+        if self.model is not None:
+            self.path = Path(tempfile.mkdtemp(dir=self.scratch), "lowered.onnx")
+            save(self.model, self.path, external=True)
+            self.model = None
+        return self.path
+
+
+@dataclass
+class Build:
+    """An artifact in the making. Each step reads and adds to this; `Artifact` explains the rest."""
+
+    setup: Setup
+    recipe: Recipe
+    graphs: list[Graph]
+    """The model, or its stages in order."""
+    folder: Path
+    """The artifact's own. Only files for the bundle go here."""
+    scratch: Path
+    """Deleted after the last step."""
+    trace: Trace
+    library: str | None = None
+    specs: list[SessionSpec] = field(default_factory=list)
+    sources: list[int] = field(default_factory=list)
+    native_kernels: list[str] = field(default_factory=list)
+    budgets: list[BudgetRecord] = field(default_factory=list)
+    lowest_budget: int | None = None
+    records: dict[str, BaseModel] = field(default_factory=dict)
+    dumps: dict[str, str] = field(default_factory=dict)
+
+    def add_library(self, file: Path) -> None:
+        """Copy in the shared library that has the custom operators of all the graphs.
+
+        It is named by its contents, since a process loads each path only once.
+        """
+        self.library = f"{SESSION_FOLDER}kernels-{digest_of(file)[-16:]}{file.suffix}"
+        (self.folder / SESSION_FOLDER).mkdir(exist_ok=True)
+        shutil.copyfile(file, self.folder / self.library)
+
+
+def build(setup: Setup, sources: Sequence[Path], recipe: Recipe) -> Artifact:
+    """Build the session of a model, or those of its stages."""
+    home, seconds = OwnFolder(setup.work), {}
+    with tempfile.TemporaryDirectory(dir=setup.work) as scratch:
+        graphs = [Graph(source, Path(scratch)) for source in sources]
+        made = Build(setup, recipe, graphs, home.path, Path(scratch), Trace(recipe.disabled_rules))
+        for step in STEPS:
+            started = time.perf_counter()
+            step(made)
+            seconds[step.__name__] = round(time.perf_counter() - started, 6)
+            if setup.dump:
+                _dump(made, step.__name__)
+    return Artifact(
+        home,
+        made.specs,
+        made.sources,
+        trace=made.trace,
+        native_kernels=made.native_kernels,
+        budgets=made.budgets,
+        lowest_budget=made.lowest_budget,
+        records=made.records,
+        dumps=made.dumps,
+        seconds=seconds,
+    )
+
+
+def as_they_are(setup: Setup, sources: Sequence[Path], recipe: Recipe) -> Artifact:
+    """An artifact that only refers to `sources`, and has ONNX Runtime optimise them on load."""
+    home = OwnFolder(setup.work)
+    paths = (os.path.relpath(source, home.path) for source in sources)
+    return Artifact(home, [recipe.spec(setup.target, p, "ORT_ENABLE_ALL") for p in paths])
+
+
+def _dump(made: Build, step: str) -> None:
+    for index, graph in enumerate(made.graphs):
+        if graph.model is not None:
+            made.dumps[f"{step}-{index}.onnxtxt"] = to_text(graph.model)
+
+
+def name_nodes(made: Build) -> None:
+    """For a device: give the nodes the names that pins and back-offs know them by."""
+    for graph in made.graphs if made.setup.placer else ():
+        graph.model = Origins(load(graph.file(), made.scratch)).model
+
+
+def lower(made: Build) -> None:
+    """Apply the recipe's rules, and inline composites and fusion groups."""
+    recipe, trace = made.recipe, made.trace
+    for graph in made.graphs:
+        source, fired = graph.file(), len(trace.firings)
         # ONNX Runtime gives clashing names to the calls of one function that are in subgraphs.
         has_ours = any(each.domain == composites.DOMAIN for each in read_proto(source).functions)
-        if groups or recipe.precision or has_ours:
-            loaded = lowering.lower(source, folder, groups, trace, recipe.precision)
-            if trace.firings or has_ours:
-                source = folder / "lowered.onnx"
-                save(loaded.model, source, external=True)
-        return source
-
-    def build(
-        self, source: Path, bundle: Path, recipe: Recipe, name: str = SESSION
-    ) -> tuple[SessionSpec, Trace]:
-        """Write the file `name` in `bundle` from the model at `source`, and say how to open it."""
-        trace = Trace(recipe.off)
-        with tempfile.TemporaryDirectory(dir=self.work) as scratch:
-            lowered = self.lower(source, recipe, Path(scratch), trace)
-            spec = self.spec(lowered.name, self.target.build_level, Recipe(off=recipe.off))
-            save_optimised(lowered.parent, spec, bundle / name)
-        return self.spec(name, self.target.load_level, recipe), trace
+        if recipe.groups or recipe.precision or has_ours:
+            loaded = lowering.lower(source, made.scratch, recipe.groups, trace, recipe.precision)
+            if has_ours or len(trace.firings) > fired:
+                graph.model = loaded.model
 
 
-def save_optimised(folder: Path, spec: SessionSpec, saved: Path) -> None:
-    """Write the graph that ONNX Runtime makes of the one that `spec` names."""
-    saved.parent.mkdir(parents=True, exist_ok=True)
-    data_path(saved).unlink(missing_ok=True)
-    options = quiet_options(spec, threads=1)
-    options.optimized_model_filepath = str(saved)
-    for key, value in {
-        "optimized_model_external_initializers_file_name": data_path(saved).name,
-        "optimized_model_external_initializers_min_size_in_bytes": str(8 * LARGE_BYTES),
-        "disable_prepacking": "1",  # Packed weights are not saved, so that is wasted.
-    }.items():
-        options.add_session_config_entry(f"session.{key}", value)
-    open_spec(folder, spec, options)
-    _drop_repeated_weights(saved)
-    if data_path(saved).exists() and not data_path(saved).stat().st_size:
-        data_path(saved).unlink()
+def optimise(made: Build) -> None:
+    """Have ONNX Runtime optimise and save each graph; for a device, with its nodes placed."""
+    setup, recipe, workload = made.setup, made.recipe, made.setup.workload
+    for index, graph in enumerate(made.graphs):
+        name = SESSION if len(made.graphs) == 1 else f"{SESSION_FOLDER}stage-{index}.onnx"
+        if setup.placer is None:
+            building, loading = (
+                replace(recipe.spec(setup.target, name, level), library=made.library)
+                for level in (setup.target.build_level, setup.target.load_level)
+            )
+            save_optimised(graph.file(), made.folder, building)
+            specs = [loading]
+        else:
+            specs = setup.placer.build(graph.file(), made.folder, recipe, name, workload)
+            for spec in specs if graph is not made.graphs[-1] else ():
+                workload = workload.after(made.folder, spec)
+        made.specs += specs
+        made.sources += [index] * len(specs)
+    if len(made.specs) > 1:
+        saved.keep_apart([made.folder / spec.model for spec in made.specs])
 
 
-def _drop_repeated_weights(saved: Path) -> None:
-    """ONNX Runtime 1.24 writes a subgraph's weights twice: as it read them, then as they are."""
-    model, is_changed = protos.read_graph(saved), False
-    for body in protos.bodies(model):
-        if isinstance(body, onnx.GraphProto):
-            last = {tensor.name: index for index, tensor in enumerate(body.initializer)}
-            for index in sorted(set(range(len(body.initializer))) - {*last.values()}, reverse=True):
-                del body.initializer[index]
-                is_changed = True
-    if is_changed:
-        saved.write_bytes(model.SerializeToString())
+def fit_budget(made: Build) -> None:
+    """Reorder and repeat nodes until each session keeps to the memory budget."""
+    workload, limit = made.setup.workload, made.setup.memory_budget
+    if limit is None:
+        return
+    for index, spec in enumerate(made.specs):
+        if index:
+            workload = workload.after(made.folder, made.specs[index - 1])
+        try:
+            made.specs[index], record = budget.fit(made.folder, spec, limit, workload, made.scratch)
+            made.budgets.append(record)
+        except OverBudgetError as error:
+            made.lowest_budget = max(error.lowest, made.lowest_budget or 0)
 
 
-def quiet_options(spec: SessionSpec, threads: int | None = None) -> ort.SessionOptions:
-    """The options of `spec` for use within a compile, whose caller gets errors, not logs."""
-    options = session_options(spec, threads)
-    options.log_severity_level = 4
-    # Threads that go on spinning after a run would take the cores from the next session.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    return options
+STEPS: list[Callable[[Build], None]] = [name_nodes, lower, optimise, fit_budget]
+"""Those before `optimise` edit `Build.graphs`. Those after it edit the files of `Build.specs`."""

@@ -1,49 +1,153 @@
-"""The choices that go into building a session."""
+"""The choices that go into building a session, and the knobs with which tuning varies them."""
 
-from collections.abc import Iterable, Iterator
+import enum
+import os
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
+from graphkiln.ort import optimisers
+from graphkiln.ort.session import NO_PREPACKING
 from graphkiln.rewrite import Rule
+from graphkiln.runtime.manifest import UNOPTIMISED, SessionSpec
+from graphkiln.targets.target import Target
 
-EVERYTHING = "*"
-"""Among the things that are off: all lowering, and the whole of ONNX Runtime's optimisation."""
+T = TypeVar("T")
 
-KERNEL = "kernel for "
-"""Among the things that are off, before an operator: the device must leave that to the CPU."""
 
-_NO_PACKING = "session.disable_prepacking"
+class Kind(enum.Enum):
+    """The kinds of thing that a recipe can go without."""
+
+    RULE = enum.auto()
+    """One of our rewrite rules."""
+    NATIVE_KERNEL = enum.auto()
+    """One of our own kernels, by the name that its build step gave it."""
+    NATIVE = enum.auto()
+    """All of our own kernels."""
+    OPTIMISER = enum.auto()
+    """One of ONNX Runtime's optimisers."""
+    DEVICE_KERNEL = enum.auto()
+    """The device's kernel for an operator, which then runs on the CPU."""
+    EVERYTHING = enum.auto()
+    """All lowering, all of our own kernels, and the whole of ONNX Runtime's optimisation."""
+
+
+class Ingredient(NamedTuple):
+    """Something that goes into a session, and can be blamed and left out."""
+
+    kind: Kind
+    name: str
+
+
+NATIVE = Ingredient(Kind.NATIVE, "native kernels")
+EVERYTHING = Ingredient(Kind.EVERYTHING, "*")
 
 
 @dataclass(frozen=True)
 class Recipe:
     """What to do to a graph, and how to open the result."""
 
+    threads: int | None = None
     groups: frozenset[str] = frozenset()
     """Groups of lowering rules."""
-    off: frozenset[str] = frozenset()
-    """Rules of ours, optimisers of ONNX Runtime and kernels of a device that must not run."""
-    flags: frozenset[str] = frozenset()
-    """Session configuration entries that are set to 1."""
+    native: bool = False
+    """Whether nodes are replaced with kernels of our own."""
+    optimise: bool = True
+    """Whether ONNX Runtime's optimisers run at all."""
+    prepack: bool = True
+    """Whether ONNX Runtime packs weights as the session opens."""
     precision: tuple[Rule, ...] = ()
     """Rules that lower the precision of layers. They run first."""
+    needs: frozenset[str] = frozenset()
+    """Features of the CPU without which the results of those rules are off."""
+    disabled_rules: frozenset[str] = frozenset()
+    disabled_native_kernels: frozenset[str] = frozenset()
+    disabled_optimisers: frozenset[str] = frozenset()
+    disabled_device_kernels: frozenset[str] = frozenset()
 
-    def without(self, names: Iterable[str]) -> "Recipe":
-        """This recipe with more rules and optimisers off."""
-        return replace(self, off=self.off.union(names))
+    @classmethod
+    def usual(cls, target: Target, threads: int | None, skip: Iterable[str] = ()) -> Self:
+        """What reliably helps on `target`, without the rules `skip`."""
+        count = threads or os.cpu_count() or 1
+        return cls(
+            threads=threads,
+            groups=frozenset(name for name, most in target.groups.items() if count <= most),
+            disabled_rules=frozenset(skip),
+            disabled_optimisers=optimisers.UNSOUND | target.slow_optimisers,
+            disabled_device_kernels=target.wrong_kernels,
+        )
 
-    def toggled(self, choice: str) -> tuple[str, "Recipe"]:
-        """The recipe with one of `choices` the other way, and a label for that."""
-        kind, _, name = choice.partition(" ")
-        field = {"group": "groups", "optimiser": "off", "flag": "flags"}[kind]
-        members: frozenset[str] = getattr(self, field) ^ {name}
-        is_on = (name in members) != (field == "off")
-        changes: dict[str, Any] = {field: members}
-        return f"{'with' if is_on else 'without'} {choice}", replace(self, **changes)
+    def without(self, ingredients: Iterable[Ingredient]) -> Self:
+        """This recipe with more things left out."""
+        left_out = set(ingredients)
+
+        def names(kind: Kind) -> set[str]:
+            return {each.name for each in left_out if each.kind == kind}
+
+        is_bare = EVERYTHING in left_out
+        return replace(
+            self,
+            groups=frozenset() if is_bare else self.groups,
+            native=self.native and not is_bare and NATIVE not in left_out,
+            optimise=self.optimise and not is_bare,
+            disabled_rules=self.disabled_rules | names(Kind.RULE),
+            disabled_native_kernels=self.disabled_native_kernels | names(Kind.NATIVE_KERNEL),
+            disabled_optimisers=self.disabled_optimisers | names(Kind.OPTIMISER),
+            disabled_device_kernels=self.disabled_device_kernels | names(Kind.DEVICE_KERNEL),
+        )
+
+    def spec(self, target: Target, model: str, level: str) -> SessionSpec:
+        """How to open `model` on `target` at an optimisation level, as far as the recipe allows."""
+        return replace(
+            target.spec(model),
+            graph_optimization_level=level if self.optimise else UNOPTIMISED,
+            disabled_optimizers=sorted(self.disabled_optimisers),
+            config={} if self.prepack else dict(NO_PREPACKING),
+            threads=self.threads,
+            needs=sorted(self.needs),
+        )
 
 
-def choices(groups: Iterable[str], optimisers: Iterable[str]) -> Iterator[str]:
-    """What tuning may switch, in the order in which it tries them."""
-    yield from (f"group {name}" for name in groups)
-    yield from (f"optimiser {name}" for name in optimisers)
-    yield f"flag {_NO_PACKING}"
+@dataclass(frozen=True)
+class Knob(Generic[T]):
+    """One thing about a recipe that tuning may set to each of `values`."""
+
+    name: str
+    values: tuple[T, ...]
+    get: Callable[[Recipe], T]
+    set: Callable[[Recipe, T], Recipe]
+
+    def label(self, value: T) -> str:
+        """What the report, and a stored tuning, call the choice of `value`."""
+        if isinstance(value, bool):
+            return f"{'with' if value else 'without'} {self.name}"
+        return f"with {self.name} {value}"
+
+
+def knobs(target: Target) -> list[Knob[Any]]:
+    """What tuning varies on `target`, in the order in which it tries them."""
+    no_prepacking = Knob(
+        "flag session.disable_prepacking",
+        (False, True),
+        lambda recipe: not recipe.prepack,
+        lambda recipe, is_set: replace(recipe, prepack=not is_set),
+    )
+    found = [*map(_group, target.groups), *map(_optimiser, target.tunable_optimisers)]
+    return found if target.compiles else [*found, no_prepacking]
+
+
+def _group(name: str) -> Knob[bool]:
+    def switch(recipe: Recipe, is_on: bool) -> Recipe:
+        return replace(recipe, groups=recipe.groups | {name} if is_on else recipe.groups - {name})
+
+    return Knob(f"group {name}", (False, True), lambda recipe: name in recipe.groups, switch)
+
+
+def _optimiser(name: str) -> Knob[bool]:
+    def switch(recipe: Recipe, is_on: bool) -> Recipe:
+        off = recipe.disabled_optimisers
+        return replace(recipe, disabled_optimisers=off - {name} if is_on else off | {name})
+
+    return Knob(
+        f"optimiser {name}", (False, True), lambda r: name not in r.disabled_optimisers, switch
+    )

@@ -1,161 +1,101 @@
-"""End a compile: with a report and a manifest, or with one clear error."""
+"""The last steps of a compile: complete the report, and write the result."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 
-from graphkiln.backend.assembly import SESSIONS
 from graphkiln.driver import drawing
-from graphkiln.driver.partitioning import Sessions
-from graphkiln.driver.progress import Progress
-from graphkiln.errors import Code, GraphkilnError, one_line
-from graphkiln.ir import protos, walk
-from graphkiln.ir.load import Loaded
-from graphkiln.ir.read import invalid, read_proto
+from graphkiln.driver.context import Context
+from graphkiln.driver.progress import rule_records
+from graphkiln.errors import one_line
 from graphkiln.ir.save import data_path
-from graphkiln.options import Options
-from graphkiln.ort import kernels
-from graphkiln.report import (
-    APPROXIMATE,
-    UNVERIFIED,
-    VERIFIED,
-    Report,
-    Source,
-    Summary,
-    Verification,
+from graphkiln.report import APPROXIMATE, UNVERIFIED, VERIFIED, Report, Source, Summary
+from graphkiln.runtime.manifest import (
+    REPORT,
+    SESSION_DUMPS,
+    Entry,
+    Manifest,
+    digest_of,
+    files_in,
 )
-from graphkiln.runtime import manifest
-from graphkiln.runtime.manifest import PORTABLE, REPORT, Interface, Manifest, SessionSpec
-from graphkiln.targets import Target
+from graphkiln.targets import CPU
 from graphkiln.version import compiler_version
 
 
-@contextlib.contextmanager
-def explaining_faults(model: Path, folder: Path | None = None) -> Iterator[None]:
-    """Turn whatever a compile raises into a `GraphkilnError` that does not name its `folder`."""
-    try:
-        yield
-    except GraphkilnError as error:
-        if "'utf-8' codec" in error.message:
-            _blame_bad_text(model)
-        if folder is None or f"{folder}/" not in error.message:
-            raise
-        raise GraphkilnError(error.code, error.message.replace(f"{folder}/", "")) from None
-    except (OSError, MemoryError) as error:
-        cause = "out of memory" if isinstance(error, MemoryError) else one_line(error)
-        raise GraphkilnError(Code.COMPILE_FAILED, f"{model.name}: {cause}") from error
-    except Exception as error:
-        _blame_bad_text(model)
-        # Passes trust that operators are used as the standard says. If not, that is the cause.
+def describe(c: Context) -> None:
+    """Report what went into the session, what `bench` finds the original by, and the drawing."""
+    report = c.report
+    if c.best is not None:
+        artifact, phase = c.default.artifact, c.progress.phases["build session"]
+        passes = dict.fromkeys(name for name, _ in artifact.trace.seconds)
+        phase.rules = [r for name in passes for r in rule_records(artifact.trace, name) if r.fired]
+        phase.steps = dict(artifact.seconds)
+        for name, record in artifact.records.items():
+            setattr(report, name, record)
+    report.source = Source(digest=digest_of(c.model), bytes=c.model.stat().st_size)
+    if sum(report.operators["after"].values()) <= drawing.MAX_NODES:
         try:
-            kernels.open_plain(model)
-        except Exception as refusal:
-            kernels.explain_refusal(refusal, model.name)
-        fault = f"{type(error).__name__}: {one_line(error)}"
-        raise GraphkilnError(Code.INTERNAL, f"{model.name}: a bug in graphkiln: {fault}") from error
+            report.drawing = drawing.draw(c.portable, c.work, report.placement)
+        except Exception as error:  # A picture is not worth a result.
+            report.warnings.append(f"the graph could not be drawn: {one_line(error)}")
 
 
-def _blame_bad_text(model: Path) -> None:
-    if text := protos.first_bad_text(read_proto(model)):
-        raise invalid(model, f"the file is damaged: {text} is not UTF-8") from None
+def write(c: Context) -> None:
+    """Move the files into the result's folder, and add the report and a bundle's manifest."""
+    files = _files_under(c.portable_folder)
+    session_files = {n: p for e in c.handed_out for n, p in _files_under(e.artifact.folder).items()}
+    files |= session_files
+    if c.best is not None and c.options.dump_ir:
+        (c.work / SESSION_DUMPS).mkdir(parents=True, exist_ok=True)
+        for name, text in c.default.artifact.dumps.items():
+            path = files[f"{SESSION_DUMPS}/{name}"] = c.work / SESSION_DUMPS / name
+            path.write_text(text, encoding="utf-8")
+    is_bundle = c.options.emit == "bundle"
+    digests = {name: digest_of(path) for name, path in files.items() if is_bundle}
+    c.report.session_bytes = sum(path.stat().st_size for path in session_files.values()) or None
+    c.report.stages = list(c.progress.phases.values())
+    c.report = Report(summary=_summary(c), **dict(c.report))
+    for name, path in files.items():
+        (c.out / name).parent.mkdir(parents=True, exist_ok=True)
+        path.rename(c.out / name)
+    (c.out / REPORT).write_text(c.report.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    if is_bundle:
+        _manifest(c, digests | {REPORT: digest_of(c.out / REPORT)}).write(c.out)
 
 
-class Outcome:
-    """What the stages of a compile have produced so far."""
+def _files_under(folder: Path) -> dict[str, Path]:
+    return {name: folder / name for name in files_in(folder)}
 
-    def __init__(self, options: Options, original: Loaded) -> None:
-        graph = original.model.graph
-        self.interface = Interface(
-            [value.name or "" for value in graph.inputs if not value.is_initializer()],
-            [value.name or "" for value in graph.outputs],
-            [v.name or "" for v in graph.inputs if v.shape is not None and not len(v.shape)],
-        )
-        self._options = options
-        self._size = original.size
-        self._operators = {"before": walk.operator_counts(original.model)}
-        self._checks: dict[str, Verification] = {}
-        self._session: tuple[Target, Sessions, SessionSpec] | None = None
 
-    def add_graph(self, operators: dict[str, int], checked: Verification) -> None:
-        """Record the portable graph."""
-        self._operators["after"] = operators
-        self._add_check("graph", checked)
+def _summary(c: Context) -> Summary:
+    report, order = c.report, (UNVERIFIED, APPROXIMATE, VERIFIED)
+    worst = min(report.verification.values(), key=lambda check: order.index(check.verdict))
+    portable = c.portable, data_path(c.portable)
+    return Summary(
+        verdict=worst.verdict,
+        reason=worst.reason,
+        target=c.target.name if c.options.emit == "bundle" else None,
+        nodes_before=sum(report.operators["before"].values()),
+        nodes_after=sum(report.operators["after"].values()),
+        bytes_before=c.original.size,
+        bytes_after=sum(path.stat().st_size for path in portable if path.exists()),
+        seconds=c.progress.seconds,
+        relative_error=None if report.precision is None else report.precision.error,
+        speed_up=None if report.timing is None else report.timing.speed_up,
+    )
 
-    def describe(self, model: Path, folder: Path, work: Path, progress: Progress) -> None:
-        """Add what `bench` finds the original by, and what a page draws."""
-        progress.source = Source(digest=manifest.digest_of(model), bytes=model.stat().st_size)
-        if sum(self._operators["after"].values()) <= drawing.MAX_NODES:
-            try:
-                progress.drawing = drawing.draw(folder / PORTABLE, work, progress.placement)
-            except Exception as error:  # A picture is not worth a result.
-                progress.warnings.append(f"the graph could not be drawn: {one_line(error)}")
 
-    def add_session(
-        self, target: Target, sessions: Sessions, fallback: SessionSpec, checked: Verification
-    ) -> None:
-        """Record the session."""
-        self._session = target, sessions, fallback
-        self._add_check("session", checked)
-
-    def _add_check(self, what: str, checked: Verification) -> None:
-        if self._options.require_verified and checked.verdict == UNVERIFIED:
-            message = f"a verified result is required, but the {what} is not: {checked.reason}"
-            raise GraphkilnError(Code.VERIFICATION_FAILED, message)
-        self._checks[what] = checked
-
-    def write(self, folder: Path, progress: Progress) -> Report:
-        """Write the report and, for a bundle, the manifest."""
-        digests = {}
-        if self._session is not None:
-            digests = {
-                name: manifest.digest_of(folder / name) for name in manifest.files_in(folder)
-            }
-        report = self._report(folder, progress)
-        (folder / REPORT).write_text(report.model_dump_json(indent=2) + "\n", encoding="utf-8")
-        if self._session is not None:
-            target, sessions, fallback = self._session
-            digests[REPORT] = manifest.digest_of(folder / REPORT)
-            head = manifest.FORMAT_VERSION, compiler_version(), target.name, target.fingerprint
-            stages = [each.file for each in progress.stage_files]
-            contents = dict(sorted(digests.items())), self.interface, sessions.segments, stages
-            Manifest(*head, sessions.whole, fallback, *contents).write(folder)
-        return report
-
-    def _report(self, folder: Path, progress: Progress) -> Report:
-        order = UNVERIFIED, APPROXIMATE, VERIFIED
-        worst = min(self._checks.values(), key=lambda check: order.index(check.verdict))
-        portable = folder / PORTABLE, data_path(folder / PORTABLE)
-        summary = Summary(
-            verdict=worst.verdict,
-            reason=worst.reason,
-            target=None if self._session is None else self._session[0].name,
-            nodes_before=sum(self._operators["before"].values()),
-            nodes_after=sum(self._operators["after"].values()),
-            bytes_before=self._size,
-            bytes_after=sum(path.stat().st_size for path in portable if path.exists()),
-            seconds=progress.seconds,
-            relative_error=None if progress.precision is None else progress.precision.error,
-            speed_up=None if progress.timing is None else progress.timing.speed_up,
-        )
-        return Report(
-            summary=summary,
-            verification=self._checks,
-            blamed=progress.blamed,
-            warnings=progress.warnings,
-            stages=list(progress.stages.values()),
-            operators=self._operators,
-            graph_reused=progress.graph_reused,
-            placement=progress.placement,
-            segments=progress.segments,
-            stage_files=progress.stage_files,
-            memory=progress.memory,
-            budgets=progress.budgets,
-            patterns=progress.patterns,
-            fusion=progress.fusion,
-            tuning=progress.tuning,
-            precision=progress.precision,
-            timing=progress.timing,
-            source=progress.source,
-            session_bytes=sum(p.stat().st_size for p in (folder / SESSIONS).glob("*")) or None,
-            drawing=progress.drawing,
-        )
+def _manifest(c: Context, digests: dict[str, str]) -> Manifest:
+    """On the wrong host a device's session fails to open, but a CPU's may give wrong values."""
+    is_cpu = c.target.device == CPU
+    built = [Entry(c.target.fingerprint, c.whole, c.segments)] if c.best else []
+    return Manifest(
+        compiler=compiler_version(),
+        target=c.target.name,
+        fingerprint=c.target.fingerprint,
+        session=c.fallback if is_cpu else c.whole,
+        segments=c.portable_segments if is_cpu else c.segments,
+        faster=built if is_cpu else [],
+        fallback=c.fallback,
+        files=dict(sorted(digests.items())),
+        interface=c.interface,
+        stages=[each.file for each in c.report.stage_files],
+    )

@@ -1,4 +1,4 @@
-"""The two stages that make local functions: users' patterns, and fusion groups."""
+"""The two phases that make local functions: users' patterns, and fusion groups."""
 
 from collections.abc import Mapping, Sequence
 

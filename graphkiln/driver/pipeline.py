@@ -1,34 +1,63 @@
-"""The stages of a compile, in order.
+"""A compile is the list of steps at the top of this file, run over one `Context`."""
 
-load -> simplify -> patterns -> recognise -> fuse -> fusion groups -> verify => the portable graph
-     -> partition -> build session -> verify session -> tune -> precision
-     -> cut stages -> plan memory -> segments -> measure -> describe         => the bundle
-"""
-
+import contextlib
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-
-import numpy as np
+from typing import NamedTuple
 
 from graphkiln import targets
-from graphkiln.analysis import workload
-from graphkiln.backend.assembly import Assembler
-from graphkiln.backend.build import SessionBuilder, rule_names
-from graphkiln.backend.placement import pins
-from graphkiln.driver import finish
-from graphkiln.driver.device_session import DeviceSession
-from graphkiln.driver.partitioning import Segmenter, Sessions, placer_for
-from graphkiln.driver.portable import PortableGraph
+from graphkiln.driver import finish, loading, partitioning, portable, sessions
+from graphkiln.driver.context import Context
+from graphkiln.driver.faults import explaining_faults
 from graphkiln.driver.progress import Progress
-from graphkiln.ir import walk
 from graphkiln.options import Options
-from graphkiln.passes.optimise import check_rule_names, open_model, with_inputs_named
-from graphkiln.report import UNVERIFIED, Report, Tuning
-from graphkiln.search import measuring
-from graphkiln.search.candidates import Workshop
-from graphkiln.verification.reference import Reference
-from graphkiln.verification.samples import check_can_hold_out, read_samples
+from graphkiln.report import Report, Tuning
+from graphkiln.search.timing import Timer
+
+
+class Step(NamedTuple):
+    """One step of a compile."""
+
+    phase: str | None
+    """What it is timed and announced as. None if it is quick, or has phases of its own."""
+    run: Callable[[Context], None]
+    when: Callable[[Context], object] = lambda _: True
+
+
+def _is_bundle(c: Context) -> bool:
+    return c.options.emit == "bundle"
+
+
+def _has_session(c: Context) -> bool:
+    return c.best is not None
+
+
+def _can_improve(c: Context) -> bool:
+    """A session that misses its memory budget is going to fail the compile."""
+    return c.best is not None and c.best.artifact.lowest_budget is None
+
+
+STEPS = [
+    Step(None, loading.check_options),
+    Step("load", loading.load_model),
+    Step("run original", loading.run_original, lambda c: c.options.verify),
+    Step(None, loading.choose_workload),
+    # simplify, patterns, recognise, fuse, fusion groups, save, verify graph; blame, and again
+    Step(None, portable.make),
+    Step("partition", sessions.set_up, _is_bundle),
+    # build session, verify session; blame, and again
+    Step(None, sessions.build, _is_bundle),
+    Step("tune", sessions.tune, lambda c: c.options.tune and _can_improve(c)),
+    Step("precision", sessions.lower_precision, lambda c: c.options.precision and _can_improve(c)),
+    Step("cut stages", partitioning.cut_stages, lambda c: c.options.segments and _has_session(c)),
+    Step("plan memory", partitioning.plan_memory, _has_session),
+    Step("segments", partitioning.cut_segments, _has_session),
+    Step("portable session", sessions.choose_portable_options, _is_bundle),
+    Step("measure", sessions.measure, sessions.can_measure),
+    Step("describe", finish.describe, _is_bundle),
+    Step(None, finish.write),
+]
 
 
 def run(
@@ -36,57 +65,35 @@ def run(
     folder: Path,
     options: Options,
     samples: Sequence[Path] = (),
-    on_stage: Callable[[str], None] | None = None,
+    on_phase: Callable[[str], None] | None = None,
+    *,
     earlier: Tuning | None = None,
     cached: Path | None = None,
+    timer: Timer | None = None,
 ) -> Report:
     """Compile `model` into the empty `folder`, which holds no usable result if this raises.
 
     Tuning repeats the choices of `earlier`, which the caller found under the same `tuning_key`.
     `cached` is a folder with the portable graph and the report of a compile with the same
-    `Options.for_graph`. It is used up.
+    `Options.for_graph`. It is used up. `timer` decides the searches' races.
     """
-    progress, options = Progress(on_stage), with_inputs_named(options, model)
+    progress, options = Progress(on_phase), loading.with_inputs_named(options, model)
     target = targets.resolve(options.target).with_options(options.provider_options)
-    check_rule_names(options.skip, rule_names())
-    target.check(options.precision, options.memory_budget)
-    pins.check_devices(options.place, target)
-    with (
-        finish.explaining_faults(model, folder),
-        tempfile.TemporaryDirectory(dir=folder) as scratch,
-    ):
-        work = Path(scratch)
-        with progress.stage("load"):
-            loaded = open_model(model, work, options)
-            feeds = read_samples(samples, loaded.model.graph)
-            if options.precision:
-                check_can_hold_out(feeds)
-            outcome = finish.Outcome(options, loaded)
-            known = {value.name or "" for value in walk.defined(loaded.model.graph)}
-        reference = None
-        if options.verify:
-            with progress.stage("run original"):
-                reference = Reference(loaded, work, feeds, options.test_shapes, keep=options.keep)
-        generated = reference.feeds[len(feeds) :] if reference else []
-        typical = workload.choose(loaded.model, feeds, generated, options)
-        shapes = {name: np.shape(value) for feed in feeds[:1] for name, value in feed.items()}
-        portable = PortableGraph(folder, work, options, progress, {**shapes, **options.test_shapes})
-        outcome.add_graph(*portable.make(loaded, reference, cached))
-        if options.emit == "bundle":
-            builder = SessionBuilder(target, options.threads, work)
-            with progress.stage("partition"):
-                placer = placer_for(model, folder, options, builder, progress)
-            assembler = Assembler(builder, placer, typical, options.memory_budget)
-            workshop = Workshop(assembler, outcome.interface, reference)
-            session = DeviceSession(model, folder, options, workshop, progress, earlier)
-            best, fallback = session.make()
-            sessions = Sessions(fallback)
-            if best.specs:
-                sessions = Segmenter(workshop, best, options, progress, known).finish()
-            outcome.add_session(target, sessions, fallback, best.result)
-            if options.measure and reference and best.result.verdict != UNVERIFIED:
-                with progress.stage("measure"):
-                    progress.timing = measuring.measure(best, reference, typical, work)
-            with progress.stage("describe"):
-                outcome.describe(model, folder, work, progress)
-    return outcome.write(folder, progress)
+    with explaining_faults(model, folder), tempfile.TemporaryDirectory(dir=folder) as work:
+        context = Context(
+            model=model,
+            out=folder,
+            work=Path(work),
+            options=options,
+            target=target,
+            sample_files=samples,
+            earlier_tuning=earlier,
+            cached_graph=cached,
+            progress=progress,
+            timer=timer or Timer(),
+        )
+        for step in STEPS:
+            if step.when(context):
+                with progress.phase(step.phase) if step.phase else contextlib.nullcontext():
+                    step.run(context)
+    return context.report

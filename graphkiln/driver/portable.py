@@ -1,165 +1,129 @@
 """Make the portable graph and, if it is wrong, find the rule at fault and go without it."""
 
 import shutil
-from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from graphkiln import passes
 from graphkiln.driver import outlining
+from graphkiln.driver.context import Context
+from graphkiln.driver.loading import open_model
 from graphkiln.driver.progress import Progress, rule_records
-from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.errors import Code, GraphkilnError
 from graphkiln.ir import walk
 from graphkiln.ir.load import Loaded
 from graphkiln.ir.save import data_path, save
 from graphkiln.ir.text import to_text
-from graphkiln.options import Options
-from graphkiln.passes.optimise import Optimiser, open_model
 from graphkiln.report import DIFFERENT, Blame, Report, Verification
+from graphkiln.rewrite.manager import PassManager, RuleCrash
 from graphkiln.rewrite.trace import Trace
-from graphkiln.runtime.manifest import DUMPS, PORTABLE, REPORT
-from graphkiln.verification.reference import NOT_ASKED_FOR, Reference
+from graphkiln.runtime.manifest import DUMPS, PORTABLE, REPORT, SESSION_DUMPS
+from graphkiln.verification.reference import NOT_ASKED_FOR
 
 _MAX_BLAMED = 8
 
 
-class _RuleCrash(Exception):
-    """The running rule raised an error, and may have left the graph half edited."""
-
-
-@dataclass
-class PortableGraph:
-    """Writes `model.onnx` into `folder`."""
-
-    folder: Path
-    work: Path
-    options: Options
-    progress: Progress
-    shapes: outlining.Shapes
-    """Typical sizes of the inputs."""
-
-    def make(
-        self, loaded: Loaded, reference: Reference | None, cached: Path | None = None
-    ) -> tuple[dict[str, int], Verification]:
-        """Optimise `loaded`, or take the graph in `cached`; count its operators, and verify it."""
-        if cached is not None and (reused := self._reuse(cached, reference)) is not None:
-            return reused
-        loaded, checked = self._make(loaded, reference)
-        return walk.operator_counts(loaded.model), checked
-
-    def _reuse(
-        self, cached: Path, reference: Reference | None
-    ) -> tuple[dict[str, int], Verification] | None:
-        """Other samples may show a fault in the graph, and then it is made again."""
-        earlier, progress = (
-            Report.model_validate_json((cached / REPORT).read_bytes()),
-            self.progress,
-        )
-        names = [stage.name for stage in earlier.stages]
-        for stage in earlier.stages[
-            names.index(next(iter(passes.PASSES))) : names.index("save") + 1
-        ]:
-            progress.stages[stage.name] = stage.model_copy(update={"seconds": 0})
-        with progress.stage("verify graph"):
-            result = (
-                NOT_ASKED_FOR if reference is None else reference.check_model(cached / PORTABLE)
-            )
-        if result.verdict == DIFFERENT:
-            return None
-        (cached / REPORT).unlink()
-        for path in cached.iterdir():
-            shutil.move(path, self.folder / path.name)
-        own = {rule.name for rule in passes.all_rules()}
-        progress.blamed += (blame for blame in earlier.blamed if blame.rule in own)
-        progress.patterns, progress.fusion = earlier.patterns, earlier.fusion
-        progress.graph_reused = True
-        return earlier.operators["after"], result
-
-    def _make(self, loaded: Loaded, reference: Reference | None) -> tuple[Loaded, Verification]:
-        skip, path = set(self.options.skip), self.folder / PORTABLE
-        while True:
-            trace = Trace(skip)
-            try:
-                self._optimise(loaded, trace, path, self.progress, dump=self.options.dump_ir)
-            except _RuleCrash as crash:
-                blame = Blame(rule=trace.rule, owner="graphkiln", tensor=None, reason=str(crash))
-            else:
-                if reference is None:
-                    return loaded, NOT_ASKED_FOR
-                with self.progress.stage("verify graph"):
-                    result = reference.check_model(path)
-                if result.verdict != DIFFERENT:
-                    return loaded, result
-                with self.progress.stage("blame"):
-                    blame = self._blame(loaded.path, trace, result, reference)
-            if len(self.progress.blamed) == _MAX_BLAMED or blame.rule in skip:
-                message = f"{loaded.path.name}: too many rules go wrong; the last: {blame.reason}"
-                raise GraphkilnError(Code.VERIFICATION_FAILED, message)
-            self.progress.blamed.append(blame)
-            skip.add(blame.rule)
-            loaded = open_model(loaded.path, self.work, self.options)
-
-    def _optimise(
-        self, loaded: Loaded, trace: Trace, path: Path, progress: Progress, *, dump: bool = False
-    ) -> None:
-        optimiser, options = Optimiser(loaded, trace), self.options
-        if dump:
-            self._dump(loaded, "0-load")
-        for number, name in enumerate(passes.PASSES, 1):
-            with progress.stage(name) as record:
-                try:
-                    optimiser.run_pass(name, passes.PASSES[name])
-                except (OSError, MemoryError):
-                    raise
-                except Exception as error:  # One faulty rule need not cost the user the rest.
-                    if not trace.rule:
-                        raise
-                    raise _RuleCrash(
-                        f"it raised {type(error).__name__}: {one_line(error)}"
-                    ) from error
-                record.nodes = sum(walk.operator_counts(loaded.model).values())
-                record.rules = rule_records(trace, name)
-            if dump:
-                self._dump(loaded, f"{number}-{name}")
-            if name == "simplify" and options.patterns:
-                with progress.stage("patterns"):
-                    progress.patterns = outlining.outline_patterns(loaded.model, options.patterns)
-        optimiser.finish(fix_outputs=bool(options.input_shapes))
-        if options.fuse_groups:
-            with progress.stage("fusion groups"):
-                limit = options.max_group_size
-                progress.fusion = outlining.outline_groups(loaded.model, limit, self.shapes)
-        with progress.stage("save"):
-            data_path(path).unlink(missing_ok=True)
-            save(loaded.model, path, external=bool(loaded.data_files))
-
-    def _dump(self, loaded: Loaded, name: str) -> None:
-        (self.folder / DUMPS).mkdir(exist_ok=True)
-        path = self.folder / DUMPS / f"{name}.onnxtxt"
-        path.write_text(to_text(loaded.model), encoding="utf-8")
-
-    def _blame(
-        self, source: Path, trace: Trace, wrong: Verification, reference: Reference
-    ) -> Blame:
-        """Bisect over the firings for the first one after which the model is wrong."""
-        good, bad = -1, len(trace.firings)
-        while bad - good > 1:
-            middle = (good + bad) // 2
-            result = self._check_prefix(source, trace.skip, middle, reference)
-            if result.verdict == DIFFERENT:
-                bad, wrong = middle, result
-            else:
-                good = middle
-        if bad == 0:
-            message = f"{source.name}: the result is wrong before any rule fires: {wrong.reason}"
+def make(c: Context) -> None:
+    """Take the cached graph, or else rewrite the original; and verify the result."""
+    c.portable_folder.mkdir()
+    if c.cached_graph is not None and _reuse(c, c.cached_graph):
+        return
+    loaded, skip = c.original, set(c.options.skip)
+    while True:
+        trace = Trace(skip)
+        try:
+            _rewrite(c, loaded, trace, c.portable)
+        except RuleCrash as crash:
+            blame = Blame(rule=crash.rule, owner="graphkiln", tensor=None, reason=str(crash))
+        else:
+            if (result := _verify(c, c.portable)).verdict != DIFFERENT:
+                c.report.operators["after"] = walk.operator_counts(loaded.model)
+                c.record_check("graph", result)
+                return
+            with c.progress.phase("blame"):
+                blame = _bisect(c, trace, result)
+        if len(c.report.blamed) == _MAX_BLAMED or blame.rule in skip:
+            message = f"{c.model.name}: too many rules go wrong; the last: {blame.reason}"
             raise GraphkilnError(Code.VERIFICATION_FAILED, message)
-        rule, tensor = trace.firings[bad - 1]
-        return Blame(rule=rule, owner="graphkiln", tensor=tensor, reason=wrong.reason or "")
+        c.report.blamed.append(blame)
+        skip.add(blame.rule)
+        loaded = open_model(c)
 
-    def _check_prefix(
-        self, source: Path, skip: Collection[str], firings: int, reference: Reference
-    ) -> Verification:
-        path = self.work / "prefix.onnx"
-        loaded = open_model(source, self.work, self.options)
-        self._optimise(loaded, Trace(skip, firings), path, Progress())
-        return reference.check_model(path)
+
+def _reuse(c: Context, cached: Path) -> bool:
+    """Other samples may show a fault in the graph, and then it is made again."""
+    earlier, report = Report.model_validate_json((cached / REPORT).read_bytes()), c.report
+    names = [phase.name for phase in earlier.stages]
+    for phase in earlier.stages[names.index(next(iter(passes.PASSES))) : names.index("save") + 1]:
+        c.progress.phases[phase.name] = phase.model_copy(update={"seconds": 0})
+    if (result := _verify(c, cached / PORTABLE)).verdict == DIFFERENT:
+        return False
+    (cached / REPORT).unlink()
+    shutil.rmtree(cached / SESSION_DUMPS, ignore_errors=True)
+    for path in cached.iterdir():
+        shutil.move(path, c.portable_folder / path.name)
+    own = {rule.name for rule in passes.all_rules()}
+    report.blamed += (blame for blame in earlier.blamed if blame.rule in own)
+    report.patterns, report.fusion, report.graph_reused = earlier.patterns, earlier.fusion, True
+    report.operators["after"] = earlier.operators["after"]
+    c.record_check("graph", result)
+    return True
+
+
+def _verify(c: Context, path: Path) -> Verification:
+    if c.reference is None:
+        return NOT_ASKED_FOR
+    with c.progress.phase("verify graph"):
+        return c.reference.check_model(path)
+
+
+def _rewrite(c: Context, loaded: Loaded, trace: Trace, path: Path) -> None:
+    """Run the passes over `loaded`, outline what the options ask for, and save it at `path`."""
+    manager, model, options = PassManager(loaded, trace), loaded.model, c.options
+
+    def dump(name: str) -> None:
+        if options.dump_ir:
+            (path.parent / DUMPS).mkdir(exist_ok=True)
+            (path.parent / DUMPS / f"{name}.onnxtxt").write_text(to_text(model), encoding="utf-8")
+
+    dump("0-load")
+    for number, (name, rules) in enumerate(passes.PASSES.items(), 1):
+        with c.progress.phase(name) as record:
+            manager.run_pass(name, rules)
+            record.nodes = sum(walk.operator_counts(model).values())
+            record.rules = rule_records(trace, name)
+        dump(f"{number}-{name}")
+        if name == "simplify" and options.patterns:
+            with c.progress.phase("patterns"):
+                c.report.patterns = outlining.outline_patterns(model, options.patterns)
+    manager.finish(fix_outputs=bool(options.input_shapes))
+    if options.fuse_groups:
+        shapes = {name: np.shape(value) for feed in c.samples[:1] for name, value in feed.items()}
+        with c.progress.phase("fusion groups"):
+            limit = options.max_group_size
+            c.report.fusion = outlining.outline_groups(model, limit, shapes | options.test_shapes)
+    with c.progress.phase("save"):
+        data_path(path).unlink(missing_ok=True)
+        save(model, path, external=bool(loaded.data_files))
+
+
+def _bisect(c: Context, trace: Trace, wrong: Verification) -> Blame:
+    """Find the first firing after which the model is wrong."""
+    # The trials leave no mark on the report or the timings.
+    trial = replace(c, progress=Progress(), report=Report.model_construct())
+    path = c.work / "prefix.onnx"
+    good, bad = -1, len(trace.firings)
+    while bad - good > 1:
+        middle = (good + bad) // 2
+        _rewrite(trial, open_model(c), Trace(trace.skip, middle), path)
+        if (result := _verify(trial, path)).verdict == DIFFERENT:
+            bad, wrong = middle, result
+        else:
+            good = middle
+    if bad == 0:
+        message = f"{c.model.name}: the result is wrong before any rule fires: {wrong.reason}"
+        raise GraphkilnError(Code.VERIFICATION_FAILED, message)
+    rule, tensor = trace.firings[bad - 1]
+    return Blame(rule=rule, owner="graphkiln", tensor=tensor, reason=wrong.reason or "")

@@ -1,50 +1,19 @@
-"""Time the stages of a compile, tell the caller about them, and collect what the report says."""
+"""Time the phases of a compile, and tell the caller as each begins."""
 
 import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from graphkiln.report import (
-    Blame,
-    BudgetRecord,
-    DrawnNode,
-    Fusion,
-    Memory,
-    PatternRecord,
-    Placement,
-    Precision,
-    RuleRecord,
-    SegmentRecord,
-    Source,
-    StageFile,
-    StageRecord,
-    Timing,
-    Tuning,
-)
+from graphkiln.report import RuleRecord, StageRecord
 from graphkiln.rewrite.trace import Trace
 
 
 class Progress:
-    """The running account of one compile."""
+    """The clock of one compile. The report lists its `phases` under `stages`."""
 
-    def __init__(self, on_stage: Callable[[str], None] | None = None) -> None:
-        self.stages: dict[str, StageRecord] = {}
-        self.blamed: list[Blame] = []
-        self.warnings: list[str] = []
-        self.patterns: list[PatternRecord] = []
-        self.fusion: Fusion | None = None
-        self.tuning: Tuning | None = None
-        self.precision: Precision | None = None
-        self.graph_reused = False
-        self.placement: Placement | None = None
-        self.segments: list[SegmentRecord] = []
-        self.stage_files: list[StageFile] = []
-        self.memory: Memory | None = None
-        self.budgets: list[BudgetRecord] = []
-        self.timing: Timing | None = None
-        self.source: Source | None = None
-        self.drawing: list[DrawnNode] | None = None
-        self._on_stage = on_stage
+    def __init__(self, on_phase: Callable[[str], None] | None = None) -> None:
+        self.phases: dict[str, StageRecord] = {}
+        self._on_phase = on_phase
         self._started = time.perf_counter()
 
     @property
@@ -53,11 +22,11 @@ class Progress:
         return round(time.perf_counter() - self._started, 3)
 
     @contextlib.contextmanager
-    def stage(self, name: str) -> Iterator[StageRecord]:
-        """Time a stage. If it runs again, after a rule was blamed, its times add up."""
-        if self._on_stage is not None:
-            self._on_stage(name)
-        record = self.stages.setdefault(name, StageRecord(name=name, seconds=0))
+    def phase(self, name: str) -> Iterator[StageRecord]:
+        """Time a phase. If it runs again, after a rule was blamed, its times add up."""
+        if self._on_phase is not None:
+            self._on_phase(name)
+        record = self.phases.setdefault(name, StageRecord(name=name, seconds=0))
         started = time.perf_counter()
         try:
             yield record
@@ -65,11 +34,11 @@ class Progress:
             record.seconds = round(record.seconds + time.perf_counter() - started, 6)
 
 
-def rule_records(trace: Trace, stage: str) -> list[RuleRecord]:
-    """The rules that were tried in a stage, those that fired most first."""
+def rule_records(trace: Trace, pass_name: str) -> list[RuleRecord]:
+    """The rules that were tried in a pass, those that fired most first."""
     records = [
-        RuleRecord(name=rule, fired=trace.counts[stage, rule], seconds=round(seconds, 6))
+        RuleRecord(name=rule, fired=trace.counts[pass_name, rule], seconds=round(seconds, 6))
         for (each, rule), seconds in trace.seconds.items()
-        if each == stage
+        if each == pass_name
     ]
     return sorted(records, key=lambda record: (-record.fired, record.name))

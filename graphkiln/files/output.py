@@ -124,7 +124,7 @@ def _install_bundle(folder: Path, out: Path) -> None:
     # The folder itself stays: it may be a mount, or hold files that the user put beside the bundle.
     new = files_in(folder)
     for name in new:
-        (out / name).parent.mkdir(exist_ok=True)
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
     for name in sorted(_own_files(out), key=lambda name: name != MANIFEST):
         (out / name).unlink(missing_ok=True)
     for name in sorted(new, key=lambda name: name == MANIFEST):

@@ -36,6 +36,16 @@ def invalid(path: Path, reason: str) -> GraphkilnError:
     return GraphkilnError(Code.INVALID_MODEL, f"{path.name}: {reason}")
 
 
+def sole_input(path: Path, option: str) -> str:
+    """The input that a shape without a name is for. Raises unless the model has just one."""
+    graph = read_proto(path).graph
+    stored = {tensor.name for tensor in graph.initializer}
+    if len(names := [value.name for value in graph.input if value.name not in stored]) != 1:
+        listed = f"the inputs are {', '.join(map(repr, names)) or 'none'}"
+        raise GraphkilnError(Code.INVALID_OPTIONS, f"{option}: a shape needs a name; {listed}")
+    return str(names[0])
+
+
 def read_proto(path: Path) -> onnx.ModelProto:
     """Read `path`. Large tensors inside it come back as external data located at `OWN_FILE`."""
     try:

@@ -79,10 +79,10 @@ def _called(
 
 
 def separate_random_streams(model: onnx.ModelProto, taken: set[int]) -> None:
-    """Keep the model's random draws apart from those of other models.
+    """Keep the model's random numbers apart from those of other models.
 
-    ONNX Runtime seeds a node by its index, so two draws at the same index of two sessions would be
-    equal. Idle nodes move each draw to an index that is not yet `taken`.
+    ONNX Runtime seeds a node by its index, so two random operators at the same index of two
+    sessions would give equal numbers. Idle nodes move each to an index that is not yet `taken`.
     """
     for number, body in enumerate(protos.bodies(model)):
         nodes, count, spacer = [], 0, f"{_SPACER}/{number}/{len(taken)}"

@@ -1,8 +1,7 @@
-"""What the installed ONNX Runtime can read and run on the CPU."""
+"""What the installed ONNX Runtime can read and run."""
 
 import functools
 import re
-from collections.abc import Mapping
 from pathlib import Path
 
 import onnx
@@ -10,35 +9,21 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from graphkiln.errors import Code, GraphkilnError, one_line
-from graphkiln.ir.tensors import Array
+from graphkiln.ort.session import VERSION, OrtError, open_plain
 
 OLDEST_OPSET = 7
-_CPU = "CPUExecutionProvider"
 
 
-def open_plain(
-    model: Path | bytes, threads: int = 0, weights: Mapping[str, Array] = {}
-) -> ort.InferenceSession:
-    """Open a model on the CPU with ONNX Runtime's optimiser off: the meaning that we preserve.
-
-    `weights` stand in for the constants of those names.
-    """
-    options = ort.SessionOptions()
-    values = {name: ort.OrtValue.ortvalue_from_numpy(array) for name, array in weights.items()}
-    for name, value in values.items():
-        options.add_initializer(name, value)
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = threads
-    options.log_severity_level = 4
-    options.enable_cpu_mem_arena = False
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    source = model if isinstance(model, bytes) else str(model)
-    session = ort.InferenceSession(source, options, providers=[_CPU], enable_fallback=False)
-    session.borrowed_weights = values  # It does not hold on to them itself.
-    return session
+def missing_operator(model: Path, name: str) -> str | None:
+    """None if the model opens unoptimised; otherwise as `explain_refusal`."""
+    try:
+        open_plain(model)
+    except OrtError as error:
+        return explain_refusal(error, name)
+    return None
 
 
-def explain_refusal(error: Exception, name: str) -> str:
+def explain_refusal(error: OrtError, name: str) -> str:
     """Say which operator ONNX Runtime lacks, or raise `invalid_model` if that is not the cause."""
     detail = re.sub(r"^.*?(Load model from .*? failed:|\d+ : [A-Z_]+ : (?!Load))", "", str(error))
     detail = one_line(Exception(detail))
@@ -52,7 +37,7 @@ def check_readable(model: ir.Model, name: str) -> None:
     """Raise `unsupported_model` if the model's IR version or an opset is too new."""
 
     def refuse(what: str, newest: int) -> GraphkilnError:
-        reader = f"ONNX Runtime {ort.__version__} reads up to {newest}"
+        reader = f"ONNX Runtime {VERSION} reads up to {newest}"
         message = f"{name}: {what}, but {reader}; export the model for an older one"
         return GraphkilnError(Code.UNSUPPORTED_MODEL, message)
 
@@ -82,9 +67,14 @@ def _reads(ir_version: int, domain: str, opset: int) -> bool:
     model = onnx.helper.make_model(graph, ir_version=ir_version, opset_imports=imports)
     try:
         open_plain(model.SerializeToString(), threads=1)
-    except Exception:  # ONNX Runtime's errors share no base class.
+    except OrtError:
         return False
     return True
+
+
+def openvino_devices() -> list[str]:
+    """What OpenVINO finds, such as `CPU` and `GPU.0`. Only onnxruntime-openvino can say."""
+    return list(ort.capi._pybind_state.get_available_openvino_device_ids())
 
 
 def is_numpy_type(dtype: ir.DataType) -> bool:

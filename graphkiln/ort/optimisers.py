@@ -4,26 +4,19 @@ No API lists them. Their names are only logged, from native code to standard err
 opened in a child process: redirecting this one's would swallow the output of its other threads.
 """
 
+import json
 import os
 import re
 import subprocess
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
-from graphkiln.runtime.providers import plugin_library
+import onnxruntime as ort
 
-_SCRIPT = """
-import sys, onnxruntime
-options = onnxruntime.SessionOptions()
-options.log_severity_level = 1
-options.intra_op_num_threads = 1
-onnxruntime.set_default_logger_severity(1)
-_, model, provider, plugin, *disabled = sys.argv
-if plugin:
-    onnxruntime.register_execution_provider_library("plugin", plugin)
-onnxruntime.InferenceSession(model, options, providers=[provider], disabled_optimizers=disabled)
-"""
+import graphkiln
+from graphkiln.ort.session import open_session
+from graphkiln.runtime.manifest import SessionSpec
+
 _LOGGED = re.compile(r"GraphTransformer (\S+) modified: (\d)")
 
 # Small rules are logged only as their group, but can be disabled one by one.
@@ -43,12 +36,13 @@ UNSOUND = frozenset({"DoubleQDQPairsRemover", "GatherToSliceFusion"})
 """These gain next to nothing, and go wrong only on inputs that verification may well not try."""
 
 
-def suspects(model: Path, provider: str, disabled: Sequence[str]) -> list[str]:
-    """Optimisers that could be behind a wrong session: those that changed `model` come first."""
-    plugin = plugin_library(provider) or ""
+def suspects(folder: Path, spec: SessionSpec) -> list[str]:
+    """Optimisers that could be behind a wrong session: those that changed the graph come first."""
+    paths = str(Path(graphkiln.__file__).parents[1]), os.environ.get("PYTHONPATH")
     child = subprocess.run(
-        [sys.executable, "-P", "-c", _SCRIPT, str(model), provider, plugin, *disabled],
-        env={**os.environ, "ORT_DISABLE_TELEMETRY": "1"},
+        [sys.executable, "-P", "-m", __name__, folder, json.dumps(vars(spec))],
+        env=os.environ
+        | {"ORT_DISABLE_TELEMETRY": "1", "PYTHONPATH": os.pathsep.join(filter(None, paths))},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         check=False,
@@ -58,3 +52,9 @@ def suspects(model: Path, provider: str, disabled: Sequence[str]) -> list[str]:
     # One that fails may not get as far as its log line, so the others are suspects too.
     names = changed + [name for name, _ in logged] if child.returncode else changed
     return list(dict.fromkeys(each for name in names for each in (*_GROUPED.get(name, ()), name)))
+
+
+if __name__ == "__main__":
+    ort.set_default_logger_severity(1)
+    _spec = SessionSpec(**json.loads(sys.argv[2]))
+    open_session(Path(sys.argv[1]), _spec, log_severity_level=1, intra_op_num_threads=1)

@@ -10,7 +10,7 @@ from graphkiln.analysis.shapes.fact import MAX_CONTENT, is_static
 from graphkiln.ir import walk
 from graphkiln.ir.operators import constant
 from graphkiln.ir.tensors import Array
-from graphkiln.ort import kernels
+from graphkiln.ort.session import OrtError, open_plain
 from graphkiln.passes import growth
 from graphkiln.rewrite import Builder, any_op, op, rule
 
@@ -110,11 +110,14 @@ def _evaluate(
     imports = [onnx.helper.make_opsetid(node.domain, g.opset.imports[node.domain])]
     model = onnx.helper.make_model(graph, ir_version=8, opset_imports=imports)
     try:
-        session = kernels.open_plain(model.SerializeToString(), threads=1)
-        arrays: list[Array] = session.run(None, {v.name: _as_feed(a) for v, a in feeds.items()})
-    except Exception:  # ONNX Runtime's errors share no base class.
+        feed = {value.name or "": _as_feed(array) for value, array in feeds.items()}
+    except UnicodeDecodeError:  # A session takes strings as text alone.
         return None
-    return arrays
+    try:
+        session = open_plain(model.SerializeToString(), threads=1)
+        return session.run_directly(None, feed)
+    except OrtError:
+        return None
 
 
 def _as_feed(array: Array) -> Array:

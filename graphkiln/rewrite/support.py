@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from graphkiln.ir.operators import Signature, find_signature
 from graphkiln.ort import kernels
+from graphkiln.ort.session import OrtError, open_plain
 
 _USUAL_TYPES = (ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL, ir.DataType.UINT8)
 _ANY_VALUE = {ir.AttributeType.INT: 1, ir.AttributeType.INTS: [1], ir.AttributeType.FLOAT: 1.0}
@@ -45,8 +46,8 @@ def _opens(op_type: str, version: int, dtypes: tuple[ir.DataType | None, ...]) -
     imports = [onnx.helper.make_opsetid("", version)]
     model = onnx.helper.make_model(graph, ir_version=8, opset_imports=imports)
     try:
-        kernels.open_plain(model.SerializeToString(), threads=1)
-    except Exception as error:  # ONNX Runtime's errors share no base class.
+        open_plain(model.SerializeToString(), threads=1)
+    except OrtError as error:
         # A kernel that objects to the made-up attributes is there.
         return "Exception during initialization" in str(error)
     return True

@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime as ort
 
 from graphkiln.runtime.manifest import Interface, SessionSpec
-from graphkiln.runtime.opening import open_spec, session_options
+from graphkiln.runtime.opening import YIELDING, open_spec, session_options
 from graphkiln.runtime.providers import MEMORY_KINDS
 
 _NUMBERS = ("bool", "float16", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)))
@@ -156,27 +156,20 @@ class Chain:
             made.clear()
 
 
-def part_options(spec: SessionSpec, threads: int | None) -> ort.SessionOptions:
+def part_options(spec: SessionSpec) -> ort.SessionOptions:
     """The options of a session that takes turns with others."""
-    options = session_options(spec, threads)
-    # An arena would keep what one part has freed from the next, and spinning threads its cores.
-    options.enable_cpu_mem_arena = False
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options = session_options(spec.with_config(YIELDING))
+    options.enable_cpu_mem_arena = False  # It would keep what one part has freed from the next.
     return options
 
 
 def open_segments(
-    folder: Path,
-    specs: Sequence[SessionSpec],
-    interface: Interface,
-    threads: int | None = None,
-    *,
-    quiet: bool = False,
+    folder: Path, specs: Sequence[SessionSpec], interface: Interface, *, quiet: bool = False
 ) -> Chain:
     """Open the graphs of `specs`, which are in dependency order."""
     parts = []
     for spec in specs:
-        options = part_options(spec, threads)
+        options = part_options(spec)
         if quiet:
             options.log_severity_level = 4
         parts.append(Part(spec.model, open_spec(folder, spec, options)))

@@ -1,24 +1,28 @@
-"""Open one graph of a bundle with the options that its manifest gives."""
+"""Turn a spec into a session. Compiles and `load_session` alike open every graph here."""
 
 from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
 
+from graphkiln.errors import one_line
 from graphkiln.runtime import providers
 from graphkiln.runtime.manifest import SessionSpec
 
+YIELDING = {"session.force_spinning_stop": "1"}
+"""For sessions that take turns: threads that go on spinning would keep the cores from the next."""
 
-class ProviderError(RuntimeError):
-    """The provider that a session is for did not start."""
+
+class HostError(RuntimeError):
+    """A session's provider does not start on this host, or its library does not load."""
 
 
-def session_options(spec: SessionSpec, threads: int | None = None) -> ort.SessionOptions:
-    """The options that `spec` asks for."""
+def session_options(spec: SessionSpec) -> ort.SessionOptions:
+    """The options that `spec` asks for, but for its library, which `open_spec` adds."""
     options = ort.SessionOptions()
     level = getattr(ort.GraphOptimizationLevel, spec.graph_optimization_level)
     options.graph_optimization_level = level
-    options.intra_op_num_threads = threads or spec.threads or 0
+    options.intra_op_num_threads = spec.threads or 0
     options.execution_order = getattr(ort.ExecutionOrder, spec.execution_order)
     options.enable_mem_pattern = spec.enable_mem_pattern
     options.enable_mem_reuse = spec.enable_mem_reuse
@@ -29,20 +33,27 @@ def session_options(spec: SessionSpec, threads: int | None = None) -> ort.Sessio
     return options
 
 
-def open_spec(folder: Path, spec: SessionSpec, options: ort.SessionOptions) -> ort.InferenceSession:
-    """Open the graph that `spec` names."""
-    return open_model(str(folder / spec.model), spec, options)
-
-
-def open_model(
-    model: str | bytes, spec: SessionSpec, options: ort.SessionOptions
+def open_spec(
+    folder: Path, spec: SessionSpec, options: ort.SessionOptions, graph: bytes | None = None
 ) -> ort.InferenceSession:
-    """Open a file or a serialised model on the providers of `spec`, and on no other."""
-    first = spec.providers[0]
+    """Open the graph that `spec` names, with its library, on its providers and on no other.
+
+    `options` come from `session_options`, and are used up. A serialised `graph` is opened in place
+    of the file, and finds its weights where the file's are.
+    """
+    first, path = spec.providers[0], folder / spec.model
     if (obstacle := providers.obstacle(first)) is not None:
-        raise ProviderError(obstacle)
+        raise HostError(obstacle)
+    if spec.library is not None:
+        try:
+            options.register_custom_ops_library(str((folder / spec.library).absolute()))
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            raise HostError(f"{spec.library} does not load: {one_line(error)}") from None
+    if graph is not None and spec.model:
+        key = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(key, str(path.parent.absolute()))
     session = ort.InferenceSession(
-        model,
+        str(path) if graph is None else graph,
         options,
         providers=spec.providers,
         provider_options=spec.provider_options,
@@ -50,9 +61,9 @@ def open_model(
         enable_fallback=False,
     )
     if first not in session.get_providers():  # ONNX Runtime only warns, and uses the CPU.
-        raise ProviderError(f"{first} does not start")
+        raise HostError(f"{first} does not start")
     # The arena cannot join free space across its regions, so it is made to start with a large one.
-    # Pages count only once they are written to. Older versions of ONNX Runtime lack the call.
+    # Pages count only once they are written to. ONNX Runtime 1.24 lacks the call.
     allocate = getattr(session, "create_ortvalue_from_shape_and_type", None)
     if spec.reserve_bytes and options.enable_cpu_mem_arena and allocate is not None:
         allocate([spec.reserve_bytes], np.uint8, "cpu")

@@ -1,82 +1,94 @@
 """Find the rules, optimisers and kernels that make a session wrong."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from graphkiln.backend import lowering
-from graphkiln.backend.build import rule_names
-from graphkiln.backend.recipe import EVERYTHING, KERNEL, Recipe
-from graphkiln.driver.progress import Progress
+from graphkiln.backend.recipe import EVERYTHING, NATIVE, Ingredient, Kind, Recipe
 from graphkiln.ort import optimisers
 from graphkiln.report import Blame
-from graphkiln.search.candidates import Candidate, Workshop
+from graphkiln.search.candidates import Candidate, CandidateBuilder
 from graphkiln.verification.divergence import first_divergence
 
 
-@dataclass(frozen=True)
-class Culprits:
-    """Searches among what goes into sessions of the graph at `portable`."""
+def blame(builder: CandidateBuilder, wrong: Candidate, portable: Path) -> dict[Ingredient, Blame]:
+    """What a session of the graph at `portable`, or of its stages, must go without, and why."""
+    reference, built, tensor = builder.reference, wrong.built, None
+    if built and len(built.specs) == 1 and reference is not None and not reference.seeds:
+        library = built.folder / name if (name := built.specs[0].library) else None
+        tensor = first_divergence(portable, built.graphs[0], reference, builder.setup.work, library)
+    if wrong.crashed_rule is not None:
+        guilty = [Ingredient(Kind.RULE, wrong.crashed_rule)]
+    else:
+        guilty = _fewest(builder, wrong, portable)
+    owners = dict.fromkeys((Kind.OPTIMISER, Kind.EVERYTHING), "onnxruntime")
+    owners[Kind.DEVICE_KERNEL] = builder.setup.target.device
+    return {
+        each: Blame(
+            rule=f"kernel for {each.name}" if each.kind == Kind.DEVICE_KERNEL else each.name,
+            owner=owners.get(each.kind, "graphkiln"),
+            tensor=tensor,
+            reason=wrong.result.reason or "",
+        )
+        for each in guilty
+    }
 
-    workshop: Workshop
-    portable: Path
-    progress: Progress
 
-    def blame(self, wrong: Candidate) -> set[str]:
-        """Report and return what `wrong` must go without. Its files are used up."""
-        reference, builder, tensor = self.workshop.reference, self.workshop.builder, None
-        with self.progress.stage("blame"):
-            if len(wrong.specs) == 1 and reference is not None and not reference.seeds:
-                tensor = first_divergence(self.portable, wrong.graphs[0], reference, builder.work)
-            culprits = self._fewest(wrong)
-        for name in culprits:
-            owner = "graphkiln" if name in rule_names() else "onnxruntime"
-            owner = builder.target.device if name.startswith(KERNEL) else owner
-            reason = wrong.result.reason or ""
-            self.progress.blamed.append(Blame(rule=name, owner=owner, tensor=tensor, reason=reason))
-        return set(culprits)
+def _fewest(builder: CandidateBuilder, wrong: Candidate, portable: Path) -> list[Ingredient]:
+    """A smallest set of ingredients without which the session is right."""
+    # A budget changes no value, and meeting it would cost a search in each trial.
+    builder = replace(builder, setup=replace(builder.setup, memory_budget=None, dump=False))
 
-    def _fewest(self, wrong: Candidate) -> list[str]:
-        """A smallest set of them without which the session is right."""
-        # A budget changes no value, and meeting it would cost a search in each trial.
-        assembler = replace(self.workshop.assembler, memory_budget=None)
-        workshop = replace(self.workshop, assembler=assembler)
+    def is_right_without(left_out: Collection[Ingredient]) -> bool:
+        recipe = wrong.recipe.without(left_out)
+        return bool(left_out) and not builder.attempt(wrong.sources, recipe).is_wrong
 
-        def cures(names: Collection[str]) -> bool:
-            trial = wrong.sources, wrong.folder, wrong.recipe.without(names), Progress()
-            return bool(names) and not workshop.attempt(*trial).is_wrong
+    suspects = _ours(wrong)
+    # With one optimiser off, another may take its place, so the suspects are listed again.
+    while not is_right_without(suspects):
+        recipe = wrong.recipe.without(suspects)
+        if not (new := _optimisers(builder, recipe, portable) or _device_kernels(builder, recipe)):
+            return [EVERYTHING]
+        suspects += new
+    # The shortest run of suspects without which it is right ends in one that is guilty.
+    guilty: list[Ingredient] = []
+    while suspects and not is_right_without(guilty):
+        low, high = 0, len(suspects)
+        while high - low > 1:
+            middle = (low + high) // 2
+            is_right = is_right_without(guilty + suspects[:middle])
+            low, high = (low, middle) if is_right else (middle, high)
+        guilty.append(suspects[high - 1])
+        suspects = suspects[: high - 1]
+    return guilty
 
-        fired = {firing.rule for firing in wrong.built.trace.firings}
-        is_known = bool(wrong.specs) and len(wrong.sources) == 1
-        names = [r.name for r in lowering.all_rules() if r.name in fired or not is_known]
-        names = [] if self.workshop.assembler.placer else names
-        # With one optimiser off, another may take its place, so the suspects are listed again.
-        while not cures(names):
-            recipe = wrong.recipe.without(names)
-            if not (new := self._optimisers(recipe) or self._kernels(recipe)):
-                return [EVERYTHING]
-            names += new
-        # The shortest run of suspects that cures it ends in one that is needed.
-        needed: list[str] = []
-        while names and not cures(needed):
-            low, high = 0, len(names)
-            while high - low > 1:
-                middle = (low + high) // 2
-                low, high = (low, middle) if cures(needed + names[:middle]) else (middle, high)
-            needed.append(names[high - 1])
-            names = names[: high - 1]
-        return needed
 
-    def _kernels(self, recipe: Recipe) -> list[str]:
-        """The operators that a device may still run. Control flow takes the most with it."""
-        placer = self.workshop.assembler.placer
-        origins = placer.origins.nodes.values() if placer else ()
-        containers = {origin.parent.operator for origin in origins if origin.parent}
-        operators = sorted({o.operator for o in origins}, key=lambda op: (op in containers, op))
-        return [KERNEL + each for each in operators if KERNEL + each not in recipe.off]
+def _ours(wrong: Candidate) -> list[Ingredient]:
+    """Our kernels and lowering rules. If the build failed, it is not known which were used."""
+    built, recipe = wrong.built, wrong.recipe
+    fired = {firing.rule for firing in built.trace.firings} if built else None
+    groups = (rules for name, rules in lowering.GROUPS.items() if name in recipe.groups)
+    rules = [r.name for rules in groups for r in rules if fired is None or r.name in fired]
+    return [
+        *(Ingredient(Kind.NATIVE_KERNEL, name) for name in (built.native_kernels if built else ())),
+        *[NATIVE] * recipe.native,
+        *(Ingredient(Kind.RULE, name) for name in rules),
+    ]
 
-    def _optimisers(self, recipe: Recipe) -> list[str]:
-        """ONNX Runtime's optimisers that still change the graph, with all lowering off."""
-        provider = self.workshop.builder.target.fingerprint.provider
-        found = optimisers.suspects(self.portable, provider, sorted(recipe.off))
-        return [name for name in found if name not in recipe.off]
+
+def _optimisers(builder: CandidateBuilder, recipe: Recipe, portable: Path) -> list[Ingredient]:
+    """ONNX Runtime's optimisers that still change the graph, with all lowering off."""
+    spec = recipe.spec(builder.setup.target, portable.name, "ORT_ENABLE_ALL")
+    found = optimisers.suspects(portable.parent, spec)
+    return [Ingredient(Kind.OPTIMISER, n) for n in found if n not in recipe.disabled_optimisers]
+
+
+def _device_kernels(builder: CandidateBuilder, recipe: Recipe) -> list[Ingredient]:
+    """The operators that a device may still run. Control flow takes the most with it."""
+    placer = builder.setup.placer
+    origins = placer.origins.nodes.values() if placer else ()
+    containers = {origin.parent.operator for origin in origins if origin.parent}
+    operators = {origin.operator for origin in origins} - recipe.disabled_device_kernels
+    ordered = sorted(operators, key=lambda operator: (operator in containers, operator))
+    return [Ingredient(Kind.DEVICE_KERNEL, operator) for operator in ordered]

@@ -1,50 +1,43 @@
-"""Build a session from a recipe, and check it against the original."""
+"""Build a session from a recipe, and decide whether it may be handed out."""
 
-import shutil
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import onnxruntime as ort
-
-from graphkiln.backend.assembly import SESSIONS, Assembler, Assembly
-from graphkiln.backend.build import SessionBuilder, quiet_options
+from graphkiln.backend.artifact import Artifact
+from graphkiln.backend.build import Setup, build
 from graphkiln.backend.recipe import Recipe
-from graphkiln.driver.progress import Progress
 from graphkiln.errors import Code, GraphkilnError, one_line
-from graphkiln.ort.running import Interruptible
-from graphkiln.report import DIFFERENT, Verification
-from graphkiln.runtime.chain import Chain, open_segments
-from graphkiln.runtime.manifest import Interface, SessionSpec
-from graphkiln.runtime.opening import open_spec
+from graphkiln.ort.session import Feed, OrtError, Session, open_all
+from graphkiln.report import APPROXIMATE, DIFFERENT, VERIFIED, Verification
+from graphkiln.rewrite.manager import RuleCrash
+from graphkiln.runtime.manifest import Interface
 from graphkiln.search.timing import Runner
 from graphkiln.verification import seeding
 from graphkiln.verification.reference import NOT_ASKED_FOR, Reference
-from graphkiln.verification.samples import Feed
 
 
-@dataclass
+@dataclass(frozen=True)
 class Candidate:
-    """A session in `folder`, or several that run as one. It has no `specs` if it was not built."""
+    """What came of one recipe for a model, or for its stages."""
 
     sources: Sequence[Path]
-    folder: Path
     recipe: Recipe
-    interface: Interface
-    built: Assembly = field(default_factory=Assembly)
+    built: Artifact | None
+    """None if the build failed."""
     result: Verification = field(default_factory=lambda: NOT_ASKED_FOR)
+    errors: Sequence[float] = ()
+    """In lower precision: the relative error on each sample, if it ran."""
+    crashed_rule: str | None = None
     refusal: GraphkilnError | None = None
     """Why it cannot honour a pin."""
 
     @property
-    def specs(self) -> list[SessionSpec]:
-        """How to open each of its graphs."""
-        return self.built.specs
-
-    @property
-    def graphs(self) -> list[Path]:
-        """Their files."""
-        return [self.folder / spec.model for spec in self.specs]
+    def artifact(self) -> Artifact:
+        """That of a candidate that is not wrong."""
+        assert self.built is not None
+        return self.built
 
     @property
     def is_wrong(self) -> bool:
@@ -53,96 +46,105 @@ class Candidate:
 
     @property
     def objection(self) -> str | None:
-        """Why it may not replace one that is handed out."""
-        return "it is over the memory budget" if self.built.lowest_budget else None
-
-    def open(self) -> Interruptible:
-        """Open the session."""
-        return Interruptible(self._session())
-
-    def runner(self, feeds: Sequence[Feed]) -> Runner:
-        """The session as an entrant in a race."""
-
-        def opened() -> Callable[[], object]:
-            session = self._session()
-            return lambda: [session.run(None, feed) for feed in feeds]
-
-        return opened
-
-    def move_to(self, folder: Path) -> None:
-        """Replace the session in `folder`."""
-        shutil.rmtree(folder / SESSIONS)
-        (self.folder / SESSIONS).rename(folder / SESSIONS)
-        self.folder = folder
-
-    def _session(self) -> ort.InferenceSession | Chain:
-        if len(self.specs) > 1:
-            return open_segments(self.folder, self.specs, self.interface, quiet=True)
-        return open_spec(self.folder, self.specs[0], quiet_options(self.specs[0]))
+        """Why it may not take the place of another: for that it must have been shown right."""
+        if self.built is not None and self.built.lowest_budget:
+            return "it is over the memory budget"
+        return None if self.result.verdict in (VERIFIED, APPROXIMATE) else self.result.reason
 
 
 @dataclass(frozen=True)
-class Workshop:
-    """Makes and checks candidates."""
+class CandidateBuilder:
+    """Builds and checks the candidates of one compile. `max_error` is for lower precision."""
 
-    assembler: Assembler
+    setup: Setup
     interface: Interface
     reference: Reference | None
+    max_error: float | None = None
+    make: Callable[[Setup, Sequence[Path], Recipe], Artifact] = build
 
-    @property
-    def builder(self) -> SessionBuilder:
-        """What knows the target, the threads and the folder to work in."""
-        return self.assembler.builder
-
-    def attempt(
-        self, sources: Sequence[Path], folder: Path, recipe: Recipe, progress: Progress
-    ) -> Candidate:
+    def attempt(self, sources: Sequence[Path], recipe: Recipe) -> Candidate:
         """Build a candidate and check it."""
-        with progress.stage("build session"):
-            candidate = self.build(sources, folder, recipe)
-        with progress.stage("verify session"):
-            self.check(candidate)
-        return candidate
+        return self.check(self.build(sources, recipe))
 
-    def build(self, sources: Sequence[Path], folder: Path, recipe: Recipe) -> Candidate:
-        """Write `session/` into `folder`, from a model or from its stages."""
-        candidate = Candidate(sources, folder, recipe, self.interface)
+    def build(self, sources: Sequence[Path], recipe: Recipe) -> Candidate:
+        """A candidate that is yet to be checked, or is wrong because it cannot be built."""
         try:
-            candidate.built = self.assembler.build(sources, folder, recipe)
-        except (OSError, MemoryError):
-            raise
-        except Exception as error:  # ONNX Runtime's errors share no base class.
-            candidate.result = _wrong(f"it cannot be built: {one_line(error)}")
-            if isinstance(error, GraphkilnError) and error.code == Code.PLACEMENT_FAILED:
-                candidate.refusal = error
-        return candidate
+            return Candidate(sources, recipe, self.make(self.setup, sources, recipe))
+        except RuleCrash as crash:
+            return Candidate(sources, recipe, None, _wrong(str(crash)), crashed_rule=crash.rule)
+        except (OrtError, GraphkilnError) as error:  # The second, if a saved graph is invalid.
+            code = error.code if isinstance(error, GraphkilnError) else None
+            if code == Code.INTERNAL:
+                raise
+            refusal = GraphkilnError(code, str(error)) if code == Code.PLACEMENT_FAILED else None
+            result = _wrong(f"it cannot be built: {one_line(error)}")
+            return Candidate(sources, recipe, None, result, refusal=refusal)
 
-    def check(self, candidate: Candidate) -> None:
-        """Set the candidate's result. Even without a reference, it must open."""
-        if not candidate.specs:
-            return
+    def check(self, candidate: Candidate, *, can_rebuild: bool = True) -> Candidate:
+        """The candidate with its result. Even without a reference, it must open.
+
+        Random numbers are compared through a copy that is built with seeds. If the artifact is
+        not what its recipe builds, which `can_rebuild` says, such a model need only run.
+        """
+        if candidate.built is None:
+            return candidate
         try:
-            session = candidate.open()
-        except Exception as error:
-            candidate.result = _wrong(f"it does not open: {one_line(error)}")
-            return
-        if self.reference is not None and self.reference.seeds:
-            candidate.result = self._check_seeded_twin(self.reference, candidate, session)
-        elif self.reference is not None:
-            candidate.result = self.reference.check(lambda: session)
+            session = self.open(candidate)
+        except OrtError as error:
+            return replace(candidate, result=_wrong(f"it does not open: {one_line(error)}"))
+        if (reference := self.reference) is None:
+            return candidate
+        if reference.seeds and not can_rebuild:
+            failure = reference.failure_to_run(session) if reference.feeds else None
+            return candidate if failure is None else replace(candidate, result=_wrong(failure))
+        if candidate.recipe.precision:
+            return self._check_error(reference, candidate, session)
+        if reference.seeds:
+            return replace(candidate, result=self._check_seeded(reference, candidate, session))
+        return replace(candidate, result=reference.check(lambda: session))
 
-    def _check_seeded_twin(
-        self, reference: Reference, candidate: Candidate, real: Interruptible
+    def open(self, candidate: Candidate) -> Session:
+        """Open a candidate that was built."""
+        return open_all(candidate.artifact.folder, candidate.artifact.specs, self.interface)
+
+    def runner(self, candidate: Candidate, feeds: Sequence[Feed]) -> Runner:
+        """The candidate as an entrant in a race."""
+
+        def opened() -> Callable[[], object]:
+            session = self.open(candidate)
+            return lambda: [session.run_directly(None, feed) for feed in feeds]
+
+        return opened
+
+    def _check_error(
+        self, reference: Reference, candidate: Candidate, session: Session
+    ) -> Candidate:
+        """Generated inputs are no measure of the error, but the session must run on them."""
+        assert self.max_error is not None
+        try:
+            runs = [session.run(None, feed) for feed in reference.feeds][: reference.samples]
+        except OrtError as error:
+            return replace(candidate, result=_wrong(f"it does not run: {one_line(error)}"))
+        errors = [reference.error(*run) for run in enumerate(runs)]
+        result = Verification(verdict=APPROXIMATE)
+        if not math.isfinite(worst := max(errors)):
+            result = _wrong("an output has another shape, or is not finite")
+        elif worst > self.max_error:
+            sample = errors.index(worst) + 1
+            result = _wrong(f"its error on sample {sample} is {worst:.2g}, over {self.max_error:g}")
+        return replace(candidate, result=result, errors=errors)
+
+    def _check_seeded(
+        self, reference: Reference, candidate: Candidate, real: Session
     ) -> Verification:
-        """A model that draws random numbers is checked through a twin that is built with seeds."""
-        sources = [reference.seeded(source) for source in candidate.sources]
-        twin = self.build(sources, self.builder.work / "twin", candidate.recipe)
-        if not twin.specs:
-            return twin.result
-        # Seeds keep an optimiser from merging two draws, so the twin would hide that fault.
-        if sum(map(seeding.count, candidate.graphs)) < sum(map(seeding.count, twin.graphs)):
-            return _wrong("independent random draws were merged")
-        result = reference.check(twin.open)
+        seeded = self.build([reference.seeded(s) for s in candidate.sources], candidate.recipe)
+        if seeded.built is None:
+            return seeded.result
+        # Seeds keep an optimiser from merging two random operators, so the copy would hide that.
+        own, all_ = (sum(map(seeding.count, c.artifact.graphs)) for c in (candidate, seeded))
+        if own < all_:
+            return _wrong("independent random operators were merged")
+        result = reference.check(lambda: self.open(seeded))
         failure = reference.failure_to_run(real) if result else None
         return result if failure is None else _wrong(failure)
 

@@ -1,17 +1,16 @@
 """Race sessions, and see where one's time goes."""
 
-import bisect
-import json
 import statistics
 import time
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
-from graphkiln.backend.build import quiet_options
+from graphkiln.backend.artifact import Artifact
+from graphkiln.ort.profiler import KernelRun, profile
+from graphkiln.ort.session import Feed
 from graphkiln.runtime.manifest import SessionSpec
-from graphkiln.runtime.opening import open_spec
 
 _MIN_ROUNDS = 9
 _MIN_SECONDS = 1.0
@@ -21,24 +20,26 @@ _MIN_GAIN = 1.01
 # One side is clearly faster once it has won each of this many rounds by this much.
 _CLEAR_ROUNDS, _CLEAR_GAIN = 4, 1.05
 
+K = TypeVar("K")
+
 Runner = Callable[[], Callable[[], object]]
 """Opens a session, and returns a function that runs it."""
 
 
 class Race(NamedTuple):
-    """The seconds of a holder and a challenger, round by round."""
+    """The seconds of a baseline and a candidate, round by round."""
 
-    holder: Sequence[float]
-    challenger: Sequence[float]
+    baseline: Sequence[float]
+    candidate: Sequence[float]
 
     @property
     def ratios(self) -> list[float]:
-        """The challenger's speed-up in each round."""
-        return [a / b for a, b in zip(self.holder, self.challenger, strict=True)]
+        """The candidate's speed-up in each round."""
+        return [a / b for a, b in zip(self.baseline, self.candidate, strict=True)]
 
     @property
     def speed_up(self) -> float:
-        """The challenger's, in the median round."""
+        """The candidate's, in the median round."""
         return statistics.median(self.ratios)
 
     @property
@@ -49,19 +50,39 @@ class Race(NamedTuple):
 
     @property
     def is_faster(self) -> bool:
-        """Whether the challenger is faster by more than the noise: in three rounds out of four."""
+        """Whether the candidate is faster by more than the noise: in three rounds out of four."""
         return statistics.quantiles(self.ratios, n=4)[0] > 1 and self.speed_up >= _MIN_GAIN
 
 
-def race(holder: Runner, challenger: Runner) -> Race:
-    """A narrow win may be luck in where a session's memory lies, so it is raced again, afresh."""
-    first = _heat(holder(), challenger())
-    return _heat(holder(), challenger()) if first.is_faster and not first.is_clear else first
+class Timer:
+    """The clock that searches decide by."""
 
+    def race(self, baseline: Runner, candidate: Runner) -> Race:
+        """A narrow win may be luck in where a session's memory lies, so it is raced afresh."""
+        first = self.rounds(baseline(), candidate())
+        is_narrow = first.is_faster and not first.is_clear
+        return self.rounds(baseline(), candidate()) if is_narrow else first
 
-def _heat(*runs: Callable[[], object]) -> Race:
-    counts = range(_MIN_ROUNDS, 10**6)
-    return rounds(runs, counts, _MIN_SECONDS, _TURN_SECONDS, until_clear=True)
+    def rounds(self, *runs: Callable[[], object]) -> Race:
+        """Time two open sessions until the outcome is clear, or for a second."""
+        counts = range(_MIN_ROUNDS, 10**6)
+        return rounds(runs, counts, _MIN_SECONDS, _TURN_SECONDS, until_clear=True)
+
+    def profile(
+        self,
+        folder: Path,
+        spec: SessionSpec,
+        feeds: Sequence[Feed],
+        account: Callable[[KernelRun], K | None],
+    ) -> list[dict[K, float]]:
+        """For a run on each of `feeds`: the seconds of its kernels, summed by their `account`."""
+        runs: list[dict[K, float]] = []
+        for kernels in profile(folder, spec, feeds):
+            runs.append(defaultdict(float))
+            for kernel in kernels:
+                if (key := account(kernel)) is not None:
+                    runs[-1][key] += kernel.microseconds / 1e6
+        return runs
 
 
 def rounds(
@@ -98,42 +119,18 @@ def rounds(
     return Race(*times)
 
 
-class Kernel(NamedTuple):
-    """One run of one node."""
+def time_by_operator(timer: Timer, artifact: Artifact, feeds: Sequence[Feed]) -> dict[str, float]:
+    """Each operator's share of a warm run over `feeds`, the largest first; for one session only."""
+    if len(artifact.specs) > 1:
+        return {}
 
-    node: str
-    operator: str
-    microseconds: int
+    def operator(kernel: KernelRun) -> str | None:
+        # The time of these includes that of the nodes inside.
+        return None if kernel.operator in ("If", "Loop", "Scan") else kernel.operator
 
-
-def profile(
-    folder: Path, spec: SessionSpec, feeds: Sequence[Mapping[str, Any]], work: Path
-) -> list[list[Kernel]]:
-    """Run a session once on each of `feeds`, and list the kernels of each run."""
-    options = quiet_options(spec)
-    options.enable_profiling = True
-    options.profile_file_prefix = str(work / "profile")
-    session = open_spec(folder, spec, options)
-    for feed in feeds:
-        session.run(None, feed)
-    events = json.loads(Path(session.end_profiling()).read_text(errors="replace"), strict=False)
-    starts = [event["ts"] for event in events if event["name"] == "model_run"]
-    runs: list[list[Kernel]] = [[] for _ in feeds]
-    for event in events:
-        if (node := event["name"].removesuffix("_kernel_time")) != event["name"]:
-            kernel = Kernel(node, event["args"]["op_name"], event["dur"])
-            runs[bisect.bisect_right(starts, event["ts"]) - 1].append(kernel)
-    return runs
-
-
-def time_by_operator(
-    bundle: Path, spec: SessionSpec, feeds: Sequence[Mapping[str, Any]], work: Path
-) -> dict[str, float]:
-    """Each operator's share of a warm run over `feeds`, the largest first."""
-    spent = Counter[str]()
-    for run in profile(bundle, spec, [*feeds, *feeds], work)[len(feeds) :]:
-        for kernel in run:
-            spent[kernel.operator] += kernel.microseconds
-    for container in ("If", "Loop", "Scan"):  # Their time includes that of the nodes inside.
-        del spent[container]
-    return {name: round(part / max(spent.total(), 1), 4) for name, part in spent.most_common()}
+    runs = timer.profile(artifact.folder, artifact.specs[0], [*feeds, *feeds], operator)
+    spent: dict[str, float] = defaultdict(float)
+    for name, seconds in (pair for run in runs[len(feeds) :] for pair in run.items()):
+        spent[name] += seconds
+    total, ranked = sum(spent.values()) or 1, sorted(spent, key=lambda name: -spent[name])
+    return {name: round(spent[name] / total, 4) for name in ranked}

@@ -1,12 +1,9 @@
 """What the targets other than the CPU have in common."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import onnxruntime as ort
-
-from graphkiln.backend.recipe import KERNEL, Recipe, choices
 from graphkiln.errors import one_line
+from graphkiln.ort.session import VERSION, OrtError
 from graphkiln.runtime import providers
 from graphkiln.runtime.host import ANY_ISA, Fingerprint
 from graphkiln.targets import support
@@ -22,24 +19,21 @@ def require(provider: str) -> None:
         raise UnavailableError(obstacle)
 
 
-def started(
-    name: str, provider: str, isa: str = ANY_ISA, wrong_kernels: Sequence[str] = (), **details: Any
-) -> Target:
+def started(name: str, provider: str, isa: str = ANY_ISA, **details: Any) -> Target:
     """Describe a target once it has really run a model, or raise `UnavailableError`."""
     require(provider)
     compiles = details.get("compiles", False)
     target = Target(
         name,
-        Fingerprint(provider, isa, ort.__version__, providers.plugin_version(provider) or ""),
+        Fingerprint(provider, isa, VERSION, providers.plugin_version(provider) or ""),
         # Above the extended level, nodes that back off would be laid out for this host's CPU.
         build_level="ORT_DISABLE_ALL" if compiles else "ORT_ENABLE_EXTENDED",
         load_level="ORT_DISABLE_ALL",
-        recipe=lambda _: Recipe(off=frozenset(KERNEL + each for each in wrong_kernels)),
-        choices=() if compiles else tuple(choices((), _OPTIMISERS)),
+        tunable_optimisers=() if compiles else _OPTIMISERS,
         **details,
     )
     try:
         support.try_out(target)
-    except Exception as error:  # ONNX Runtime's errors share no base class.
+    except OrtError as error:
         raise UnavailableError(one_line(error, 200)) from None
     return target

@@ -2,8 +2,7 @@
 
 import functools
 
-import onnxruntime as ort
-
+from graphkiln.ort.kernels import openvino_devices
 from graphkiln.runtime.providers import OPENVINO_PROVIDER
 from graphkiln.targets.accelerator import require, started
 from graphkiln.targets.target import Target
@@ -12,17 +11,14 @@ _SETTABLE = {"num_of_threads": "[1-9][0-9]{0,2}", "num_streams": "[1-9][0-9]?"}
 # An NPU computes in float16 alone, so it could not be verified.
 _DEVICES = ("CPU", "GPU")
 # It keeps to the branch of the first run for as long as shapes stay, which few samples would show.
-_WRONG = ("If",)
+_WRONG = frozenset({"If"})
 
 
 @functools.cache
 def variants() -> list[Target]:
     """A variant for each kind of device that OpenVINO finds, the CPU first."""
     require(OPENVINO_PROVIDER)
-    found = {
-        name.partition(".")[0]
-        for name in ort.capi._pybind_state.get_available_openvino_device_ids()
-    }
+    found = {name.partition(".")[0] for name in openvino_devices()}
     return [
         started(
             f"openvino:{device.lower()}",

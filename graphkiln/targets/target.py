@@ -1,12 +1,13 @@
 """What the pipeline needs to know about a device."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from graphkiln.backend.recipe import Recipe
 from graphkiln.errors import Code, GraphkilnError, suggest
 from graphkiln.runtime.host import Fingerprint
+from graphkiln.runtime.manifest import SessionSpec
+from graphkiln.runtime.providers import CPU_PROVIDER
 
 CPU = "cpu"
 
@@ -25,32 +26,36 @@ class Target:
     """The optimisation level at which the session graph is saved."""
     load_level: str
     """The optimisation level at which the saved graph is opened."""
-    recipe: Callable[[int | None], Recipe]
-    """What reliably helps, given the number of threads if that is known."""
-    choices: tuple[str, ...]
-    """What tuning may switch."""
     precisions: tuple[str, ...]
     """The lower precisions that it has fast kernels for."""
+    groups: Mapping[str, float] = field(default_factory=dict)
+    """The groups of lowering rules that suit it, in the order in which tuning tries them.
+
+    Each has the most threads on which it reliably helps: 0 if only a race can tell.
+    """
+    tunable_optimisers: tuple[str, ...] = ()
+    """Those of ONNX Runtime's that tuning switches."""
+    slow_optimisers: frozenset[str] = frozenset()
+    """Those that are off unless tuning finds otherwise."""
+    wrong_kernels: frozenset[str] = frozenset()
+    """Operators that the device must leave to the CPU."""
+    features: frozenset[str] = frozenset()
+    """Features of the CPU, beyond the fingerprint, that a session may come to need."""
     largest_weight: int = 127
-    """The greatest magnitude of an int8 weight with which those kernels stay exact."""
-    int8_needs: tuple[str, ...] = ()
-    """The features of a processor that this takes, beyond the fingerprint."""
+    """The greatest magnitude of an int8 weight with which its kernels stay exact."""
     provider_options: Mapping[str, str] = field(default_factory=dict)
     settable: Mapping[str, str] = field(default_factory=dict)
     """The provider options that users may set, with a pattern for each. None takes a path."""
     compiles: bool = False
     """Whether it compiles nodes on load, which fixes order, memory and inputs' defaults."""
 
-    def check(self, precision: str | None, memory_budget: int | None) -> None:
-        """Raise `invalid_options` for an option that would have no effect here."""
-        if memory_budget is not None and self.compiles:
-            message = f"memory_budget: {self.device} decides the order and the memory by itself"
-            raise GraphkilnError(Code.INVALID_OPTIONS, message)
-        if precision is not None and precision not in self.precisions:
-            meant = "GPU" if precision == "fp16" else "CPU"
-            offer = f"{self.name} offers {', '.join(self.precisions) or 'none'}"
-            message = f"precision: {precision} is for {meant} targets; {offer}"
-            raise GraphkilnError(Code.INVALID_OPTIONS, message)
+    def spec(self, model: str = "") -> SessionSpec:
+        """How to open `model` on the target just as it is."""
+        provider = self.fingerprint.provider
+        if provider == CPU_PROVIDER:
+            return SessionSpec(model)
+        options = [dict(self.provider_options), {}]
+        return SessionSpec(model, providers=[provider, CPU_PROVIDER], provider_options=options)
 
     def with_options(self, options: Mapping[str, str]) -> "Target":
         """This target with a user's provider options, which a provider would not check."""

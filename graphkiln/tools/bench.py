@@ -17,7 +17,7 @@ from graphkiln.ir import sources
 from graphkiln.ir.external import data_files, is_plain
 from graphkiln.ir.load import load
 from graphkiln.ir.save import save
-from graphkiln.options import Options
+from graphkiln.ort.session import OrtError, Session, open_default
 from graphkiln.report import Report, Timing
 from graphkiln.rewrite.prepare import check_shapes
 from graphkiln.runtime.manifest import PORTABLE, Manifest, digest_of
@@ -77,7 +77,7 @@ def bench(
             message = f"the bundle has no session to race: {report.summary.reason}"
             raise GraphkilnError(Code.UNSUPPORTED_MODEL, message)
         is_chosen, original = original is not None, original or find_original(given, report)
-        threads = threads or (manifest.session or manifest.fallback).threads
+        threads = threads or manifest.fallback.threads
         path = held.enter_context(sources.opened(original or bundle / PORTABLE))
         work = Path(held.enter_context(tempfile.TemporaryDirectory()))
         inputs, is_sample = _inputs(bundle, report, samples, shapes, work)
@@ -89,13 +89,14 @@ def bench(
         provider = manifest.fingerprint.provider if has_device else CPU_PROVIDER
         try:
             providers = list(dict.fromkeys([provider, CPU_PROVIDER]))
-            plain, opening = _timed(lambda: measuring.default_session(path, threads, providers))
-            names = [each.name for each in plain.get_outputs()]
+            plain, opening = _timed(lambda: open_default(path, threads, providers))
+            names = [each.name for each in plain.outputs]
             runs = [
-                functools.partial(each.run, names, inputs.feed or {}) for each in (plain, session)
+                functools.partial(each.run_directly, names, inputs.feed or {})
+                for each in (plain, Session(session))
             ]
             error = relative_error(runs[0](), runs[1]())
-        except Exception as cause:  # ONNX Runtime's errors share no base class.
+        except OrtError as cause:
             message = f"the original and the bundle do not run alike: {one_line(cause)}"
             raise GraphkilnError(Code.INVALID_MODEL, message) from None
         allowed = 2 * report.precision.max_error if report.precision else _ROUNDING
@@ -138,4 +139,4 @@ def _inputs(
         feeds = Reference(loaded, work, [], shapes).feeds
     if not feeds:
         raise GraphkilnError(Code.INVALID_SAMPLE, "no generated input runs; give one with --sample")
-    return workload.choose(loaded.model, feeds, [], Options()), bool(samples)
+    return workload.choose(loaded.model, feeds, [], {}), bool(samples)

@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from graphkiln.driver import finish, outlining
+from graphkiln.driver import faults, outlining
 from graphkiln.files import output
 from graphkiln.ir import inline, sources
 from graphkiln.ir.equality import first_difference
@@ -29,7 +29,7 @@ def _edited(model: File, out: File) -> Iterator[tuple[Loaded, Path]]:
     with (
         sources.opened(model) as source,
         output.staged(Path(out), Options(emit="graph"), source) as folder,
-        finish.explaining_faults(source),
+        faults.explaining_faults(source),
         tempfile.TemporaryDirectory(dir=folder) as work,
     ):
         loaded = load(source, Path(work), as_written=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 from pydantic import BaseModel
 
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import GraphkilnError
 from graphkiln.ir import external, protos
 from graphkiln.ir.read import OWN_FILE, read_proto
 
@@ -65,14 +65,6 @@ def overview(path: Path) -> Overview:
         metadata={_text(each.key): _text(each.value) for each in model.metadata_props},
         warnings=list(map(_text, warnings)),
     )
-
-
-def sole_input(path: Path, option: str) -> str:
-    """The input that a shape without a name is for. Raises unless the model has just one."""
-    if len(names := list(overview(path).inputs)) != 1:
-        listed = f"the inputs are {', '.join(map(repr, names)) or 'none'}"
-        raise GraphkilnError(Code.INVALID_OPTIONS, f"{option}: a shape needs a name; {listed}")
-    return names[0]
 
 
 def _text(text: str | bytes) -> str:

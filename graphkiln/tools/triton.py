@@ -10,13 +10,12 @@ from pathlib import Path
 import onnx
 from google.protobuf.text_encoding import CEscape
 
-from graphkiln.backend.build import quiet_options
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.ir.external import data_files
 from graphkiln.ir.read import read_proto
+from graphkiln.ort.session import OrtError, open_session
 from graphkiln.runtime import providers
 from graphkiln.runtime.manifest import PORTABLE, Manifest, SessionSpec
-from graphkiln.runtime.opening import open_spec
 from graphkiln.tools.inspection import read_report
 
 CONFIG = "config.pbtxt"
@@ -70,9 +69,11 @@ def _portable_spec(bundle: Path, manifest: Manifest) -> tuple[SessionSpec, list[
 
 
 def _session_spec(bundle: Path, manifest: Manifest) -> tuple[SessionSpec, list[str]]:
-    spec, built = manifest.session, manifest.fingerprint
+    # Triton's repository has no place for a library of ours.
+    spec = next((each.session for each in manifest.entries if not each.libraries), None)
+    built = manifest.fingerprint
     is_supported = built.provider in (providers.CPU_PROVIDER, providers.CUDA_PROVIDER)
-    if spec is None or spec.model == PORTABLE or not is_supported:
+    if spec is None or not is_supported:
         message = "--session needs a bundle with one session, for cpu or cuda"
         raise GraphkilnError(Code.INVALID_OPTIONS, message)
     notes = [f"Triton's host must be {manifest.target}, with ONNX Runtime {built.onnxruntime}"]
@@ -84,12 +85,12 @@ def _session_spec(bundle: Path, manifest: Manifest) -> tuple[SessionSpec, list[s
 def _inferred(bundle: Path, spec: SessionSpec) -> dict[str, list[int]]:
     """Triton wants an output's sizes exactly as ONNX Runtime has them, which may know more."""
     try:
-        session = open_spec(bundle, spec.on_cpu(), quiet_options(spec))
-    except Exception:  # It has a custom operator, or one that only a GPU has.
+        session = open_session(bundle, spec.on_cpu())
+    except OrtError:  # It has a custom operator, or one that only a GPU has.
         return {}
     return {
         output.name: [size if isinstance(size, int) else -1 for size in output.shape]
-        for output in session.get_outputs()
+        for output in session.outputs
     }
 
 

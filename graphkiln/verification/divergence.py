@@ -8,7 +8,7 @@ import onnx_ir as ir
 from graphkiln.errors import GraphkilnError
 from graphkiln.ir.load import load
 from graphkiln.ir.save import save
-from graphkiln.ort import kernels
+from graphkiln.ort.session import OrtError, open_plain
 from graphkiln.verification.compare import Tolerance, compare
 from graphkiln.verification.reference import Reference
 
@@ -16,8 +16,13 @@ from graphkiln.verification.reference import Reference
 _TOLERANCES = (1e-2, 1e-4)
 
 
-def first_divergence(right: Path, wrong: Path, reference: Reference, work: Path) -> str | None:
-    """The earliest tensor of `right` that has the same name in `wrong` and other values."""
+def first_divergence(
+    right: Path, wrong: Path, reference: Reference, work: Path, library: Path | None = None
+) -> str | None:
+    """The earliest tensor of `right` that has the same name in `wrong` and other values.
+
+    `library` has the custom operators of `wrong`.
+    """
     try:
         models = [load(path, work).model for path in (right, wrong)]
     except GraphkilnError:
@@ -26,7 +31,7 @@ def first_divergence(right: Path, wrong: Path, reference: Reference, work: Path)
     names: list[str] = [name for name in made[0] if name in made[1]]
     try:
         sessions = [
-            kernels.open_plain(_exposing(model, [values[name] for name in names], work))
+            open_plain(_exposing(model, [values[name] for name in names], work), library=library)
             for model, values in zip(models, made, strict=True)
         ]
         for rtol in _TOLERANCES:
@@ -36,9 +41,7 @@ def first_divergence(right: Path, wrong: Path, reference: Reference, work: Path)
                     distances = compare(want, got, (), Tolerance(0, 0))
                     if any(each.error > rtol * each.scale for each in distances):
                         return name
-    except (
-        Exception
-    ):  # The wrong model may not run at all, and ONNX Runtime's errors share no base.
+    except OrtError:  # The wrong model may not run at all.
         return None
     return None
 

@@ -18,13 +18,13 @@ from graphkiln.ir.load import load
 from graphkiln.ir.save import save_proto, to_proto
 from graphkiln.ir.tensors import Array, MappedTensor
 from graphkiln.ort import kernels
-from graphkiln.ort.running import Interruptible
+from graphkiln.ort.session import Session, open_plain
 
 PART_BYTES = 128 << 20
 
 
 class _Part(NamedTuple):
-    session: Interruptible
+    session: Session
     inputs: list[str]
     outputs: list[str]
 
@@ -53,7 +53,7 @@ class SessionInParts:
             names = (
                 [value.name for value in each] for each in (proto.graph.input, proto.graph.output)
             )
-            self._parts.append(_Part(Interruptible(kernels.open_plain(piece)), *names))
+            self._parts.append(_Part(open_plain(piece), *names))
             piece.unlink()
 
     def run(self, names: Sequence[str], feed: Mapping[str, Any]) -> list[Any]:

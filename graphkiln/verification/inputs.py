@@ -13,8 +13,8 @@ import numpy as np
 import onnx_ir as ir
 
 from graphkiln.ir import maps
+from graphkiln.ort.session import Feed
 from graphkiln.verification.roles import Role, find_roles
-from graphkiln.verification.samples import Feed
 from graphkiln.verification.values import Style, fill
 
 DEFAULT_TESTS = 4

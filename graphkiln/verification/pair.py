@@ -9,7 +9,7 @@ import onnx_ir as ir
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.ir.load import load
 from graphkiln.ort import kernels
-from graphkiln.ort.running import Interruptible
+from graphkiln.ort.session import Session
 from graphkiln.report import DIFFERENT, Verification
 from graphkiln.runtime.manifest import PORTABLE
 from graphkiln.runtime.session import load_session
@@ -42,9 +42,10 @@ def verify_pair(
         return Verification(verdict=DIFFERENT, reason=f"{b.name} {fault}")
     feeds = read_samples(samples, original.model.graph)
     reference = Reference(original, work, feeds, {}, tests=tests, tolerance=Tolerance(rtol, atol))
-    # A finished session cannot be seeded, so a bundle that draws is judged by its portable graph.
+    # A finished session cannot be seeded, so a bundle with random operators is judged by its
+    # portable graph.
     if session is not None and not reference.seeds:
-        return reference.check(lambda: Interruptible(session))
+        return reference.check(lambda: Session(session))
     result = reference.check_model(other.path)
     if result.verdict == DIFFERENT and result.outputs:
         tensor = first_divergence(

@@ -15,7 +15,7 @@ from graphkiln.ir.read import text_syntax
 from graphkiln.ir.save import save
 from graphkiln.ir.tensors import Array
 from graphkiln.ort import kernels
-from graphkiln.ort.running import Interruptible
+from graphkiln.ort.session import Feed, OrtError, open_plain
 from graphkiln.report import DIFFERENT, UNVERIFIED, VERIFIED, OutputCheck, Verification
 from graphkiln.rewrite import prepare
 from graphkiln.verification import noise, seeding
@@ -23,7 +23,6 @@ from graphkiln.verification.compare import Distance, Tolerance, compare
 from graphkiln.verification.error import has_content, relative_error
 from graphkiln.verification.in_parts import SessionInParts
 from graphkiln.verification.inputs import Generator
-from graphkiln.verification.samples import Feed
 
 NOT_ASKED_FOR = Verification(verdict=UNVERIFIED, reason="verification was switched off")
 
@@ -37,7 +36,7 @@ LARGE_MODEL_BYTES = 512 << 20
 Outputs = list[Any]
 
 
-class Session(Protocol):
+class Runnable(Protocol):
     """Something that runs a model."""
 
     def run(self, names: Sequence[str], feed: Feed, /) -> Outputs:
@@ -75,7 +74,7 @@ class Reference:
         self._obstacle: str | None = None
         try:
             session = self._open(self._path)
-        except Exception as error:  # ONNX Runtime's errors share no base class.
+        except OrtError as error:
             self._obstacle = kernels.explain_refusal(error, original.path.name)
             return
         self._loads = True
@@ -93,7 +92,7 @@ class Reference:
             self._obstacle = (
                 f"no generated input runs; give a sample. The last error: {self._obstacle}"
             )
-        elif seeding.count(self._path):  # The inputs that failed have used up some draws.
+        elif seeding.count(self._path):  # The inputs that failed have used up random numbers.
             session = self._open(self._path)
             self._expected = [session.run(self._names, feed) for feed in self.feeds]
 
@@ -102,10 +101,10 @@ class Reference:
         """The original as ONNX Runtime reads it, unless it is too large to open in one piece."""
         return None if self._is_large else self._path
 
-    def _open(self, path: Path, weights: Mapping[str, Array] = {}) -> Session:
+    def _open(self, path: Path, weights: Mapping[str, Array] = {}) -> Runnable:
         if self._is_large:
             return SessionInParts(path, self._work, weights)
-        return Interruptible(kernels.open_plain(path, weights=weights))
+        return open_plain(path, weights=weights)
 
     def _runnable(self, original: Loaded, keep: Sequence[str]) -> Path:
         """The original's own file where possible, so that our loader is checked too."""
@@ -125,10 +124,10 @@ class Reference:
         """The model at `path`, or a copy of it that draws the same numbers as the original."""
         return self._copy(path) if self.seeds or text_syntax(path) else path
 
-    def _record(self, session: Session, feed: Feed) -> bool:
+    def _record(self, session: Runnable, feed: Feed) -> bool:
         try:
             self._expected.append(session.run(self._names, feed))
-        except Exception as error:
+        except OrtError as error:
             self._obstacle = one_line(error)
             return False
         self.feeds.append(feed)
@@ -138,14 +137,14 @@ class Reference:
         """Check a model file, run as the original was."""
         return self.check(lambda: self._open(self.seeded(path)))
 
-    def check(self, open_session: Callable[[], Session]) -> Verification:
+    def check(self, open_session: Callable[[], Runnable]) -> Verification:
         """Check a session, which must not have run yet if it draws random numbers."""
         if not self._loads:
             return Verification(verdict=UNVERIFIED, reason=self._obstacle)
         try:
             session = open_session()
             actual = [session.run(self._names, feed) for feed in self.feeds]
-        except Exception as error:
+        except (OrtError, GraphkilnError) as error:  # A wrong rule may leave an invalid graph.
             return Verification(verdict=DIFFERENT, reason=f"it does not run: {one_line(error)}")
         del session
         if not self.feeds:
@@ -168,11 +167,11 @@ class Reference:
         """The relative L2 error of `outputs`, which are for `feeds[test]`."""
         return relative_error(self._expected[test], outputs)
 
-    def failure_to_run(self, session: Session) -> str | None:
+    def failure_to_run(self, session: Runnable) -> str | None:
         """Why `session` fails on the first input, if it does. Its values are not looked at."""
         try:
             session.run(self._names, self.feeds[0])
-        except Exception as error:
+        except OrtError as error:
             return f"it does not run: {one_line(error)}"
         return None
 
@@ -188,7 +187,7 @@ class Reference:
             perturbed = {name: noise.perturb(value, rng, units) for name, value in feed.items()}
             try:
                 results.append(session.run(self._names, perturbed))
-            except Exception:  # A size that is computed from floats has changed.
+            except OrtError:  # A size that is computed from floats has changed.
                 results.append(None)
         self._perturbed.append(results)
 

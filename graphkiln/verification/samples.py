@@ -13,11 +13,11 @@ import numpy as np
 
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.files.samples import invalid_sample
+from graphkiln.ort.session import Feed
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-Feed = dict[str, Any]
 
 # What numpy calls arrays that were saved without names. They go to the inputs in order.
 _POSITIONAL = re.compile(r"arr_(\d+)")

@@ -1,4 +1,4 @@
-"""Give two models the same random draws, by seeding their random operators alike."""
+"""Give two models the same random numbers, by seeding their random operators alike."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,7 +23,7 @@ def _unseeded(model: ir.Model) -> Iterator[ir.Node]:
 
 
 def choose_seeds(model: ir.Model) -> Seeds:
-    """A different seed for each random node, so that independent draws stay independent."""
+    """A different seed for each random node, so that their numbers stay independent."""
     keys = ((node.name or "", node.outputs[0].name or "") for node in _unseeded(model))
     return {key: number for number, key in enumerate(keys, 1)}
 

@@ -7,6 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from graphkiln.ort import kernels
+from graphkiln.ort.session import open_plain
 from tests.conformance.judge import try_run
 
 _OPSETS = (7, 9, 10, 11, 12, 13, 13, 14, 15, 17, 18, 18, 19, 20, 21, 23, 24)
@@ -149,7 +150,7 @@ class Growing:
     def _observe(self, names):
         model = self.model([onnx.ValueInfoProto(name=name) for name in names])
         try:
-            session = kernels.open_plain(model.SerializeToString(), threads=1)
+            session = open_plain(model.SerializeToString(), threads=1)
         except Exception:  # ONNX Runtime's errors share no base class.
             raise Reject from None
         results = [_tame_results(session, feed) for feed in self.feeds]
@@ -202,7 +203,7 @@ def _is_inexact(array):
 def _tame_results(session, feed):
     """The results, unless the run fails or they are so large that rounding would be in doubt."""
     try:
-        results = session.run(None, feed)
+        results = session.run_directly(None, feed)
     except Exception:
         return None
     for array in results:

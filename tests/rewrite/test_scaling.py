@@ -8,7 +8,7 @@ import pytest
 
 from graphkiln import passes
 from graphkiln.ir.load import load
-from graphkiln.passes.optimise import Optimiser
+from graphkiln.rewrite.manager import PassManager
 from graphkiln.rewrite.trace import Trace
 from tests.graphs import normal, write
 
@@ -68,10 +68,10 @@ SHAPES = {
 def optimiser_of(folder, make, count):
     outputs, nodes = make(count)
     text = f"g (float[n,m] x) => ({outputs}) {{ {nodes} }}"
-    return Optimiser(load(write(folder / "model.onnx", text, **CONSTANTS), folder), Trace())
+    return PassManager(load(write(folder / "model.onnx", text, **CONSTANTS), folder), Trace())
 
 
-def calls_to_optimise(optimiser):
+def calls_to_optimise(manager):
     calls = 0
 
     def count(*_):
@@ -81,7 +81,7 @@ def calls_to_optimise(optimiser):
     sys.setprofile(count)
     try:
         for name in passes.PASSES:
-            optimiser.run_pass(name, passes.PASSES[name])
+            manager.run_pass(name, passes.PASSES[name])
     finally:
         sys.setprofile(None)
     return calls
@@ -96,9 +96,9 @@ def test_four_times_the_graph_is_about_four_times_the_work(tmp_path, shape):
 def test_a_long_chain_of_dependent_sizes_overflows_no_stack(tmp_path, monkeypatch):
     ignored = []
     monkeypatch.setattr(sys, "unraisablehook", ignored.append)
-    optimiser = optimiser_of(tmp_path, SHAPES["slices"], 3000)
-    optimiser.run_pass("simplify", passes.SIMPLIFY)
-    optimiser.finish(fix_outputs=False)
-    del optimiser
+    manager = optimiser_of(tmp_path, SHAPES["slices"], 3000)
+    manager.run_pass("simplify", passes.SIMPLIFY)
+    manager.finish(fix_outputs=False)
+    del manager
     gc.collect()
     assert not ignored

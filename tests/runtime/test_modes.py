@@ -92,7 +92,7 @@ def test_a_type_that_numpy_lacks_passes_between_parts(tmp_path):
 @each_mode
 def test_another_host_runs_the_portable_stages(bundle, mode):
     manifest = json.loads((bundle / "manifest.json").read_text())
-    manifest["fingerprint"]["onnxruntime"] = "0.1"
+    manifest["faster"][0]["fingerprint"]["onnxruntime"] = "0.1"
     (bundle / "manifest.json").write_text(json.dumps(manifest))
     with pytest.warns(graphkiln.HostMismatchWarning):
         session = graphkiln.load_session(bundle, mode=mode)

@@ -10,7 +10,10 @@ import onnxruntime as ort
 import pytest
 
 import graphkiln
+from graphkiln.backend import lowering
+from graphkiln.rewrite import Var, op, rule
 from graphkiln.runtime.host import host_isa
+from graphkiln.runtime.manifest import Manifest
 from tests.graphs import normal, run, write
 from tests.needs import missing
 
@@ -30,6 +33,10 @@ def edit_manifest(bundle, change):
     manifest = json.loads((bundle / "manifest.json").read_text())
     change(manifest)
     (bundle / "manifest.json").write_text(json.dumps(manifest))
+
+
+def needing(manifest, library):
+    manifest["faster"][0]["session"]["library"] = library
 
 
 def assert_like_original(outputs, digits):
@@ -53,14 +60,90 @@ def test_a_bundle_opens_as_a_finished_session(bundle, digits, threads, expected)
     assert_like_original(session.run(None, FEED), digits)
 
 
-def test_plain_onnx_runtime_opens_the_session_from_the_manifest(bundle, digits, tmp_path):
-    moved = bundle.rename(tmp_path / "moved élsewhere")
-    spec = json.loads((moved / "manifest.json").read_text())["session"]
+def open_plainly(bundle, spec):
     options = ort.SessionOptions()
     level = getattr(ort.GraphOptimizationLevel, spec["graph_optimization_level"])
     options.graph_optimization_level = level
-    session = ort.InferenceSession(moved / spec["model"], options, spec["providers"])
+    off = spec["disabled_optimizers"]
+    return ort.InferenceSession(
+        bundle / spec["model"], options, spec["providers"], disabled_optimizers=off
+    )
+
+
+def test_plain_onnx_runtime_opens_each_session_from_the_manifest(bundle, digits, tmp_path):
+    moved = bundle.rename(tmp_path / "moved élsewhere")
+    manifest = json.loads((moved / "manifest.json").read_text())
+    specs = [manifest["session"], *(entry["session"] for entry in manifest["faster"])]
+    assert [spec["model"] for spec in specs] == ["model.onnx", "session/model.onnx"]
+    for spec in specs:
+        assert_like_original(open_plainly(moved, spec).run(None, FEED), digits)
+
+
+def test_the_top_level_segments_are_the_portable_stages(digits, tmp_path):
+    graphkiln.compile(digits, tmp_path / "out", segments=3)
+    manifest, values = json.loads((tmp_path / "out/manifest.json").read_text()), dict(FEED)
+    assert [each["session"]["model"] for each in manifest["segments"]] == manifest["stages"]
+    for segment in manifest["segments"]:
+        session = open_plainly(tmp_path / "out", segment["session"])
+        outputs = session.run(segment["outputs"], {n: values[n] for n in segment["inputs"]})
+        values.update(zip(segment["outputs"], outputs, strict=True))
+    assert_like_original([values["log_probs"]], digits)
+
+
+def test_an_optimiser_that_is_wrong_on_the_portable_graph_alone_is_found(tmp_path, monkeypatch):
+    @rule(op.Mul(Var("a"), Var("b")))
+    def hide_the_pattern(node, a, b, g):
+        is_divided = a.producer() is not None and a.producer().op_type == "Div"
+        return g.Neg(g.like(node, g.Neg(a), b)) if is_divided else None
+
+    monkeypatch.setitem(lowering.GROUPS, "fused", [hide_the_pattern])
+    monkeypatch.setattr(lowering, "_TIDY", [])
+    report = graphkiln.compile(write(tmp_path / "m.onnx", MISCOMPILED), tmp_path / "out")
+    manifest = json.loads((tmp_path / "out/manifest.json").read_text())
+    assert [blame.rule for blame in report.blamed] == ["DivMulFusion"]
+    assert "DivMulFusion" not in manifest["faster"][0]["session"]["disabled_optimizers"]
+    feed = {"a": np.int64([1, 2, 3]), "b": np.int64([6, 6, 6])}
+    (y,) = open_plainly(tmp_path / "out", manifest["session"]).run(None, feed)
+    assert y.tolist() == [-6, 0, 0]
+
+
+@pytest.fixture
+def refusing(bundle):
+    """The bundle, whose best entry needs a library that does not load."""
+    (bundle / "session/kernels.so").write_bytes(b"for another system")
+    edit_manifest(bundle, lambda m: needing(m, "session/kernels.so"))
+    return bundle
+
+
+def test_a_library_that_does_not_load_is_a_mismatch(refusing, digits):
+    with pytest.warns(graphkiln.HostMismatchWarning, match=r"kernels\.so does not load"):
+        assert_like_original(graphkiln.load_session(refusing).run(None, FEED), digits)
+
+
+@pytest.mark.filterwarnings("error")
+def test_without_native_code_such_an_entry_is_passed_over(refusing, digits):
+    session = graphkiln.load_session(refusing, native=False, fallback=False)
     assert_like_original(session.run(None, FEED), digits)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_first_entry_that_fits_is_taken(refusing):
+    def add_plain_entry(manifest):
+        (first,) = manifest["faster"]
+        plain = first["session"] | {"library": None, "threads": 3}
+        manifest["faster"] += [first | {"session": plain}, first]
+
+    edit_manifest(refusing, add_plain_entry)
+    assert graphkiln.load_session(refusing).get_session_options().intra_op_num_threads == 3
+
+
+def test_a_host_fetches_the_portable_graph_only_if_it_may_need_it(bundle):
+    manifest = Manifest.read(bundle)
+    own = ["session/model.onnx", "session/model.onnx.data"]
+    assert manifest.files_for([vars(manifest.fingerprint)]) == own
+    assert manifest.files_for([]) == [*own, "model.onnx"]
+    edit_manifest(bundle, lambda m: needing(m, "session/kernels.so"))
+    assert Manifest.read(bundle).files_for([vars(manifest.fingerprint)]) == [*own, "model.onnx"]
 
 
 @pytest.mark.filterwarnings("error")
@@ -76,7 +159,7 @@ def test_a_generic_bundle_has_no_layout_of_this_cpu(bundle, digits, tmp_path, mo
 
 
 def test_another_cpu_gets_the_portable_graph_and_a_warning(bundle, digits):
-    edit_manifest(bundle, lambda m: m["fingerprint"].update(isa="vector9000"))
+    edit_manifest(bundle, lambda m: m["faster"][0]["fingerprint"].update(isa="vector9000"))
     shutil.rmtree(bundle / "session")
     with pytest.warns(graphkiln.HostMismatchWarning, match="built for vector9000 .* more slowly"):
         session = graphkiln.load_session(bundle)
@@ -91,7 +174,9 @@ def test_another_cpu_gets_the_portable_graph_and_a_warning(bundle, digits):
 @pytest.mark.parametrize("version", [ort.__version__, "1.0.0"])
 def test_a_blamed_optimiser_stays_off_on_every_host(tmp_path, target, version):
     graphkiln.compile(write(tmp_path / "m.onnx", MISCOMPILED), tmp_path / "out", target=target)
-    edit_manifest(tmp_path / "out", lambda m: m["fingerprint"].update(onnxruntime=version))
+    edit_manifest(
+        tmp_path / "out", lambda m: m["faster"][0]["fingerprint"].update(onnxruntime=version)
+    )
     feed = {"a": np.int64([1, 2, 3]), "b": np.int64([6, 6, 6])}
     assert graphkiln.load_session(tmp_path / "out").run(None, feed)[0].tolist() == [-6, 0, 0]
 
@@ -108,8 +193,9 @@ def test_fields_of_a_later_release_are_ignored(bundle, digits):
         (lambda b: (b / "manifest.json").unlink(), "has no manifest.json"),
         (lambda b: (b / "manifest.json").write_text("{"), "manifest.json is damaged"),
         (lambda b: (b / "manifest.json").write_text("[]"), "manifest.json is damaged"),
-        (lambda b: edit_manifest(b, lambda m: m.update(format_version=2)), "upgrade graphkiln"),
+        (lambda b: edit_manifest(b, lambda m: m.update(format_version=3)), "upgrade graphkiln"),
         (lambda b: edit_manifest(b, lambda m: m["session"].update(model="../x")), "outside it"),
+        (lambda b: edit_manifest(b, lambda m: needing(m, "/lib/x.so")), "outside it"),
         (lambda b: (b / "session/model.onnx.data").unlink(), "model.onnx.data is missing"),
         (lambda b: (b / "session/model.onnx.data").write_bytes(b"x"), "refuses session/model"),
     ],

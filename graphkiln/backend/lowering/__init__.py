@@ -27,8 +27,8 @@ from graphkiln.errors import GraphkilnError
 from graphkiln.ir import inline, walk
 from graphkiln.ir.load import Loaded, load
 from graphkiln.passes import Rules, affine, common_subexpressions
-from graphkiln.passes.optimise import Optimiser
 from graphkiln.rewrite import Rule, prepare
+from graphkiln.rewrite.manager import PassManager
 from graphkiln.rewrite.trace import Trace
 
 GROUPS: dict[str, Rules] = {
@@ -69,9 +69,9 @@ def open_graph(path: Path, work: Path, trace: Trace, *, flat: bool = True) -> Lo
         except GraphkilnError:  # Most rules do without.
             return open_graph(path, work, trace, flat=False)
     if had_composites:  # They have kept their operators from the portable graph's fusions.
-        optimiser = Optimiser(loaded, trace)
+        manager = PassManager(loaded, trace)
         for name in ("recognise", "fuse"):
-            optimiser.run_pass(name, passes.PASSES[name])
+            manager.run_pass(name, passes.PASSES[name])
     return loaded
 
 
@@ -80,18 +80,18 @@ def lower(
 ) -> Loaded:
     """Load the model at `path`; apply `precision`, then `groups`, each as a pass of `trace`."""
     loaded = open_graph(path, work, trace, flat=bool(precision) or "matmuls" in groups)
-    optimiser = Optimiser(loaded, trace, lowering=True)
+    manager = PassManager(loaded, trace, lowering=True)
     first: dict[str, Rules] = {"precision": list(precision)} if precision else {}
     for name, rules in (first | {name: GROUPS[name] for name in GROUPS if name in groups}).items():
         fired = len(trace.firings)
-        optimiser.run_pass(name, rules)
+        manager.run_pass(name, rules)
         if len(trace.firings) > fired:
             # These look for the nodes that they made, which tidying would disturb.
             tidy = [*common_subexpressions.RULES] if name in ("precision", "matmuls") else _TIDY
-            optimiser.run_pass(name, [*tidy, *rules])
+            manager.run_pass(name, [*tidy, *rules])
     if trace.firings:
-        optimiser.run_pass("tidy", _TIDY)
-    optimiser.finish(fix_outputs=False)
+        manager.run_pass("tidy", _TIDY)
+    manager.finish(fix_outputs=False)
     import_extensions(loaded.model)
     return loaded
 

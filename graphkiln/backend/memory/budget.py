@@ -28,7 +28,7 @@ def fit(
     """Reorder and repeat the nodes of the graph that `spec` names. Raises `OverBudgetError`."""
     path = folder / spec.model
     model = load(path, work, as_written=True).model
-    sizes = Sizes(model, workload.shapes, lambda: observe(path, spec, workload.feed))
+    sizes = Sizes(model, workload.shapes, lambda: observe(folder, spec, workload.feed))
     flow = Flow(program_of(model.graph, sizes, sizes.likely_bytes, lambda _: ""))
     on_cpu = len(spec.providers) == 1  # A device has an allocator of its own.
     measure = functools.partial(allocator.footprint, flow) if on_cpu else flow.peak

@@ -15,52 +15,56 @@ import onnx_ir as ir
 from graphkiln.analysis.observe import observe
 from graphkiln.analysis.shapes import Fact
 from graphkiln.analysis.sizes import Sizes
+from graphkiln.backend.artifact import Artifact
+from graphkiln.backend.build import Setup
 from graphkiln.backend.memory.plan import plan
 from graphkiln.backend.placement import saved, segments
 from graphkiln.backend.placement.origins import Origin, tensor_origins
 from graphkiln.backend.placement.reasons import SupportProbe
 from graphkiln.ir import protos, slicing, walk
 from graphkiln.ir.load import load
+from graphkiln.ort.session import OrtError, open_recording
 from graphkiln.report import BackOff, Memory, Placement, SegmentRecord
-from graphkiln.runtime.manifest import SegmentSpec, SessionSpec
-from graphkiln.search.candidates import Candidate, Workshop
-from graphkiln.targets import CPU, support
+from graphkiln.runtime.manifest import Interface, SegmentSpec, SessionSpec
+from graphkiln.targets import CPU
 
 
 class Layout:
-    """The graphs of one candidate, read as one. `known` has the original's names of tensors."""
+    """The graphs of one artifact, read as one. `known` has the original's names of tensors."""
 
-    def __init__(self, workshop: Workshop, candidate: Candidate, known: Container[str]) -> None:
-        self._candidate, self._target = candidate, workshop.builder.target
-        self._workload, placer = workshop.assembler.workload, workshop.assembler.placer
-        folder, specs = candidate.folder, candidate.specs
-        with tempfile.NamedTemporaryFile(dir=candidate.graphs[0].parent, suffix=".onnx") as file:
-            path = candidate.graphs[0]
+    def __init__(
+        self, setup: Setup, artifact: Artifact, interface: Interface, known: Container[str]
+    ) -> None:
+        self._artifact, self._target = artifact, setup.target
+        self._workload, placer = setup.workload, setup.placer
+        folder, specs = artifact.folder, artifact.specs
+        with tempfile.NamedTemporaryFile(dir=artifact.graphs[0].parent, suffix=".onnx") as file:
+            path = artifact.graphs[0]
             if len(specs) > 1:  # It must lie beside the weights.
-                file.write(saved.stitch(candidate.graphs, candidate.interface).SerializeToString())
+                file.write(saved.stitch(artifact.graphs, interface).SerializeToString())
                 file.flush()
                 path = Path(file.name)
-            self._model = load(path, workshop.builder.work, as_written=True).model
+            self._model = load(path, setup.work, as_written=True).model
         self._sizes = Sizes(self._model, self._workload.shapes, self._observe)
         graph, self._probe = self._model.graph, SupportProbe(self._target, self._model)
         self._names = tensor_origins(graph, known)
         self._origins: dict[ir.Node, Origin] = placer.origins.trace(graph) if placer else {}
-        counts = [len(protos.read_graph(each).graph.node) for each in candidate.graphs[:-1]]
+        counts = [len(protos.read_graph(each).graph.node) for each in artifact.graphs[:-1]]
         nodes = iter(graph)
         self._pieces = [list(itertools.islice(nodes, count)) for count in (*counts, None)]
         self._on_cpu: set[ir.Node] = set()
         for spec, piece in zip(specs, self._pieces, strict=True):
             has_device = len(spec.providers) > 1
-            names = support.nodes_on_cpu(folder / spec.model, spec) if has_device else set()
+            names = open_recording(folder, spec).nodes_on_cpu() if has_device else set()
             self._on_cpu.update(n for n in _with_inner(piece) if not has_device or n.name in names)
 
     def _observe(self) -> dict[str, Fact]:
-        folder, specs, workload = self._candidate.folder, self._candidate.specs, self._workload
+        folder, specs, workload = self._artifact.folder, self._artifact.specs, self._workload
         seen: dict[str, Fact] = {}
         for spec in specs:
             # A provider that compiles nodes shows nothing of the tensors between them.
             plain = spec.on_cpu() if self._target.compiles else spec
-            seen |= observe(folder / spec.model, plain, workload.feed)
+            seen |= observe(folder, plain, workload.feed)
             workload = workload if spec is specs[-1] else workload.after(folder, plain)
         return seen
 
@@ -79,7 +83,7 @@ class Layout:
 
     def placement(self, source: int | None = None) -> Placement:
         """How many nodes each device has, and why those on the CPU are there; or for one stage."""
-        pairs = zip(self._pieces, self._candidate.built.sources, strict=True)
+        pairs = zip(self._pieces, self._artifact.sources, strict=True)
         nodes = _with_inner([n for piece, each in pairs if source in (None, each) for n in piece])
 
         def back_off(node: ir.Node) -> BackOff:
@@ -108,7 +112,7 @@ class Layout:
         self, *, staged: bool, by_device: bool = True
     ) -> tuple[list[SegmentSpec], list[SegmentRecord]]:
         """List the graphs, each cut `by_device`. New files share the data file of their graph."""
-        built, parts = self._candidate.built, []
+        built, parts = self._artifact, []
         for spec, nodes, source in zip(built.specs, self._pieces, built.sources, strict=True):
             groups = segments.group(nodes, self._device_of, self._call_of) or [(CPU, [])]
             specs = [spec]
@@ -158,7 +162,7 @@ class Layout:
         self, spec: SessionSpec, nodes: list[ir.Node], groups: list[segments.Group]
     ) -> list[SessionSpec]:
         """A file for each group; or none, if the provider would place the nodes otherwise."""
-        folder, place = self._candidate.folder, {node: i for i, node in enumerate(nodes)}
+        folder, place = self._artifact.folder, {node: i for i, node in enumerate(nodes)}
         model = protos.read_graph(folder / spec.model)
         indices = [[place[node] for node in members] for _, members in groups]
         boundary = slicing.Boundary(model.graph)
@@ -169,12 +173,12 @@ class Layout:
             specs.append(own := own.on_cpu() if self._on_cpu.issuperset(every) else own)
             (folder / own.model).write_bytes(piece.SerializeToString())
             try:
-                session = support.recording(folder / own.model, own)
-            except Exception:  # ONNX Runtime's errors share no base class.
+                session = open_recording(folder, own)
+            except OrtError:
                 break
-            boundary.learn({arg.name: arg.type for arg in session.get_outputs()})
+            boundary.learn({arg.name: arg.type for arg in session.outputs})
             expected = {node.name for node in every if node in self._on_cpu}
-            if len(own.providers) > 1 and support.recorded_on_cpu(session) != expected:
+            if len(own.providers) > 1 and session.nodes_on_cpu() != expected:
                 break
         else:
             return specs

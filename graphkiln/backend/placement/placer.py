@@ -8,7 +8,7 @@ an island. Where one session does not honour the pins, the graph is cut into sev
 import functools
 import tempfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import onnx_ir as ir
@@ -17,25 +17,25 @@ from graphkiln.analysis.observe import observe
 from graphkiln.analysis.shapes import Facts
 from graphkiln.analysis.sizes import Sizes
 from graphkiln.analysis.workload import Workload
-from graphkiln.backend.build import SessionBuilder, save_optimised
 from graphkiln.backend.placement import saved
 from graphkiln.backend.placement.islands import find_islands
 from graphkiln.backend.placement.origins import Origin, Origins
 from graphkiln.backend.placement.pins import Pin
 from graphkiln.backend.placement.reasons import Reason, SupportProbe
 from graphkiln.backend.placement.segments import partition
-from graphkiln.backend.recipe import KERNEL, Recipe
+from graphkiln.backend.recipe import Recipe
 from graphkiln.backend.split.stages import cut_model
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.ir import walk
 from graphkiln.ir.load import load
 from graphkiln.ir.save import data_path, save, save_proto
-from graphkiln.rewrite.trace import Trace
+from graphkiln.ort.saving import save_optimised
+from graphkiln.ort.session import OrtError, open_recording
 from graphkiln.runtime.manifest import SessionSpec
 from graphkiln.targets import support
-from graphkiln.targets.target import CPU
+from graphkiln.targets.target import CPU, Target
 
-Wishes = dict[str, Reason]
+Forced = dict[str, Reason]
 """The nodes, by the names of their origins, that must be on the CPU."""
 
 _ISLAND = Reason("island", "between nodes on the CPU, it is too small to pay for its copies")
@@ -59,139 +59,138 @@ class _Placed:
 class Placer:
     """Builds for a target that is not the CPU."""
 
-    builder: SessionBuilder
+    target: Target
+    work: Path
     origins: Origins
     pins: Mapping[str, Pin]
 
     @functools.cached_property
     def can_pin(self) -> bool:
         """Whether one session can keep nodes off the device."""
-        return support.can_pin(self.builder.target)
+        return support.can_pin(self.target)
 
     def build(
-        self, source: Path, bundle: Path, recipe: Recipe, name: str, workload: Workload
-    ) -> tuple[list[SessionSpec], Trace]:
-        """Write the file `name` in `bundle` or, where one session will not do, several."""
-        with tempfile.TemporaryDirectory(dir=self.builder.work) as folder:
-            scratch, trace = Path(folder), Trace(recipe.off)
-            flat = scratch / "flat.onnx"
-            save(Origins(load(source, scratch)).model, flat, external=True)
-            job = _Job(self, bundle, recipe, scratch, self.wishes(recipe))
-            return job.run(self.builder.lower(flat, recipe, scratch, trace), name, workload), trace
+        self, source: Path, folder: Path, recipe: Recipe, name: str, workload: Workload
+    ) -> list[SessionSpec]:
+        """Write the file `name` in `folder` or, where one session will not do, several.
 
-    def wishes(self, recipe: Recipe) -> Wishes:
+        `source` must have the names of `origins`.
+        """
+        with tempfile.TemporaryDirectory(dir=self.work) as scratch:
+            return _Job(self, folder, recipe, Path(scratch)).run(source, name, workload)
+
+    def forced_to_cpu(self, recipe: Recipe) -> Forced:
         """What must be on the CPU, whatever the provider takes."""
-        wishes, target = {}, self.builder.target
+        forced, target = {}, self.target
         for name, origin in self.origins.nodes.items():
             if (pin := self.pins.get(name)) is not None:
                 if pin.device == CPU:
-                    wishes[name] = Reason("pinned", f"pinned by {pin.selector}={CPU}")
-            elif KERNEL + origin.operator in recipe.off:
+                    forced[name] = Reason("pinned", f"pinned by {pin.selector}={CPU}")
+            elif origin.operator in recipe.disabled_device_kernels:
                 detail = f"{origin.operator} fails or is wrong on {target.device}"
-                wishes[name] = Reason("wrong_result", detail)
+                forced[name] = Reason("wrong_result", detail)
             elif origin.default is not None and target.compiles:
                 detail = f"{target.device} would ignore a value that is fed for {origin.default!r}"
-                wishes[name] = Reason("wrong_result", detail)
-        return wishes
+                forced[name] = Reason("wrong_result", detail)
+        return forced
 
 
 class _Job:
-    """One build. It adds to `wishes` as it finds composites that are split."""
+    """One build. It adds to `forced` as it finds composites that are split."""
 
-    def __init__(
-        self, placer: Placer, bundle: Path, recipe: Recipe, scratch: Path, wishes: Wishes
-    ) -> None:
-        self._builder, self._origins, self._pins = placer.builder, placer.origins, placer.pins
+    def __init__(self, placer: Placer, folder: Path, recipe: Recipe, scratch: Path) -> None:
+        self._target, self._origins, self._pins = placer.target, placer.origins, placer.pins
         self._can_pin = placer.can_pin
-        self._bundle, self._recipe, self._scratch, self._wishes = bundle, recipe, scratch, wishes
+        self._folder, self._recipe, self._scratch = folder, recipe, scratch
+        self._forced = placer.forced_to_cpu(recipe)
         self._apart: set[str] = set()
         """Nodes that the provider can run, and that only a session of their own keeps there."""
 
     def run(self, source: Path, name: str, workload: Workload) -> list[SessionSpec]:
         while True:
-            self._spread_wishes()
+            self._spread_forcing()
             model = load(source, self._scratch).model
             names = {origin.name for origin in self._origins.trace(model.graph).values()}
-            is_apart, is_wished = names & self._apart, names & self._wishes.keys()
-            if is_apart or (is_wished and not self._can_pin):
+            is_apart, is_forced = names & self._apart, names & self._forced.keys()
+            if is_apart or (is_forced and not self._can_pin):
                 built = list(self._in_parts(model, name))
             else:
                 built = [self._session(model, name, on_device=True)]
-            before = self._can_pin, set(self._wishes), set(self._apart)
+            before = self._can_pin, set(self._forced), set(self._apart)
             for placed in built:
                 self._learn_from(placed, before[2], is_part=len(built) > 1)
-            if before == (self._can_pin, set(self._wishes), self._apart):
+            if before == (self._can_pin, set(self._forced), self._apart):
                 break
-            for path in (self._bundle / placed.spec.model for placed in built):
+            for path in (self._folder / placed.spec.model for placed in built):
                 path.unlink()
                 data_path(path).unlink(missing_ok=True)
         if len(built) == 1 and self._can_pin:
             return [self._without_islands(built[0], workload)]
         return [placed.spec for placed in built]
 
-    def _spread_wishes(self) -> None:
+    def _spread_forcing(self) -> None:
         """A node takes the rest of its composite to the CPU, and its subgraphs."""
         nodes = self._origins.nodes
-        causes = {nodes[name].call: nodes[name] for name in self._wishes if nodes[name].call}
+        causes = {nodes[name].call: nodes[name] for name in self._forced if nodes[name].call}
         for name, origin in nodes.items():
             if (cause := causes.get(origin.call)) is not None:
                 detail = f"{origin.composite} stays whole, and its {cause.operator} is on the CPU"
-                self._wishes.setdefault(name, Reason("composite", detail))
-            if origin.parent is not None and origin.parent.name in self._wishes:
+                self._forced.setdefault(name, Reason("composite", detail))
+            if origin.parent is not None and origin.parent.name in self._forced:
                 detail = f"it is inside {origin.parent.name!r}, which is on the CPU"
-                self._wishes.setdefault(name, Reason("control_flow", detail))
+                self._forced.setdefault(name, Reason("control_flow", detail))
 
     def _learn_from(self, placed: _Placed, already_apart: set[str], *, is_part: bool) -> None:
         """Note what a session has not honoured."""
-        probe = SupportProbe(self._builder.target, placed.model)
+        probe = SupportProbe(self._target, placed.model)
         on_device = {placed.call_of(node) for node in placed.origins if node not in placed.on_cpu}
         for node, origin in placed.origins.items():
             pin = self._pins.get(origin.name)
             if node not in placed.on_cpu:
-                self._can_pin &= origin.name not in self._wishes
+                self._can_pin &= origin.name not in self._forced
             elif pin is not None and pin.device != CPU:
-                reason = self._wishes.get(origin.name) or probe.why(node)
+                reason = self._forced.get(origin.name) or probe.why(node)
                 if reason.code != "provider_choice" or origin.name in already_apart:
                     fault = f"{origin.name!r} cannot go to {pin.device}: {reason.detail}"
                     raise GraphkilnError(Code.PLACEMENT_FAILED, f"place {pin.selector!r}: {fault}")
                 self._apart.add(origin.name)
-            elif origin.name not in self._wishes:
+            elif origin.name not in self._forced:
                 # What a part refuses is better cut together with its neighbours on the CPU.
                 is_refused = is_part and not self._can_pin and origin.parent is None
                 if is_refused or (origin.call and origin.call in on_device):
-                    self._wishes[origin.name] = probe.why(node)
+                    self._forced[origin.name] = probe.why(node)
 
     def _session(self, model: ir.Model, name: str, *, on_device: bool) -> _Placed:
         """Optimise and save `model`, which this uses up."""
-        target, path = self._builder.target, self._bundle / name
+        target, path = self._target, self._folder / name
         source = self._scratch / "placed.onnx"
         traced = self._origins.trace(model.graph)
         barriers = self._barriers(model.graph, traced)
         model.graph.outputs.extend(barriers)
         save(model, source, external=True)
-        wished = self._reasons(traced)
-        saved.mark_for_cpu(source, wished)
+        reasons = self._reasons(traced)
+        saved.mark_for_cpu(source, reasons)
 
-        def spec_for(file: str, level: str, recipe: Recipe) -> SessionSpec:
-            spec = self._builder.spec(file, level, recipe)
-            spec = replace(spec, config=spec.config | support.LAYER_CONFIG) if wished else spec
+        def spec_at(level: str) -> SessionSpec:
+            spec = self._recipe.spec(target, name, level)
+            spec = spec.with_config(support.LAYER_CONFIG) if reasons else spec
             return spec if on_device else spec.on_cpu()
 
         level = target.build_level if on_device else "ORT_ENABLE_EXTENDED"
-        spec = spec_for(source.name, level, Recipe(off=self._recipe.off))
-        save_optimised(source.parent, spec.on_cpu() if target.compiles else spec, path)
+        spec = spec_at(level)
+        save_optimised(source, self._folder, spec.on_cpu() if target.compiles else spec)
         saved.tidy(path, {value.name or "" for value in barriers})
         final = load(path, self._scratch, as_written=True).model
         traced = self._origins.trace(final.graph)
         saved.mark_for_cpu(path, self._reasons(traced))
-        spec = spec_for(name, target.load_level, self._recipe)
-        names = support.nodes_on_cpu(path, spec) if on_device else None
+        spec = spec_at(target.load_level)
+        names = open_recording(self._folder, spec).nodes_on_cpu() if on_device else None
         nodes = {node for node in walk.nodes(final.graph) if names is None or node.name in names}
         return _Placed(spec, final, traced, nodes)
 
     def _reasons(self, traced: Mapping[ir.Node, Origin]) -> dict[str, Reason]:
-        wishes = self._wishes
-        return {n.name or "": wishes[o.name] for n, o in traced.items() if o.name in wishes}
+        forced = self._forced
+        return {n.name or "": forced[o.name] for n, o in traced.items() if o.name in forced}
 
     def _barriers(self, graph: ir.Graph, traced: Mapping[ir.Node, Origin]) -> list[ir.Value]:
         """The tensors between nodes that are wanted apart. As outputs, no fusion removes them."""
@@ -200,7 +199,7 @@ class _Job:
             name = traced[node].name if node in traced else ""
             return (
                 CPU
-                if name in self._wishes
+                if name in self._forced
                 else pin.device
                 if (pin := self._pins.get(name))
                 else None
@@ -215,16 +214,16 @@ class _Job:
         return [value for value in dict.fromkeys(crossing) if not value.is_graph_output()]
 
     def _in_parts(self, model: ir.Model, name: str) -> Iterator[_Placed]:
-        traced, device = self._origins.trace(model.graph), self._builder.target.device
+        traced, device = self._origins.trace(model.graph), self._target.device
 
         def side(node: ir.Node) -> str:
             names = [traced[each].name for each in (node, *walk.inside(node)) if each in traced]
             deciding = names[:1] if self._can_pin else names
-            if (cause := next((n for n in deciding if n in self._wishes), None)) is None:
+            if (cause := next((n for n in deciding if n in self._forced), None)) is None:
                 return _APART if self._apart.intersection(names[:1]) else device
             for each in names:
                 detail = f"it shares control flow with {cause!r}, which is on the CPU"
-                self._wishes.setdefault(each, Reason("control_flow", detail))
+                self._forced.setdefault(each, Reason("control_flow", detail))
             return CPU
 
         segments = partition(model.graph, side, lambda n: traced[n].call if n in traced else None)
@@ -241,11 +240,11 @@ class _Job:
             yield self._session(load(part, self._scratch).model, file, on_device=on_device)
 
     def _without_islands(self, placed: _Placed, workload: Workload) -> SessionSpec:
-        path, graph = self._bundle / placed.spec.model, placed.model.graph
+        path, graph = self._folder / placed.spec.model, placed.model.graph
 
         @functools.cache
         def sizes() -> Sizes:
-            seen = functools.partial(observe, path, placed.spec, workload.feed)
+            seen = functools.partial(observe, self._folder, placed.spec, workload.feed)
             return Sizes(placed.model, workload.shapes, seen)
 
         def may_move(node: ir.Node) -> bool:
@@ -258,11 +257,11 @@ class _Job:
         }
         if not moved:
             return placed.spec
-        spec = replace(placed.spec, config=placed.spec.config | support.LAYER_CONFIG)
+        spec = placed.spec.with_config(support.LAYER_CONFIG)
         saved.mark_for_cpu(path, self._reasons(placed.origins) | moved)
         try:
-            support.nodes_on_cpu(path, spec)
-        except Exception:  # The CPU lacks a kernel for an operator that was made for the device.
+            open_recording(self._folder, spec)
+        except OrtError:  # The CPU lacks a kernel for an operator that was made for the device.
             saved.mark_for_cpu(path, self._reasons(placed.origins))
             return placed.spec
         return spec

@@ -12,6 +12,7 @@ from graphkiln.analysis.shapes.fact import MAX_CONTENT
 from graphkiln.ir import walk
 from graphkiln.ir.operators import Opset, constant
 from graphkiln.ort import kernels
+from graphkiln.ort.session import OrtError
 from graphkiln.targets import support
 from graphkiln.targets.target import Target
 
@@ -72,8 +73,8 @@ class SupportProbe:
         model = self._alone(node, types, to)
         if (key := model.SerializeToString()) not in self._answers:
             try:
-                on_cpu = support.nodes_on_cpu(model, support.plain_spec(self._target))
-            except Exception:  # ONNX Runtime's errors share no base class.
+                on_cpu = support.nodes_on_cpu(model, self._target.spec())
+            except OrtError:
                 on_cpu = {""}
             self._answers[key] = not on_cpu
         return self._answers[key]

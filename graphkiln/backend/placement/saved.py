@@ -112,7 +112,7 @@ def keep_apart(paths: Sequence[Path]) -> None:
 
 
 def separate_random_streams(paths: Sequence[Path]) -> None:
-    """Keep the random draws of graphs that run in one process independent."""
+    """Keep the random numbers of graphs that run in one process independent."""
     taken: set[int] = set()
     for path in paths if len(paths) > 1 else ():
         # Editing would read the weights that are within a file.

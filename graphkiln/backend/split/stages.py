@@ -24,9 +24,6 @@ from graphkiln.ir.names import Names
 from graphkiln.ir.save import save_proto, to_proto
 from graphkiln.report import StageFile
 from graphkiln.runtime.manifest import PORTABLE, STAGES, SessionSpec
-from graphkiln.runtime.providers import CPU_PROVIDER
-
-_PLAIN = SessionSpec(PORTABLE, "ORT_DISABLE_ALL", [CPU_PROVIDER], [{}])
 
 
 def write_stages(
@@ -35,7 +32,7 @@ def write_stages(
     """Write `segments/` from the portable graph in `folder`: `count` files, or all there can be."""
     loaded = load(folder / PORTABLE, work)
     model = with_ours_alone(loaded).model
-    seen = functools.cache(lambda: observe(folder / PORTABLE, _PLAIN, workload.feed))
+    seen = functools.cache(lambda: observe(folder, SessionSpec(PORTABLE), workload.feed))
     sizes = Sizes(model, workload.shapes, seen)
     if (split := _with_ifs_split(model, sizes.facts, count)) is not None:
         model = from_proto(split, loaded.scratch)

@@ -14,11 +14,9 @@ from graphkiln.ir.load import Loaded
 from graphkiln.ir.operators import constant
 from graphkiln.ir.save import save
 from graphkiln.ir.tensors import Array
-from graphkiln.ort import kernels
-from graphkiln.ort.running import Interruptible
+from graphkiln.ort.session import Feed, open_plain
 from graphkiln.rewrite import Builder, prepare
 from graphkiln.rewrite.links import sole_consumer
-from graphkiln.verification.samples import Feed
 
 MATMULS, CONVOLUTIONS = "matmuls", "convolutions"
 _MIN_WEIGHTS = 256
@@ -146,7 +144,7 @@ def _ranges(
 ) -> dict[str, Range]:
     prepare.expose(loaded.model, names)
     save(loaded.model, work / "calibration.onnx", external=True)
-    session = Interruptible(kernels.open_plain(work / "calibration.onnx"))
+    session = open_plain(work / "calibration.onnx")
     found: dict[str, Range] = {}
     for feed in feeds:
         for name, array in zip(names, session.run(names, feed), strict=True):

@@ -7,8 +7,9 @@ layer's input. The others get none, and so cost next to nothing:
        +- Slice(all or no rows) -- by the first scheme -+
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,19 +17,16 @@ import onnx_ir as ir
 
 from graphkiln.analysis.shapes import Fact
 from graphkiln.backend import lowering
-from graphkiln.backend.build import quiet_options
 from graphkiln.ir.load import Loaded
 from graphkiln.ir.save import save
-from graphkiln.ort.running import Interruptible
-from graphkiln.passes.optimise import Optimiser
+from graphkiln.ort.session import Feed, Session, open_session
 from graphkiln.rewrite import Builder, rule
+from graphkiln.rewrite.manager import PassManager
 from graphkiln.rewrite.trace import Trace
 from graphkiln.runtime.manifest import SessionSpec
-from graphkiln.runtime.opening import open_spec
-from graphkiln.search import timing
 from graphkiln.search.precision.layers import Calibration, Layer, Scheme
-from graphkiln.search.precision.schemes import LAYER, Mix
-from graphkiln.verification.samples import Feed
+from graphkiln.search.precision.precisions import LAYER, Mix
+from graphkiln.search.timing import Timer
 
 FULL = "full precision"
 _ALL_ROWS, _NO_ROWS = np.array([2**62]), np.array([0])
@@ -55,7 +53,7 @@ class MixModel:
         self._work, self._spec = work, spec
         self._switches: dict[Way, str] = {}
         self._way_of_node: dict[str, Way] = {}
-        self._session: Interruptible | None = None
+        self._session: Session | None = None
         self._wire(loaded, schemes, known)
         save(loaded.model, work / spec.model, external=True)
 
@@ -88,7 +86,7 @@ class MixModel:
             del layers[node.outputs[0].name or ""]
             return joined
 
-        Optimiser(loaded, Trace()).run_pass("switchboard", [every_way])
+        PassManager(loaded, Trace()).run_pass("every scheme", [every_way])
         lowering.import_extensions(loaded.model)
         # A layer that a scheme has declined, even in part, gets no time and so is never chosen.
         declined = set(layers.values())
@@ -105,23 +103,18 @@ class MixModel:
     def run(self, mix: Mix, feed: Feed) -> list[object]:
         """The model's outputs. This uses every core."""
         if self._session is None:
-            options = quiet_options(self._spec)
-            options.intra_op_num_threads = 0
-            self._session = Interruptible(open_spec(self._work, self._spec, options))
+            self._session = open_session(self._work, replace(self._spec, threads=None))
         return self._session.run(None, self._feed(mix, feed))
 
-    def seconds(self, feed: Feed) -> dict[Way, float]:
+    def seconds(self, feed: Feed, timer: Timer) -> dict[Way, float]:
         """How long each layer takes in each way, on the session's number of threads."""
         names = list(dict.fromkeys(name for _, name in self._switches))
         mixes = [{layer: name for layer, each in self._switches if each == name} for name in names]
         feeds = [self._feed(mix, feed) for mix in mixes] * _TIMED_RUNS
         times = defaultdict(list)
-        for index, run in enumerate(timing.profile(self._work, self._spec, feeds, self._work)):
-            spent = Counter[Way]()
-            for kernel in run:
-                way = self._way_of_node.get(kernel.node)
-                if way is not None and way[1] == names[index % len(names)]:
-                    spent[way] += kernel.microseconds
-            for way, microseconds in spent.items():
-                times[way].append(microseconds / 1e6)
+        runs = timer.profile(self._work, self._spec, feeds, lambda k: self._way_of_node.get(k.node))
+        for index, run in enumerate(runs):
+            for way, seconds in run.items():
+                if way[1] == names[index % len(names)]:
+                    times[way].append(seconds)
         return {way: min(each) for way, each in times.items()}

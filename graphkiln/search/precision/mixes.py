@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from graphkiln.search.precision.layers import Layer
-from graphkiln.search.precision.schemes import Mix
+from graphkiln.search.precision.precisions import Mix
 
 
 class Trade(NamedTuple):

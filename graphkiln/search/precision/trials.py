@@ -7,10 +7,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from graphkiln.ort.session import OrtError
 from graphkiln.search.precision.layers import Layer
 from graphkiln.search.precision.mix_model import FULL, MixModel
 from graphkiln.search.precision.mixes import Trade
-from graphkiln.search.precision.schemes import Mix
+from graphkiln.search.precision.precisions import Mix
+from graphkiln.search.timing import Timer
 from graphkiln.verification.reference import Reference
 
 # A scheme that saves less of a layer's time is not worth any error.
@@ -21,15 +23,17 @@ _RUNS_PER_LAYER = 3
 class Trials:
     """Runs mixes on the samples with the indices `tests`, each mix once."""
 
-    def __init__(self, board: MixModel, reference: Reference, tests: Sequence[int]) -> None:
-        self._board, self._reference = board, reference
+    def __init__(
+        self, model: MixModel, reference: Reference, tests: Sequence[int], timer: Timer
+    ) -> None:
+        self._model, self._reference = model, reference
         self._feeds = {test: reference.feeds[test] for test in tests}
         self._errors: dict[frozenset[tuple[Layer, str]], float] = {}
         self._run_seconds = 0.0
         self.savings: dict[Layer, dict[str, float]] = defaultdict(dict)
         """The seconds that each useful scheme saves, the fastest first."""
-        seconds = board.seconds(
-            max(self._feeds.values(), key=lambda f: sum(map(np.size, f.values())))
+        seconds = model.seconds(
+            max(self._feeds.values(), key=lambda f: sum(map(np.size, f.values()))), timer
         )
         for (layer, name), spent in sorted(seconds.items(), key=lambda entry: entry[1]):
             if spent < (1 - _MIN_SAVING) * seconds.get((layer, FULL), 0):
@@ -41,8 +45,8 @@ class Trials:
         if key not in self._errors:
             started = time.perf_counter()
             try:
-                runs = {test: self._board.run(mix, feed) for test, feed in self._feeds.items()}
-            except Exception:  # A size that is computed from floats may have changed.
+                runs = {test: self._model.run(mix, feed) for test, feed in self._feeds.items()}
+            except OrtError:  # A size that is computed from floats may have changed.
                 return math.inf
             self._errors[key] = max(self._reference.error(*run) for run in runs.items())
             self._run_seconds = time.perf_counter() - started

@@ -27,10 +27,10 @@ from typing import Any, NoReturn
 
 from graphkiln import targets
 from graphkiln.driver import pipeline
+from graphkiln.driver.loading import with_inputs_named
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.ir import sources
 from graphkiln.options import Options
-from graphkiln.passes.optimise import with_inputs_named
 from graphkiln.report import Tuning
 from graphkiln.search.tuning.key import tuning_key
 from graphkiln.version import compiler_version
@@ -82,7 +82,7 @@ def _compile(request: Message, send: Callable[[Message], None]) -> object:
             Path(request["folder"]),
             options,
             [Path(sample) for sample in request["samples"]],
-            on_stage=lambda stage: send({"stage": stage}),
+            on_phase=lambda stage: send({"stage": stage}),
             earlier=request["earlier"] and Tuning.model_validate(request["earlier"]),
             cached=request["cached"] and Path(request["cached"]),
         )

@@ -18,7 +18,6 @@ import onnxruntime as ort
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.protocol.stubs import inference_pb2 as pb
 from graphkiln.runtime.manifest import Manifest
-from graphkiln.runtime.providers import CPU_PROVIDER
 from graphkiln.runtime.session import load_session
 from graphkiln_workers.hosting import protocol, tensors
 
@@ -45,10 +44,9 @@ class Model:
     def __init__(self, folder: Path) -> None:
         # After an upgrade of ONNX Runtime a CPU's bundle still runs. A device's must not move.
         manifest = Manifest.read(folder)
-        is_cpu = manifest.fingerprint.provider == CPU_PROVIDER
         self._scalars = manifest.interface.scalars if manifest.interface else []
         try:
-            session = self._session = load_session(folder, fallback=is_cpu)
+            session = self._session = load_session(folder, fallback=manifest.is_for_cpu)
         except GraphkilnError as error:
             raise GraphkilnError(
                 error.code, error.message.replace(f" {str(folder)!r}", "").replace(f"{folder}/", "")

@@ -11,8 +11,7 @@ from pathlib import Path
 import psutil
 
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln.runtime.host import has_feature
-from graphkiln.runtime.manifest import MANIFEST, PORTABLE, SESSION_FOLDER, Manifest
+from graphkiln.runtime.manifest import MANIFEST, Manifest
 from graphkiln_workers.compile.isolation import child_environment, describe_exit
 from graphkiln_workers.hosting import protocol
 from graphkiln_workers.store.blobs import BlobStore
@@ -54,9 +53,8 @@ class Session:
         try:
             await blobs.get_file(self.tenant, self.manifest, folder / MANIFEST)
             manifest = Manifest.read(folder)
-            for place, digest in manifest.files.items():
-                if place.startswith(_needed(manifest, fingerprints)):
-                    await blobs.get_file(self.tenant, digest, folder / place)
+            for place in manifest.files_for(fingerprints):
+                await blobs.get_file(self.tenant, manifest.files[place], folder / place)
         except GraphkilnError as error:
             if error.code != Code.MISSING_BLOB:
                 raise
@@ -107,12 +105,3 @@ class Session:
             self.has_crashed = self._verdict is None
             message = f"the session's process {fate}; the next request starts another"
             raise self._verdict or GraphkilnError(Code.UNAVAILABLE, message) from None
-
-
-def _needed(manifest: Manifest, fingerprints: list[dict[str, str]]) -> tuple[str, ...]:
-    specs = [manifest.session] if manifest.session else [s.session for s in manifest.segments]
-    suits = vars(manifest.fingerprint) in fingerprints and all(
-        spec.model.startswith(SESSION_FOLDER) and all(map(has_feature, spec.needs))
-        for spec in specs
-    )
-    return (SESSION_FOLDER,) if suits else (SESSION_FOLDER, PORTABLE, *manifest.stages)

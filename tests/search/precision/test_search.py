@@ -7,25 +7,25 @@ import pytest
 
 import graphkiln
 from graphkiln import targets
-from graphkiln.runtime import session as runtime
+from graphkiln.runtime import manifest
 from graphkiln.search.precision.mix_model import FULL
 from tests.graphs import normal, run, write
-from tests.precision.rigging import dense, feed_forward, feeds, l2, residual, rig_clock
+from tests.search.precision.rigging import FixedTimer, dense, feed_forward, feeds, l2, residual
+from tests.search.timers import compile_with
 
 SAMPLES = feeds((2, 9, 64), (1, 30, 64))
 
 
 @pytest.fixture
-def model(tmp_path, monkeypatch):
-    rig_clock(monkeypatch)
+def model(tmp_path):
     return feed_forward(tmp_path / "m.onnx")
 
 
-def lowered(model, max_error=0.05, samples=SAMPLES, precision="int8", **options):
+def lowered(model, max_error=0.05, samples=SAMPLES, precision="int8", timer=None, **options):
     """The report, and the errors of the bundle's session as a user would measure them."""
     out = model.with_name("out")
     options |= {"precision": precision, "max_error": max_error}
-    report = graphkiln.compile(model, out, samples=samples, **options)
+    report = compile_with(timer or FixedTimer(), model, out, samples=samples, **options)
     session = graphkiln.load_session(out, fallback=False)
     return report, [l2(session.run(None, feed)[0], run(model, feed)[0]) for feed in samples]
 
@@ -58,7 +58,7 @@ def test_the_portable_graph_keeps_its_precision(model):
     assert set(operators(model, "model.onnx")) == {"MatMul", "Add", "Relu"}
 
 
-def test_each_product_runs_once_and_a_shared_input_is_quantised_once(model):
+def test_each_matmul_runs_once_and_a_shared_input_is_quantised_once(model):
     lowered(model)
     found = operators(model)
     shared = ["DynamicQuantizeLinear", "MatMulIntegerToFloat", "MatMulIntegerToFloat"]
@@ -156,9 +156,9 @@ def test_a_sample_that_cannot_show_an_error_is_not_used_to_measure_one(model, bl
         w=dense(64, 64, seed=1),
     )
     asked, out = {"precision": "int8", "max_error": 0.05}, model.with_name("out")
-    report = graphkiln.compile(model, out, samples=[*SAMPLES, {"x": blank}], **asked)
+    report = compile_with(FixedTimer(), model, out, samples=[*SAMPLES, {"x": blank}], **asked)
     assert (report.precision.held_out_samples, report.summary.relative_error > 1e-3) == ([2], True)
-    report = graphkiln.compile(model, out, samples=[SAMPLES[0], {"x": blank}], **asked)
+    report = compile_with(FixedTimer(), model, out, samples=[SAMPLES[0], {"x": blank}], **asked)
     assert "fewer than two samples" in report.precision.reason
 
 
@@ -166,33 +166,34 @@ def test_nothing_fits_the_budget(model):
     kept(model, "would exceed an error of 0.0001", max_error=1e-4)
 
 
-def test_a_mix_that_loses_the_race_is_not_handed_out(model, monkeypatch):
-    rig_clock(monkeypatch, speed_up=0.9)
-    kept(model, "0.90x as fast")
+def test_a_mix_that_loses_the_race_is_not_handed_out(model):
+    kept(model, "0.90x as fast", timer=FixedTimer(speed_up=0.9))
 
 
-def test_no_layer_is_faster(model, monkeypatch):
-    rig_clock(monkeypatch, seconds={FULL: 5})
-    kept(model, "no layer is faster")
+def test_no_layer_is_faster(model):
+    kept(model, "no layer is faster", timer=FixedTimer(seconds={FULL: 5}))
 
 
 def test_a_model_without_layers(model):
     kept(write(model, "g (float[b,s,64] x) => (float[b,s,64] y) { y = Tanh(x) }"), "has no Conv")
 
 
-def test_random_draws_leave_no_room_for_an_error(model):
+def test_random_operators_leave_no_room_for_an_error(model):
     text = """g (float[b,s,64] x) => (float[b,s,64] y) {
         p = MatMul(x, w) r = RandomNormalLike(p) y = Add(p, r) }"""
     report, _ = lowered(write(model, text, w=dense(64, 64, seed=1)))
-    assert (report.summary.verdict, "random draws" in report.precision.reason) == ("verified", True)
+    assert (report.summary.verdict, "random operators" in report.precision.reason) == (
+        "verified",
+        True,
+    )
 
 
 def test_a_host_without_the_needed_instructions_gets_the_portable_graph(model, monkeypatch):
-    target = dataclasses.replace(targets.resolve("cpu"), int8_needs=("vnni",))
+    target = dataclasses.replace(targets.resolve("cpu"), features=frozenset({"vnni"}))
     monkeypatch.setattr(targets, "resolve", lambda _: target)
     out = model.with_name("out")
-    graphkiln.compile(model, out, samples=SAMPLES, precision="int8", max_error=0.05)
-    monkeypatch.setattr(runtime, "has_feature", lambda _: False)
+    compile_with(FixedTimer(), model, out, samples=SAMPLES, precision="int8", max_error=0.05)
+    monkeypatch.setattr(manifest, "has_feature", lambda _: False)
     with pytest.warns(graphkiln.HostMismatchWarning, match="it needs vnni"):
         session = graphkiln.load_session(out)
     assert l2(session.run(None, SAMPLES[0])[0], run(model, SAMPLES[0])[0]) < 1e-5
@@ -205,13 +206,15 @@ def test_weights_for_any_cpu_cannot_overflow_16_bit_sums(model):
         onnx.numpy_helper.to_array, onnx.load(out / "session/model.onnx").graph.initializer
     )
     assert {np.abs(each).max() for each in stored if each.dtype == np.int8} == {63}
-    assert json.loads((out / "manifest.json").read_text())["session"]["needs"] == []
+    assert json.loads((out / "manifest.json").read_text())["faster"][0]["session"]["needs"] == []
 
 
 @pytest.fixture
 def half_target(monkeypatch):
     """The CPU provider runs float16 too, only slowly."""
-    target = dataclasses.replace(targets.resolve("cpu"), precisions=("fp16",))
+    target = dataclasses.replace(
+        targets.resolve("cpu"), precisions=("fp16",), features=frozenset({"vnni"})
+    )
     monkeypatch.setattr(targets, "resolve", lambda _: target)
 
 
@@ -220,6 +223,7 @@ def test_fp16_is_held_to_the_same_budget(model):
     report, errors = lowered(model, 0.01, precision="fp16")
     assert report.precision.layers == dict.fromkeys("puv", "fp16")
     assert 1e-5 < max(errors) <= 0.01
+    assert manifest.Manifest.read(model.with_name("out")).faster[0].session.needs == []
     assert report.summary.relative_error == pytest.approx(errors[1], rel=1e-3)
 
 

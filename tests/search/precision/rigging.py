@@ -1,23 +1,28 @@
-"""Models, and a stand-in clock, so that no test depends on the machine's speed."""
+"""Models, and a stand-in timer, so that no test depends on the machine's speed."""
 
 import numpy as np
 
-from graphkiln.search import timing
-from graphkiln.search.precision.mix_model import FULL, MixModel
+from graphkiln.search.precision.mix_model import FULL
+from graphkiln.search.timing import Race, Timer
 from tests.graphs import normal, write
 
 SECONDS = {FULL: 10, "int8 by tensor": 2, "int8 balanced": 3, "int8 by row": 4, "int8 by block": 6}
 
 
-def rig_clock(monkeypatch, speed_up=2.0, seconds=SECONDS):
+class FixedTimer(Timer):
     """The profiler still runs, and says which layers and schemes there are."""
-    real = MixModel.seconds
 
-    def fixed(board, feed):
-        return {way: seconds.get(way[1], 5) for way in real(board, feed)}
+    def __init__(self, speed_up=2.0, seconds=SECONDS):
+        self.speed_up, self.seconds = speed_up, seconds
 
-    monkeypatch.setattr(MixModel, "seconds", fixed)
-    monkeypatch.setattr(timing, "race", lambda *_: timing.Race([speed_up] * 9, [1.0] * 9))
+    def race(self, baseline, candidate):
+        return Race([self.speed_up] * 9, [1.0] * 9)
+
+    def profile(self, *arguments):
+        return [
+            {key: self.seconds.get(key[1], 5) if isinstance(key, tuple) else 1 for key in run}
+            for run in super().profile(*arguments)
+        ]
 
 
 def dense(*shape, seed):
@@ -25,7 +30,7 @@ def dense(*shape, seed):
 
 
 def feed_forward(path, **settings):
-    """Two layers: a MatMul with its bias, and two products of one tensor."""
+    """Two layers: a MatMul with its bias, and two matmuls of one tensor."""
     text = """g (float[b,s,64] x) => (float[b,s,32] y) {
         p = MatMul(x, w1)  t = Add(p, b1)  h = Relu(t)
         u = MatMul(h, w2)  v = MatMul(h, w3)  y = Add(u, v) }"""

@@ -5,24 +5,25 @@ import onnx
 import pytest
 
 from graphkiln.backend import lowering
-from graphkiln.backend.build import SessionBuilder
 from graphkiln.backend.recipe import Recipe
+from graphkiln.ort.session import open_session
 from graphkiln.rewrite.trace import Trace
-from graphkiln.runtime.opening import open_spec, session_options
-from graphkiln.search.precision import schemes
+from graphkiln.runtime.manifest import SessionSpec
 from graphkiln.search.precision.layers import MATMULS, Layer, calibrate, find_layers
 from graphkiln.search.precision.mix_model import MixModel
 from graphkiln.search.precision.mixes import Trade, ladder
+from graphkiln.search.precision.precisions import INT8, PRECISIONS
 from graphkiln.targets import resolve
 from tests.graphs import normal, run, write
-from tests.precision.rigging import dense, feeds, l2
+from tests.search.precision.rigging import dense, feeds, l2
+from tests.sessions import built
 
 WEIGHTS = {"w": dense(200, 24, seed=1), "wt": dense(24, 200, seed=2), "b": normal(24)}
 WEIGHTS |= {"gain": normal(200, seed=3), "shift": normal(200, seed=4)}
 WEIGHTS |= {"dead": WEIGHTS["w"] * (np.arange(24) % 2) * np.c_[np.arange(200) % 2].astype("f")}
 WEIGHTS |= {"dead": WEIGHTS["dead"].astype("f"), "k": dense(24, 10, 3, seed=5)}
 WEIGHTS |= {"faint": WEIGHTS["k"] * np.float32(1e-12)}
-PRODUCT_CASES = [
+MATMUL_CASES = [
     ((2, 7, 200), "p = MatMul(x, w) y = Add(b, p)"),
     ((9, 200), "y = Gemm<transB=1>(x, wt, b)"),
     ((9, 200), "y = Gemm<alpha=2.0, beta=-3.0>(x, w, b)"),
@@ -51,37 +52,35 @@ def prepared(folder, shape, nodes):
     ("precision", "scheme", "shape", "nodes"),
     [
         (precision, scheme, *case)
-        for precision, kinds in schemes.SCHEMES.items()
-        for kind, table in kinds.items()
+        for precision in PRECISIONS
+        for kind, table in PRECISIONS[precision].schemes.items()
         for scheme in table
-        for case in (PRODUCT_CASES if kind == MATMULS else CONV_CASES)
+        for case in (MATMUL_CASES if kind == MATMULS else CONV_CASES)
     ],
 )
-def test_a_scheme_is_close_and_the_switchboard_foretells_it(
+def test_a_scheme_is_close_and_the_mix_model_foretells_it(
     tmp_path, precision, scheme, shape, nodes
 ):
     model, feed, layer, known = prepared(tmp_path, shape, nodes)
-    builder = SessionBuilder(resolve("cpu"), 1, tmp_path)
-    recipe = Recipe(precision=schemes.rules(precision, {layer: scheme}, known))
-    spec, trace = builder.build(model, tmp_path, recipe)
-    assert trace.counts["precision", "lower_precision"] == 1
-    session = open_spec(tmp_path, spec, session_options(spec))
+    recipe = PRECISIONS[precision].applied(Recipe(), {layer: scheme}, known, resolve("cpu"))
+    artifact = built(model, recipe)
+    assert artifact.trace.counts["precision", "lower_precision"] == 1
+    session = open_session(artifact.folder, artifact.specs[0])
     (expected,), (actual,) = run(model, feed), session.run(None, feed)
     assert l2(actual, expected) < 0.03
     assert session.run(None, {"x": feed["x"][:0]})[0].shape == expected[:0].shape
 
-    ways = {layer: schemes.SCHEMES[precision][layer.kind]}
+    ways = {layer: PRECISIONS[precision].schemes[layer.kind]}
     loaded = lowering.open_graph(model, tmp_path, Trace())
-    board = MixModel(loaded, ways, known, tmp_path, builder.unoptimised("board.onnx"))
-    assert l2(board.run({}, feed)[0], expected) < 1e-6
-    assert l2(board.run({layer: scheme}, feed)[0], actual) < 1e-3
+    mixes = MixModel(loaded, ways, known, tmp_path, SessionSpec("mixes.onnx"))
+    assert l2(mixes.run({}, feed)[0], expected) < 1e-6
+    assert l2(mixes.run({layer: scheme}, feed)[0], actual) < 1e-3
 
 
 def test_a_layer_norm_does_the_balancing(tmp_path):
-    model, _, layer, known = prepared(tmp_path, *PRODUCT_CASES[4])
-    recipe = Recipe(precision=schemes.rules("int8", {layer: "int8 balanced"}, known))
-    spec, _ = SessionBuilder(resolve("cpu"), 1, tmp_path).build(model, tmp_path, recipe)
-    assert "Mul" not in [node.op_type for node in onnx.load(tmp_path / spec.model).graph.node]
+    model, _, layer, known = prepared(tmp_path, *MATMUL_CASES[4])
+    artifact = built(model, INT8.applied(Recipe(), {layer: "int8 balanced"}, known, resolve("cpu")))
+    assert "Mul" not in [node.op_type for node in onnx.load(artifact.graphs[0]).graph.node]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Races are decided by a stand-in clock, so that no test depends on the machine's speed."""
+"""Races are decided by a stand-in timer, so that no test depends on the machine's speed."""
 
 import json
 
@@ -7,11 +7,11 @@ import pytest
 
 import graphkiln
 from graphkiln.backend import lowering
-from graphkiln.driver import pipeline
-from graphkiln.options import Options
+from graphkiln.report import Tuning
 from graphkiln.rewrite import Var, op, rule
 from graphkiln.search import timing
 from tests.graphs import normal, run, write
+from tests.search.timers import compile_with
 
 MODEL = """g (float[N,8] x) => (float[N,8] y) <float r = {1.4142135}, float one = {1},
     float half = {0.5}> { t = Transpose (x) u = Transpose (t) d = Div (u, r) e = Erf (d)
@@ -37,20 +37,21 @@ def model(tmp_path):
     return write(tmp_path / "m.onnx", MODEL)
 
 
-def rig(monkeypatch, *ratios):
-    """Make the challengers of the first races this much faster, and later ones slower."""
-    left = list(ratios)
+class Scripted(timing.Timer):
+    """The candidates of the first races are this much faster, and later ones slower."""
 
-    def race(holder, challenger):
-        np.testing.assert_allclose(holder()()[0], challenger()()[0], rtol=1e-4, atol=1e-5)
-        return timing.Race([1.0] * 9, [1 / (left.pop(0) if left else 0.5)] * 9)
+    def __init__(self, *ratios):
+        self.left, self.races = list(ratios), 0
 
-    monkeypatch.setattr(timing, "race", race)
+    def race(self, baseline, candidate):
+        np.testing.assert_allclose(baseline()()[0], candidate()()[0], rtol=1e-4, atol=1e-5)
+        self.races += 1
+        return timing.Race([1.0] * 9, [1 / (self.left.pop(0) if self.left else 0.5)] * 9)
 
 
-def tuned(model, **options):
+def tuned(model, timer=None, **options):
     out = model.with_name("out")
-    report = graphkiln.compile(model, out, tune=True, samples=[FEED], **options)
+    report = compile_with(timer, model, out, [FEED], tune=True, **options)
     assert report.summary.verdict == "verified"
     session = graphkiln.load_session(out)
     np.testing.assert_allclose(session.run(None, FEED), run(model, FEED), rtol=1e-4, atol=1e-5)
@@ -58,7 +59,7 @@ def tuned(model, **options):
 
 
 @pytest.mark.parametrize(
-    ("challenger", "wins"),
+    ("candidate", "wins"),
     [
         ([0.9] * 9, True),
         ([0.9] * 8 + [3], True),
@@ -67,8 +68,8 @@ def tuned(model, **options):
         ([1.1] * 9, False),
     ],
 )
-def test_a_challenger_must_win_by_more_than_the_noise(challenger, wins):
-    assert timing.Race([1.0] * 9, challenger).is_faster == wins
+def test_a_candidate_must_win_by_more_than_the_noise(candidate, wins):
+    assert timing.Race([1.0] * 9, candidate).is_faster == wins
 
 
 def test_the_report_has_each_candidates_time_and_the_winners_profile(model):
@@ -86,44 +87,47 @@ def test_the_report_has_each_candidates_time_and_the_winners_profile(model):
 @pytest.mark.parametrize(("ratio", "wins"), [(2, True), (1.001, False)])
 def test_the_winner_is_what_the_bundle_holds(model, monkeypatch, ratio, wins):
     monkeypatch.setitem(lowering.GROUPS, "attention", [tanh_is_odd])
-    rig(monkeypatch, ratio)
-    report = tuned(model)
+    report = tuned(model, Scripted(ratio))
     assert (report.tuning.winner == "with group attention") == wins
     assert (b"Neg" in (model.with_name("out") / "session/model.onnx").read_bytes()) == wins
 
 
-def test_a_session_option_that_wins_is_in_the_manifest(model, monkeypatch):
-    rig(monkeypatch, 2)
-    assert tuned(model).tuning.winner == "with flag session.disable_prepacking"
+def test_a_session_option_that_wins_is_in_the_manifest(model):
+    assert tuned(model, Scripted(2)).tuning.winner == "with flag session.disable_prepacking"
     manifest = json.loads((model.with_name("out") / "manifest.json").read_text())
-    assert manifest["session"]["config"] == {"session.disable_prepacking": "1"}
+    assert manifest["faster"][0]["session"]["config"] == {"session.disable_prepacking": "1"}
 
 
 def test_a_wrong_candidate_may_not_race(model, monkeypatch):
     monkeypatch.setitem(lowering.GROUPS, "attention", [tanh_is_softsign])
-    rig(monkeypatch, 9, 9, 9)
-    (wrong,) = (c for c in tuned(model).tuning.candidates if c.name == "with group attention")
+    candidates = tuned(model, Scripted(9, 9, 9)).tuning.candidates
+    (wrong,) = (c for c in candidates if c.name == "with group attention")
     assert (wrong.milliseconds, "elements differ" in wrong.rejected) == (None, True)
 
 
-def test_the_default_of_onnx_runtime_races_whatever_the_budget(model, monkeypatch):
-    rig(monkeypatch, 2)
-    tuning = tuned(model, tune_seconds=1e-9).tuning
+def test_the_default_of_onnx_runtime_races_whatever_the_budget(model):
+    tuning = tuned(model, Scripted(2), tune_seconds=1e-9).tuning
     assert (tuning.winner, len(tuning.candidates)) == (DEFAULT, 2)
     assert "without group fused" in tuning.untried
 
 
-@pytest.mark.parametrize(("heats", "wins"), [([1.03, 1.03], True), ([1.03, 1], False), ([2], True)])
-def test_a_narrow_win_must_be_repeated(monkeypatch, heats, wins):
-    left = list(heats)
-    monkeypatch.setattr(timing, "_heat", lambda *_: timing.Race([left.pop(0)] * 9, [1.0] * 9))
-    assert (timing.race(list, list).is_faster, left) == (wins, [])
+@pytest.mark.parametrize(
+    ("ratios", "wins"), [([1.03, 1.03], True), ([1.03, 1], False), ([2], True)]
+)
+def test_a_narrow_win_must_be_repeated(ratios, wins):
+    left = list(ratios)
+
+    class Fixed(timing.Timer):
+        def rounds(self, *_):
+            return timing.Race([left.pop(0)] * 9, [1.0] * 9)
+
+    assert (Fixed().race(list, list).is_faster, left) == (wins, [])
 
 
 def repeated(model, earlier):
     folder = model.with_name("again")
-    folder.mkdir()
-    report = pipeline.run(model, folder, Options(tune=True), earlier=earlier)
+    report = compile_with(timer := Scripted(), model, folder, earlier=earlier, tune=True)
+    assert (timer.races == 0) == report.tuning.reused
     assert report.summary.verdict == "verified"
     return report.tuning, (folder / "session/model.onnx").read_bytes()
 
@@ -131,9 +135,7 @@ def repeated(model, earlier):
 @pytest.mark.parametrize("seconds", [120, 1e-9])
 def test_earlier_choices_are_made_again_without_a_race(model, monkeypatch, seconds):
     monkeypatch.setitem(lowering.GROUPS, "attention", [tanh_is_odd])
-    rig(monkeypatch, 2)
-    earlier = tuned(model, tune_seconds=seconds).tuning
-    monkeypatch.delattr(timing, "race")
+    earlier = tuned(model, Scripted(2), tune_seconds=seconds).tuning
     tuning, session = repeated(model, earlier)
     assert (tuning.reused, tuning.winner) == (True, earlier.winner)
     assert session == (model.with_name("out") / "session/model.onnx").read_bytes()
@@ -141,11 +143,29 @@ def test_earlier_choices_are_made_again_without_a_race(model, monkeypatch, secon
 
 def test_earlier_choices_that_no_longer_verify_are_raced_anew(model, monkeypatch):
     monkeypatch.setitem(lowering.GROUPS, "attention", [tanh_is_odd])
-    rig(monkeypatch, 2)
-    earlier = tuned(model).tuning
+    earlier = tuned(model, Scripted(2)).tuning
     monkeypatch.setitem(lowering.GROUPS, "attention", [tanh_is_softsign])
     tuning, session = repeated(model, earlier)
     assert (tuning.reused, b"Softsign" in session) == (False, False)
+
+
+def test_choices_that_this_release_does_not_have_are_raced_anew(model):
+    """Release 0.1.0 stored them without `with` or `without`."""
+    stored = {"winner": "with group products", "switched": ["group products"], "candidates": []}
+    tuning, _ = repeated(model, Tuning(**stored, untried=[], time_by_operator={}))
+    assert (tuning.reused, tuning.winner) == (False, "graphkiln's default")
+
+
+def test_a_lowering_rule_that_crashes_is_named(model, monkeypatch):
+    @rule(op.Tanh())
+    def crashes():
+        raise KeyError("oops")
+
+    monkeypatch.setitem(lowering.GROUPS, "fused", [crashes])
+    report = graphkiln.compile(model, model.with_name("out"))
+    assert [(b.owner, b.rule, "oops" in b.reason) for b in report.blamed] == [
+        ("graphkiln", "crashes", True)
+    ]
 
 
 def test_a_wrong_lowering_rule_is_blamed_like_any_other(model, monkeypatch):

@@ -11,12 +11,12 @@ import graphkiln
 from graphkiln.backend.memory import allocator, checkpoints
 from graphkiln.backend.memory.program import Program, Step
 from graphkiln.backend.memory.schedules import Flow
+from graphkiln.ort.profiler import profile
 from graphkiln.runtime.manifest import Manifest
-from graphkiln.search.timing import profile
+from tests.backend.memory.execution import execute
 from tests.bundles import bundled
 from tests.conformance.judge import assert_same_values
 from tests.graphs import normal, parse, run
-from tests.memory.execution import execute
 
 X = {"h0": normal(32, 8)}
 TENSOR = 32 * 8 * 4
@@ -30,8 +30,8 @@ def sweep(layers, first="Sin(h0)"):
 
 
 def kernels_run(folder):
-    spec = Manifest.read(folder / "out").session
-    return profile(folder / "out", spec, [X], folder)[0]
+    spec = Manifest.read(folder / "out").faster[0].session
+    return profile(folder / "out", spec, [X])[0]
 
 
 def peak_as_run(folder):
@@ -54,7 +54,7 @@ def test_the_session_really_repeats_and_stays_within_the_budget(tmp_path, target
     assert len(kernels_run(tmp_path)) == 49 + fit.repeated_nodes
     assert 16 <= fit.repeated_nodes <= 18
     assert set(fit.checkpoints) <= {f"h{i}" for i in range(25)}
-    spec = json.loads((tmp_path / "out/manifest.json").read_text())["session"]
+    spec = json.loads((tmp_path / "out/manifest.json").read_text())["faster"][0]["session"]
     assert (spec["enable_mem_pattern"], spec["enable_mem_reuse"]) == (False, False)
     assert_same_values(run(sweep(24), X), execute(tmp_path / "out", report.memory, X))
     other = {"h0": normal(3, 8)}

@@ -13,7 +13,8 @@ from graphkiln.targets import support
 from tests.bundles import bundled
 from tests.devices import assert_placed_as_reported, need_webgpu
 from tests.graphs import normal, parse, run, write
-from tests.precision import rigging
+from tests.search.precision import rigging
+from tests.search.timers import compile_with
 
 X = {"x": normal(8, 16)}
 WEIGHTS = {"w": normal(16, 16, seed=1) / 4, "v": normal(16, 16, seed=2) / 4}
@@ -234,14 +235,13 @@ def test_what_cannot_be_done_is_refused(tmp_path, options, code, cause):
     assert (refusal.value.code, (tmp_path / "out").exists()) == (code, False)
 
 
-def test_fp16_runs_on_the_device(tmp_path, monkeypatch):
-    rigging.rig_clock(monkeypatch)
+def test_fp16_runs_on_the_device(tmp_path):
     model, samples = (
         rigging.feed_forward(tmp_path / "m.onnx"),
         rigging.feeds((2, 5, 64), (1, 9, 64)),
     )
     options = {"precision": "fp16", "max_error": 0.01, "samples": samples, "segments": 2}
-    report = graphkiln.compile(model, tmp_path / "out", target="webgpu", **options)
+    report = compile_with(rigging.FixedTimer(), model, tmp_path / "out", target="webgpu", **options)
     assert (report.summary.verdict, report.placement.back_offs) == ("approximate", [])
     for mode in ("whole", "segments"):
         (actual,) = graphkiln.load_session(tmp_path / "out", mode=mode).run(None, samples[0])

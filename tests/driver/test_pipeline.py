@@ -56,7 +56,7 @@ def test_the_example_gives_every_pass_something_to_do(digits, tmp_path):
     assert (summary.verdict, summary.target) == ("verified", f"cpu:{host_isa()}")
     assert (summary.nodes_before, summary.nodes_after) == (19, 8)
     assert summary.bytes_after == (tmp_path / "out" / "model.onnx").stat().st_size
-    assert [check.verdict for check in report.verification.values()] == ["verified"] * 2
+    assert [check.verdict for check in report.verification.values()] == ["verified"] * 3
     (segment,) = report.segments
     assert (segment.device, segment.inputs, segment.outputs) == ("cpu", ["image"], ["log_probs"])
     assert all(stage.seconds > 0 for stage in report.stages)
@@ -96,7 +96,7 @@ def test_a_fault_that_no_rule_explains_fails_the_compile(digits, tmp_path, monke
     def spoil(self, **_):
         next(n for n in self._model.graph if n.op_type == "LogSoftmax").op_type = "Softmax"
 
-    monkeypatch.setattr("graphkiln.passes.optimise.Optimiser.finish", spoil)
+    monkeypatch.setattr("graphkiln.rewrite.manager.PassManager.finish", spoil)
     with pytest.raises(graphkiln.GraphkilnError, match="before any rule") as caught:
         graphkiln.compile(digits, tmp_path / "out")
     assert caught.value.code == "verification_failed"
@@ -140,11 +140,11 @@ def test_a_skipped_rule_does_not_fire(digits, tmp_path):
     assert report.operators["after"]["BatchNormalization"] == 1
 
 
-def test_dumps_show_the_graph_round_each_stage(digits, tmp_path):
+def test_dumps_show_the_graph_round_each_pass(digits, tmp_path):
     graphkiln.compile(digits, tmp_path / "out", dump_ir=True)
     graphkiln.compile(digits, tmp_path / "out.onnx", dump_ir=True)
     for folder in (tmp_path / "out" / "ir", tmp_path / "out.onnx.ir"):
-        dumps = {path.stem: path.read_text() for path in sorted(folder.iterdir())}
+        dumps = {path.stem: path.read_text() for path in sorted(folder.glob("*.onnxtxt"))}
         assert list(dumps) == ["0-load", "1-simplify", "2-recognise", "3-fuse"]
         assert ["Dropout" in text for text in dumps.values()] == [True, False, False, False]
         assert ["Gemm" in text for text in dumps.values()] == [False, False, False, True]

@@ -5,14 +5,13 @@ import onnx
 import pytest
 
 from graphkiln.backend import lowering
-from graphkiln.backend.build import SessionBuilder
 from graphkiln.backend.recipe import Recipe
+from graphkiln.ort.session import open_session
 from graphkiln.runtime.host import host_isa
-from graphkiln.runtime.opening import open_spec, session_options
-from graphkiln.targets import resolve
 from tests.conformance.judge import assert_same_values
 from tests.graphs import normal, run
 from tests.passes.cases import INF, Case, each_of
+from tests.sessions import built
 
 GROUP_OF = {rule.name: group for group, rules in lowering.GROUPS.items() for rule in rules}
 
@@ -30,13 +29,12 @@ def lowered(case, groups, folder):
     """Check the session's values; return the rules that fired and the session's operators."""
     model, feeds = case.build()
     onnx.save(model, folder / "m.onnx")
-    builder = SessionBuilder(resolve("cpu"), 1, folder)
-    spec, trace = builder.build(folder / "m.onnx", folder, Recipe(frozenset(groups)))
-    session = open_spec(folder, spec, session_options(spec))
+    artifact = built(folder / "m.onnx", Recipe(threads=1, groups=frozenset(groups)))
+    session = open_session(artifact.folder, artifact.specs[0])
     for feed in feeds:
         assert_same_values(run(model, feed), session.run(None, feed))
-    nodes = onnx.load(folder / spec.model).graph.node
-    return {firing.rule for firing in trace.firings}, [node.op_type for node in nodes]
+    nodes = onnx.load(artifact.graphs[0]).graph.node
+    return {firing.rule for firing in artifact.trace.firings}, [node.op_type for node in nodes]
 
 
 def weights(*shape, seed=0):

@@ -10,11 +10,11 @@ from graphkiln.backend.memory import arena
 from graphkiln.backend.memory.lifetimes import Buffer
 from graphkiln.backend.memory.program import ELEMENTWISE
 from graphkiln.ir.operators import UNARY
+from tests.backend.memory.execution import execute
 from tests.bundles import bundled
 from tests.conformance.judge import assert_same_values, try_run
 from tests.conformance.random_steps import random_model
 from tests.graphs import normal, parse, run
-from tests.memory.execution import execute
 
 X = {"x": normal(4, 16)}
 

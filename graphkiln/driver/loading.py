@@ -1,0 +1,89 @@
+"""The first steps of a compile: check the request, load the model, and run the original."""
+
+from pathlib import Path
+
+from graphkiln.analysis import workload
+from graphkiln.backend.build import rule_names
+from graphkiln.backend.placement import pins
+from graphkiln.driver.context import Context
+from graphkiln.errors import Code, GraphkilnError, suggest
+from graphkiln.ir import walk
+from graphkiln.ir.load import Loaded, load
+from graphkiln.ir.read import sole_input
+from graphkiln.options import Options
+from graphkiln.ort import kernels
+from graphkiln.rewrite import prepare
+from graphkiln.runtime.manifest import Interface
+from graphkiln.search.precision.precisions import PRECISIONS
+from graphkiln.verification.reference import Reference
+from graphkiln.verification.samples import check_can_hold_out, read_samples
+
+
+def with_inputs_named(options: Options, path: Path) -> Options:
+    """An empty name in the options' shapes stands for the model's only input."""
+    changes = {}
+    for option in ("input_shapes", "test_shapes"):
+        if "" in (shapes := getattr(options, option)):
+            name = sole_input(path, option)
+            changes[option] = {given or name: sizes for given, sizes in shapes.items()}
+    return options.model_copy(update=changes)
+
+
+def check_options(c: Context) -> None:
+    """Raise `invalid_options` for one that names nothing, or has no effect on the target."""
+    options, target, known = c.options, c.target, rule_names()
+    for name in options.skip:
+        if name not in known:
+            hint = suggest(name, known, "`graphkiln rules` lists them")
+            raise GraphkilnError(Code.INVALID_OPTIONS, f"skip: there is no rule {name!r}; {hint}")
+    if options.memory_budget is not None and target.compiles:
+        message = f"memory_budget: {target.device} decides the order and the memory by itself"
+        raise GraphkilnError(Code.INVALID_OPTIONS, message)
+    if options.precision is not None:
+        PRECISIONS[options.precision].check(target)
+    pins.check_devices(options.place, target)
+
+
+def open_model(c: Context) -> Loaded:
+    """Load the model afresh, with the opset and the interface that the options ask for."""
+    loaded, options = load(c.model, c.work), c.options
+    kernels.check_readable(loaded.model, c.model.name)
+    loaded = prepare.upgrade(loaded, options.opset)
+    prepare.pin_inputs(loaded.model, options.input_shapes)
+    prepare.check_shapes(loaded.model.graph, options.test_shapes, "test_shapes")
+    prepare.expose(loaded.model, options.keep)
+    return loaded
+
+
+def load_model(c: Context) -> None:
+    """Read the model and the samples, and note what the passes will change."""
+    c.original = open_model(c)
+    graph = c.original.model.graph
+    c.samples = read_samples(c.sample_files, graph)
+    if c.options.precision:
+        check_can_hold_out(c.samples)
+    c.interface = Interface(
+        [value.name or "" for value in graph.inputs if not value.is_initializer()],
+        [value.name or "" for value in graph.outputs],
+        [v.name or "" for v in graph.inputs if v.shape is not None and not len(v.shape)],
+    )
+    c.tensor_names = {value.name or "" for value in walk.defined(graph)}
+    c.report.operators["before"] = walk.operator_counts(c.original.model)
+
+
+def run_original(c: Context) -> None:
+    """Record the outputs that every result is checked against."""
+    options = c.options
+    c.reference = Reference(c.original, c.work, c.samples, options.test_shapes, keep=options.keep)
+
+
+def choose_workload(c: Context) -> None:
+    """Choose the inputs that sizes, costs and memory are counted for."""
+    generated = c.reference.feeds[len(c.samples) :] if c.reference else []
+    c.workload = workload.choose(c.original.model, c.samples, generated, c.options.test_shapes)
+    if c.options.memory_budget is not None and c.workload.is_assumed:
+        raise GraphkilnError(
+            Code.INVALID_OPTIONS,
+            "memory_budget: the model's inputs have free axes, and memory depends on their sizes; "
+            "give a sample, or test_shapes or input_shapes for each",
+        )

@@ -1,0 +1,155 @@
+"""The steps that build sessions: one that is right, then a faster one, then the portable one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from graphkiln.backend.build import Setup, as_they_are
+from graphkiln.backend.placement import pins
+from graphkiln.backend.placement.origins import Origins
+from graphkiln.backend.placement.placer import Placer
+from graphkiln.backend.recipe import Recipe
+from graphkiln.driver.context import Context
+from graphkiln.driver.loading import open_model
+from graphkiln.driver.progress import Progress
+from graphkiln.errors import Code, GraphkilnError
+from graphkiln.ir.load import load
+from graphkiln.ir.save import save
+from graphkiln.ort import kernels
+from graphkiln.report import UNVERIFIED, Verification
+from graphkiln.runtime.manifest import PORTABLE, SegmentSpec, SessionSpec
+from graphkiln.search import bisection, measuring
+from graphkiln.search.candidates import Candidate, CandidateBuilder
+from graphkiln.search.precision.precisions import PRECISIONS
+from graphkiln.search.precision.search import PrecisionSearch
+from graphkiln.search.tuning.search import Tuner
+from graphkiln.targets import CPU
+
+_MAX_BUILDS = 8
+
+
+class _MissingOperator(Exception):
+    """No session can be built, since the model has a custom operator."""
+
+
+def set_up(c: Context) -> None:
+    """Resolve the pins against the portable graph, and make the candidate builder."""
+    options, placer = c.options, None
+    if c.target.device != CPU or options.place:
+        origins, pinned = Origins(load(c.portable, c.work)), {}
+        if options.place:
+            original = open_model(c).model.graph
+            pinned = pins.resolve(options.place, origins, original, c.report.warnings)
+        if c.target.device != CPU:
+            placer = Placer(c.target, c.work, origins, pinned)
+    setup = Setup(c.target, c.work, c.workload, placer, options.memory_budget, options.dump_ir)
+    c.builder = CandidateBuilder(setup, c.interface, c.reference, options.max_error)
+
+
+def build_right(
+    c: Context,
+    builder: CandidateBuilder,
+    sources: Sequence[Path],
+    recipe: Recipe,
+    progress: Progress | None = None,
+) -> Candidate:
+    """Build and check; while the result is wrong, find what is to blame and go without it.
+
+    `progress` times each build and each check, for a caller that is no phase itself.
+    """
+    progress = progress or Progress()
+    for _ in range(_MAX_BUILDS):
+        with progress.phase("build session"):
+            candidate = builder.build(sources, recipe)
+        with progress.phase("verify session"):
+            candidate = builder.check(candidate)
+        if candidate.refusal is not None:
+            raise candidate.refusal
+        if not candidate.is_wrong:
+            return candidate
+        if recipe.precision:  # Only stages get here with any: the search checked the whole.
+            c.report.warnings.append(f"the stages keep their precision: {candidate.result.reason}")
+            recipe = replace(recipe, precision=(), needs=frozenset())
+            continue
+        if (missing := kernels.missing_operator(c.portable, c.model.name)) is not None:
+            raise _MissingOperator(missing)
+        if not recipe.optimise:
+            break
+        with c.progress.phase("blame"):
+            guilty = bisection.blame(builder, candidate, c.portable)
+        c.blamed |= guilty.keys()
+        c.report.blamed += guilty.values()
+        recipe = recipe.without(guilty)
+    code = Code.VERIFICATION_FAILED if candidate.built else Code.COMPILE_FAILED
+    subject = "the session is" if len(sources) == 1 else "the stages are"
+    raise GraphkilnError(code, f"{subject} wrong even unoptimised: {candidate.result.reason}")
+
+
+def build(c: Context) -> None:
+    """Build the usual session. A model with a custom operator is left with its portable graph."""
+    options = c.options
+    recipe = Recipe.usual(c.target, options.threads, options.skip)
+    try:
+        c.adopt(build_right(c, c.builder, [c.portable], recipe, c.progress))
+    except _MissingOperator as missing:
+        if c.builder.setup.placer or options.segments or options.memory_budget:
+            message = f"{c.model.name}: these options need a session, but {missing}"
+            raise GraphkilnError(Code.UNSUPPORTED_MODEL, message) from None
+        c.report.warnings.append(f"the bundle has only the portable graph: {missing}")
+        c.record_check("session", Verification(verdict=UNVERIFIED, reason=str(missing)))
+
+
+def tune(c: Context) -> None:
+    """Race other recipes against the usual one."""
+    if c.reference is None or c.best is None or not c.best.result:
+        c.report.warnings.append("nothing was tuned: only verified sessions may race")
+        return
+    original, feeds = c.work / "original.onnx", c.reference.feeds[: c.reference.samples or None]
+    save(open_model(c).model, original, external=True)
+    tuner = Tuner(c.builder, c.best, original=original, feeds=feeds, blamed=c.blamed, timer=c.timer)
+    repeated = c.earlier_tuning and tuner.repeat(c.earlier_tuning)
+    c.report.tuning = repeated or tuner.run(c.options.tune_seconds)
+    c.adopt(tuner.best)
+
+
+def lower_precision(c: Context) -> None:
+    """Search for a faster session in lower precision, within the error that is allowed."""
+    assert c.options.precision is not None
+    precision, seconds = PRECISIONS[c.options.precision], c.options.tune_seconds / 2
+    search = PrecisionSearch(c.builder, c.portable, precision, seconds=seconds, timer=c.timer)
+    c.adopt(search.run(c.default))
+    c.report.precision = search.record
+    if search.record.reason:
+        c.report.warnings.append(f"the session keeps its precision: {search.record.reason}")
+
+
+def choose_portable_options(c: Context) -> None:
+    """Say how to open the portable graph on any CPU. For a CPU target, verify that as well."""
+    usual = Recipe.usual(c.target, c.options.threads)
+    recipe = Recipe(usual.threads, disabled_optimisers=usual.disabled_optimisers).without(c.blamed)
+
+    def spec(file: str) -> SessionSpec:
+        return recipe.spec(c.target, file, "ORT_ENABLE_ALL").on_cpu()
+
+    if c.best is not None and c.target.device == CPU:
+        builder, stages = replace(c.builder, make=as_they_are), c.report.stage_files
+        if len(stages) > 1:
+            files = [c.portable_folder / stage.file for stage in stages]
+            recipe = build_right(c, builder, files, recipe).recipe
+            c.portable_segments = [
+                SegmentSpec(spec(s.file), CPU, s.depends_on, s.inputs, s.outputs) for s in stages
+            ]
+        whole = build_right(c, builder, [c.portable], recipe)
+        recipe = whole.recipe
+        c.record_check("portable session", whole.result)
+    c.fallback = spec(PORTABLE)
+
+
+def can_measure(c: Context) -> bool:
+    """Only a session that was shown to be right is given a speed-up."""
+    return c.options.measure and c.best is not None and c.best.result.verdict != UNVERIFIED
+
+
+def measure(c: Context) -> None:
+    """Race the session briefly against the original."""
+    c.report.timing = measuring.measure(c.builder, c.default, c.timer)

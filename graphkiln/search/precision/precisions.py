@@ -1,0 +1,78 @@
+"""The lower precisions, and the rules that apply a mix of their schemes to a graph."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from graphkiln.backend.recipe import Recipe
+from graphkiln.errors import Code, GraphkilnError
+from graphkiln.rewrite import Builder, Rule, Var, any_op, rule
+from graphkiln.runtime.host import VNNI
+from graphkiln.search.precision import convolutions, half, matmuls
+from graphkiln.search.precision.layers import CONVOLUTIONS, MATMULS, Calibration, Layer, Scheme
+from graphkiln.targets import Target
+
+LAYER = any_op("Conv", "Gemm", "MatMul")(Var("x"))
+
+Mix = Mapping[Layer, str]
+"""The scheme of each layer that does not keep its precision."""
+
+
+@dataclass(frozen=True)
+class Precision:
+    """A number format, and all that the search needs to know of it."""
+
+    name: str
+    hardware: str
+    """The kind of device that it is for."""
+    schemes: Mapping[str, Mapping[str, Scheme]]
+    """By kind of layer, then by name."""
+    joins: Callable[[Calibration], Sequence[Rule]]
+    """The rules that tidy up between lowered layers."""
+    calibrates: bool
+    """Whether its schemes need the ranges of activations."""
+    features: frozenset[str] = frozenset()
+    """Features of a CPU that its sessions come to need, if the target has them."""
+
+    def check(self, target: Target) -> None:
+        """Raise `invalid_options` unless `target` has fast kernels for it."""
+        if self.name not in target.precisions:
+            offer = f"{target.name} offers {', '.join(target.precisions) or 'none'}"
+            message = f"precision: {self.name} is for {self.hardware} targets; {offer}"
+            raise GraphkilnError(Code.INVALID_OPTIONS, message)
+
+    def applied(self, recipe: Recipe, mix: Mix, known: Calibration, target: Target) -> Recipe:
+        """`recipe`, with the rules that give a graph this mix."""
+        chosen = {
+            output: self.schemes[layer.kind][name]
+            for layer, name in mix.items()
+            for output in layer.outputs
+        }
+
+        @rule(LAYER)
+        def lower_precision(node: ir.Node, x: ir.Value, g: Builder) -> ir.Value | None:
+            """Run a layer by the scheme that the search chose for it."""
+            scheme = chosen.get(node.outputs[0].name or "")
+            return None if scheme is None else scheme(node, x, known, g)
+
+        rules = lower_precision, *self.joins(known)
+        return replace(recipe, precision=rules, needs=self.features & target.features)
+
+
+INT8 = Precision(
+    "int8",
+    "CPU",
+    {MATMULS: matmuls.SCHEMES, CONVOLUTIONS: convolutions.SCHEMES},
+    joins=lambda known: [*matmuls.RULES, *convolutions.rules(known)],
+    calibrates=True,
+    features=frozenset({VNNI}),
+)
+FP16 = Precision(
+    "fp16",
+    "GPU",
+    dict.fromkeys((MATMULS, CONVOLUTIONS), half.SCHEMES),
+    joins=lambda _: half.RULES,
+    calibrates=False,
+)
+PRECISIONS = {each.name: each for each in (INT8, FP16)}
