@@ -77,7 +77,7 @@ class RuleRecord(BaseModel):
     seconds: float
 
 
-class StageRecord(BaseModel):
+class PhaseRecord(BaseModel):
     """One phase of the compile."""
 
     name: str
@@ -337,7 +337,7 @@ class Report(BaseModel):
     verification: dict[str, Verification] = Field(default={}, description="By what was checked.")
     blamed: list[Blame] = []
     warnings: list[str] = []
-    stages: list[StageRecord] = []
+    stages: list[PhaseRecord] = []
     operators: dict[str, dict[str, int]] = Field(default={}, description="`before` and `after`.")
     graph_reused: bool = Field(default=False, description="The portable graph was in the cache.")
     placement: Placement | None = None

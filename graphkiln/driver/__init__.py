@@ -1,1 +1,1 @@
-"""One compile from start to end: its context, its stages, and writing the bundle."""
+"""One compile from start to end: its context, its steps, and writing the bundle."""

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from graphkiln.report import RuleRecord, StageRecord
+from graphkiln.report import PhaseRecord, RuleRecord
 from graphkiln.rewrite.trace import Trace
 
 
@@ -12,7 +12,7 @@ class Progress:
     """The clock of one compile. The report lists its `phases` under `stages`."""
 
     def __init__(self, on_phase: Callable[[str], None] | None = None) -> None:
-        self.phases: dict[str, StageRecord] = {}
+        self.phases: dict[str, PhaseRecord] = {}
         self._on_phase = on_phase
         self._started = time.perf_counter()
 
@@ -22,11 +22,11 @@ class Progress:
         return round(time.perf_counter() - self._started, 3)
 
     @contextlib.contextmanager
-    def phase(self, name: str) -> Iterator[StageRecord]:
+    def phase(self, name: str) -> Iterator[PhaseRecord]:
         """Time a phase. If it runs again, after a rule was blamed, its times add up."""
         if self._on_phase is not None:
             self._on_phase(name)
-        record = self.phases.setdefault(name, StageRecord(name=name, seconds=0))
+        record = self.phases.setdefault(name, PhaseRecord(name=name, seconds=0))
         started = time.perf_counter()
         try:
             yield record

@@ -95,8 +95,10 @@ def _sort(graph: ir.Graph) -> None:
                 if producer is None or producer.graph is not graph or producer in order:
                     continue
                 if producer in path:
-                    culprit = walk.describe(producer)
-                    raise GraphError(f"the graph has a cycle: {culprit} depends on its own output")
+                    described = walk.describe(producer)
+                    raise GraphError(
+                        f"the graph has a cycle: {described} depends on its own output"
+                    )
                 path[producer] = iter(walk.reads(producer))
                 break
             else:

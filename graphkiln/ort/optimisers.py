@@ -13,7 +13,6 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-import graphkiln
 from graphkiln.ort.session import open_session
 from graphkiln.runtime.manifest import SessionSpec
 
@@ -38,7 +37,7 @@ UNSOUND = frozenset({"DoubleQDQPairsRemover", "GatherToSliceFusion"})
 
 def suspects(folder: Path, spec: SessionSpec) -> list[str]:
     """Optimisers that could be behind a wrong session: those that changed the graph come first."""
-    paths = str(Path(graphkiln.__file__).parents[1]), os.environ.get("PYTHONPATH")
+    paths = str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")
     child = subprocess.run(
         [sys.executable, "-P", "-m", __name__, folder, json.dumps(vars(spec))],
         env=os.environ

@@ -79,17 +79,19 @@ def lower(
     path: Path, work: Path, groups: Collection[str], trace: Trace, precision: Sequence[Rule] = ()
 ) -> Loaded:
     """Load the model at `path`; apply `precision`, then `groups`, each as a pass of `trace`."""
+    fired_before = len(trace.firings)
     loaded = open_graph(path, work, trace, flat=bool(precision) or "matmuls" in groups)
     manager = PassManager(loaded, trace, lowering=True)
-    first: dict[str, Rules] = {"precision": list(precision)} if precision else {}
-    for name, rules in (first | {name: GROUPS[name] for name in GROUPS if name in groups}).items():
+    chosen: dict[str, Rules] = {"precision": list(precision)} if precision else {}
+    chosen |= {name: GROUPS[name] for name in GROUPS if name in groups}
+    for name, rules in chosen.items():
         fired = len(trace.firings)
         manager.run_pass(name, rules)
         if len(trace.firings) > fired:
             # These look for the nodes that they made, which tidying would disturb.
             tidy = [*common_subexpressions.RULES] if name in ("precision", "matmuls") else _TIDY
             manager.run_pass(name, [*tidy, *rules])
-    if trace.firings:
+    if len(trace.firings) > fired_before:
         manager.run_pass("tidy", _TIDY)
     manager.finish(fix_outputs=False)
     import_extensions(loaded.model)

@@ -35,7 +35,7 @@ from graphkiln.runtime.manifest import SessionSpec
 from graphkiln.targets import support
 from graphkiln.targets.target import CPU, Target
 
-Forced = dict[str, Reason]
+ForcedToCpu = dict[str, Reason]
 """The nodes, by the names of their origins, that must be on the CPU."""
 
 _ISLAND = Reason("island", "between nodes on the CPU, it is too small to pay for its copies")
@@ -79,7 +79,7 @@ class Placer:
         with tempfile.TemporaryDirectory(dir=self.work) as scratch:
             return _Job(self, folder, recipe, Path(scratch)).run(source, name, workload)
 
-    def forced_to_cpu(self, recipe: Recipe) -> Forced:
+    def forced_to_cpu(self, recipe: Recipe) -> ForcedToCpu:
         """What must be on the CPU, whatever the provider takes."""
         forced, target = {}, self.target
         for name, origin in self.origins.nodes.items():
