@@ -258,8 +258,7 @@ def _outcomes(value: ir.Value, role: Role) -> list[Any]:
     if dtype.is_floating_point():
         beyond = [mark + side * (abs(mark) + 1) for mark in marks if mark for side in (1, -1)]
         return [Style.SIGNED, Style.POSITIVE, Style.NEGATIVE, *beyond, *marks[:1]]
-    limits = np.iinfo(dtype.numpy())
     around = [int(each) for mark in marks for each in (mark, mark - 1, mark + 1)] or [2, 0, 3]
-    allowed = (n for n in around if limits.min <= n <= limits.max and (n or not role.is_divisor))
+    allowed = (n for n in around if dtype.min <= n <= dtype.max and (n or not role.is_divisor))
     is_single = value.shape is not None and all(size == 1 for size in value.shape)
     return [*dict.fromkeys(allowed), *([] if is_single else [Style.SIGNED])]

@@ -85,25 +85,22 @@ def _integers(
 ) -> Array:
     if style is Style.TIMID:
         return np.full(shape, int(role.index_limit is None))
-    limits = np.iinfo(np.int32 if dtype.is_floating_point() else dtype.numpy())
+    held = ir.DataType.INT32 if dtype.is_floating_point() else dtype
+    least, most = int(held.min), int(held.max)
     if role.index_limit is not None:
         low, high = 0, (role.index_limit or min(length, 2)) - 1
         # An axis of dynamic length, or one index that several tables share, gets small indices.
         low = -high - 1 if style is Style.WIDE and not role.is_mask else low
     elif role.is_length:
         low, high = (length + 1) // 2, length
-    elif limits.bits == 8:
-        low, high = limits.min if style is not Style.POSITIVE else 1, limits.max
+    elif held.bitwidth == 8:
+        low, high = least if style is not Style.POSITIVE else 1, most
     else:
         spans = {Style.SIGNED: (-4, 9), Style.WIDE: (-100, 300), Style.NEGATIVE: (-9, -1)}
         low, high = (-30000, 30000) if style is Style.LARGE else spans.get(style, (1, 4))
-    low, high = (min(max(bound, limits.min), limits.max) for bound in (low, high))
+    low, high = (min(max(bound, least), most) for bound in (low, high))
     values = np.asarray(rng.integers(low, max(low, high), shape, endpoint=True))
-    marks = [
-        each
-        for each in role.landmarks
-        if isinstance(each, int) and limits.min <= each <= limits.max
-    ]
+    marks = [each for each in role.landmarks if isinstance(each, int) and least <= each <= most]
     if marks and values.size > 1 and role.index_limit is None and not role.is_length:
         values = np.where(rng.random(shape) < 0.5, rng.choice(marks, shape), values)
     # Integer division by zero kills the process.

@@ -155,3 +155,11 @@ def test_with_no_input_that_runs_the_verdict_is_unverified(tmp_path):
     summary = graphkiln.compile(write(tmp_path / "m.onnx", text), tmp_path / "out").summary
     assert summary.verdict == "unverified"
     assert "give a sample" in summary.reason
+
+
+@pytest.mark.parametrize("element", ["int4", "uint4"])
+def test_an_input_of_a_type_that_numpy_lacks_leaves_the_model_unverified(tmp_path, element):
+    text = f"g ({element}[4] x) => (float[4] y) {{ y = Cast <to = 1> (x) }}"
+    summary = graphkiln.compile(write(tmp_path / "m.onnx", text, opset=21), tmp_path / "o").summary
+    assert summary.verdict == "unverified"
+    assert "no generated input runs" in summary.reason
