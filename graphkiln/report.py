@@ -311,6 +311,33 @@ class Timing(BaseModel):
     time_by_operator: dict[str, float] = Field(default={}, description="Shares of the session's.")
 
 
+class KernelRecord(BaseModel):
+    """One of graphkiln's own kernels. Layers that are alike share one."""
+
+    name: str = Field(description="Its operator in the session, and its function in the C.")
+    operators: list[str] = Field(description="Those that it computes.")
+    nodes: int = Field(description="How many nodes of the session call it.")
+    share: float | None = Field(default=None, description="Of the session's time.")
+
+
+class OtherNodes(BaseModel):
+    """Nodes of one operator that ONNX Runtime runs, for one reason."""
+
+    operator: str
+    nodes: int
+    reason: str
+    share: float | None = Field(default=None, description="Of the session's time.")
+
+
+class Native(BaseModel):
+    """What a CPU session runs in graphkiln's own kernels. Shares are null if it was not timed."""
+
+    reason: str | None = Field(default=None, description="Why it has none, if it has none.")
+    share: float | None = Field(default=None, description="Of the session's time.")
+    kernels: list[KernelRecord] = Field(default=[], description="The costliest first.")
+    others: list[OtherNodes] = Field(default=[], description="The costliest first.")
+
+
 class Source(BaseModel):
     """The original's file, without its external data."""
 
@@ -350,6 +377,7 @@ class Report(BaseModel):
     tuning: Tuning | None = None
     precision: Precision | None = None
     timing: Timing | None = None
+    native: Native | None = None
     source: Source | None = None
     session_bytes: int | None = Field(default=None, description="The size of `session/`.")
     drawing: list[DrawnNode] | None = Field(default=None, description="The portable graph.")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 __version__ = "0.1.0"
 
-_COMPILER_LIBRARIES = ("numpy", "onnx", "onnx-ir")
+_COMPILER_LIBRARIES = ("numpy", "onnx", "onnx-ir", "ziglang")
 
 
 @functools.cache
@@ -19,10 +19,11 @@ def compiler_version() -> str:
 
     root = Path(__file__).parent
     digest = hashlib.sha256()
-    for path in sorted(root.rglob("*.py")):
+    for path in sorted([*root.rglob("*.py"), *root.rglob("*.[ch]")]):
         name = path.relative_to(root)
         if name.parts[0] not in ("client", "protocol"):
             digest.update(name.as_posix().encode() + b"\0" + path.read_bytes())
-    for library in _COMPILER_LIBRARIES:
-        digest.update(f"{library}=={metadata.version(library)}".encode())
+    for library in _COMPILER_LIBRARIES:  # ziglang is only installed on Linux.
+        versions = [each.version for each in metadata.distributions(name=library)]
+        digest.update(f"{library}=={versions[:1]}".encode())
     return f"{__version__}+{digest.hexdigest()[:12]}"

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from graphkiln.analysis.shapes import Facts
 from graphkiln.analysis.sizes import likely_shape
-from graphkiln.ir import walk
+from graphkiln.ir import native, walk
 from graphkiln.ir.operators import MEASURING, VIEWS
 
 # The unit of cost is one element that is read or written. A core does this many multiplications
@@ -55,6 +55,8 @@ def multiplications(node: ir.Node, facts: Facts) -> float:
     if len(shapes) < 2 or not node.outputs:
         return 0
     operator, x, result = node.op_type, shapes[0], likely_shape(facts.of(node.outputs[0]))
+    if node.domain == native.DOMAIN:
+        return math.prod(result) * node.attributes.get_int(native.MULTIPLICATIONS, 0)
     if "Conv" in operator:
         weights = shapes[3 if operator == "QLinearConv" else 1]
         return math.prod(x if "Transpose" in operator else result) * math.prod(weights[1:])

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from graphkiln.analysis.shapes import Fact, Facts
 from graphkiln.analysis.shapes.fact import is_static, of_input
-from graphkiln.ir import walk
+from graphkiln.ir import native, walk
 from graphkiln.ir.operators import MEASURING, REDUCTIONS, is_random
 
 _ALL, _FIRST, _REST = slice(None), slice(1), slice(1, None)
@@ -31,7 +31,16 @@ _DECIDING = {
 }
 """The operands whose values, not only their shapes, decide an operator's sizes."""
 
-_OWN_DOMAINS = ("", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc", "com.ms.internal.nhwc")
+_OWN_DOMAINS = frozenset(
+    {
+        "",
+        "ai.onnx.ml",
+        "com.microsoft",
+        "com.microsoft.nchwc",
+        "com.ms.internal.nhwc",
+        native.DOMAIN,
+    }
+)
 # ONNX Runtime's other operators may take a length as an integer tensor.
 _TAKE_INDICES = frozenset(
     {"Attention", "EmbedLayerNormalization", "GatherBlockQuantized", "MultiHeadAttention"}
@@ -107,6 +116,8 @@ def _is_decided_by(node: ir.Node, data: set[ir.Value], facts: Facts) -> bool:
         if any(map(is_random, walk.inside(node))):
             return True
         operands = walk.reads(node)
+    elif node.domain == native.DOMAIN:
+        operands = native.size_lists(node)
     elif node.op_type in _DECIDING:
         operands = node.inputs[_DECIDING[node.op_type]]
     elif node.domain == "com.microsoft" and node.op_type not in _TAKE_INDICES:

@@ -9,8 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pydantic import BaseModel
-
+from graphkiln.backend.native.summary import Summary
 from graphkiln.ir.digest import structure_digest
 from graphkiln.report import BudgetRecord
 from graphkiln.rewrite.trace import Trace
@@ -38,13 +37,11 @@ class Artifact:
     """For each spec, the index of the graph that it is made from."""
     trace: Trace = field(default_factory=Trace)
     """The rules that fired."""
-    native_kernels: Sequence[str] = ()
-    """The names of our own kernels in it."""
+    kernels: Summary = field(default_factory=Summary)
+    """Our own kernels in it, and why the other nodes have none."""
     budgets: Sequence[BudgetRecord] = ()
     lowest_budget: int | None = None
     """If the memory budget is not met: the lowest that would be."""
-    records: Mapping[str, BaseModel] = field(default_factory=dict)
-    """Parts of the report, by the name of their field."""
     dumps: Mapping[str, str] = field(default_factory=dict)
     """Texts for `dump_ir`, by file name."""
     seconds: Mapping[str, float] = field(default_factory=dict)

@@ -9,19 +9,23 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import onnx_ir as ir
-from pydantic import BaseModel
 
 from graphkiln import passes
 from graphkiln.analysis.workload import Workload
 from graphkiln.backend import lowering
 from graphkiln.backend.artifact import Artifact, OwnFolder
+from graphkiln.backend.lowering import BEFORE_NATIVE, Lowering
 from graphkiln.backend.memory import budget
 from graphkiln.backend.memory.checkpoints import OverBudgetError
+from graphkiln.backend.native import toolchain
+from graphkiln.backend.native.printer import print_library
+from graphkiln.backend.native.substitution import Kernels
+from graphkiln.backend.native.summary import Summary
 from graphkiln.backend.placement import saved
 from graphkiln.backend.placement.origins import Origins
 from graphkiln.backend.placement.placer import Placer
 from graphkiln.backend.recipe import Recipe
-from graphkiln.ir import composites
+from graphkiln.ir import composites, native
 from graphkiln.ir.load import load
 from graphkiln.ir.read import read_proto
 from graphkiln.ir.save import save
@@ -59,6 +63,7 @@ class Graph:
     path: Path
     scratch: Path
     model: ir.Model | None = None
+    lowering: Lowering | None = None
 
     def edit(self) -> ir.Model:
         """The model, to be changed in place."""
@@ -91,10 +96,9 @@ class Build:
     library: str | None = None
     specs: list[SessionSpec] = field(default_factory=list)
     sources: list[int] = field(default_factory=list)
-    native_kernels: list[str] = field(default_factory=list)
+    kernels: Summary = field(default_factory=Summary)
     budgets: list[BudgetRecord] = field(default_factory=list)
     lowest_budget: int | None = None
-    records: dict[str, BaseModel] = field(default_factory=dict)
     dumps: dict[str, str] = field(default_factory=dict)
 
     def add_library(self, file: Path) -> None:
@@ -124,10 +128,9 @@ def build(setup: Setup, sources: Sequence[Path], recipe: Recipe) -> Artifact:
         made.specs,
         made.sources,
         trace=made.trace,
-        native_kernels=made.native_kernels,
+        kernels=made.kernels,
         budgets=made.budgets,
         lowest_budget=made.lowest_budget,
-        records=made.records,
         dumps=made.dumps,
         seconds=seconds,
     )
@@ -152,17 +155,54 @@ def name_nodes(made: Build) -> None:
         graph.model = Origins(load(graph.file(), made.scratch)).model
 
 
-def lower(made: Build) -> None:
-    """Apply the recipe's rules, and inline composites and fusion groups."""
-    recipe, trace = made.recipe, made.trace
+def prepare(made: Build) -> None:
+    """Inline composites and groups, lower the precision, and recognise activations and norms."""
+    recipe = made.recipe
     for graph in made.graphs:
-        source, fired = graph.file(), len(trace.firings)
+        source = graph.file()
         # ONNX Runtime gives clashing names to the calls of one function that are in subgraphs.
         has_ours = any(each.domain == composites.DOMAIN for each in read_proto(source).functions)
-        if recipe.groups or recipe.precision or has_ours:
-            loaded = lowering.lower(source, made.scratch, recipe.groups, trace, recipe.precision)
-            if has_ours or len(trace.firings) > fired:
-                graph.model = loaded.model
+        flat = recipe.native or bool(recipe.precision) or "matmuls" in recipe.groups
+        if recipe.groups or flat or has_ours:
+            graph.lowering = Lowering(source, made.scratch, made.trace, flat=flat)
+            graph.lowering.apply(
+                recipe.groups & BEFORE_NATIVE if recipe.native else (), recipe.precision
+            )
+            graph.model = graph.lowering.loaded.model if has_ours else None
+
+
+def generate_kernels(made: Build) -> None:
+    """Put kernels of our own in the place of nodes, and compile them into one library."""
+    recipe = made.recipe
+    if not recipe.native:
+        return
+    isa, kernels = toolchain.for_host(made.setup.target.fingerprint.isa), Kernels()
+    for graph in made.graphs:
+        assert graph.lowering is not None
+        loaded, facts = graph.lowering.loaded, graph.lowering.manager.facts
+        kernels.substitute(
+            facts, loaded.scratch, recipe.disabled_native_kernels, lifts="lifting" in recipe.groups
+        )
+        if native.DOMAIN in loaded.model.opset_imports:
+            graph.model = loaded.model
+    made.kernels = kernels.summary
+    if sources := list(kernels.sources.values()):
+        code = print_library(sources)
+        made.add_library(toolchain.build_library(code, isa, made.scratch))
+        if made.setup.dump:
+            made.dumps["kernels.c"] = code
+            made.dumps["kernels.loops"] = "\n\n".join(each.loops for each in sources) + "\n"
+
+
+def lower(made: Build) -> None:
+    """Apply the recipe's rules to the nodes that ONNX Runtime will run."""
+    groups = made.recipe.groups - BEFORE_NATIVE if made.recipe.native else made.recipe.groups
+    for graph in made.graphs:
+        if graph.lowering is not None:
+            graph.lowering.apply(groups)
+            model = graph.lowering.finish()
+            graph.model = model if graph.lowering.has_fired else graph.model
+            graph.lowering = None
 
 
 def optimise(made: Build) -> None:
@@ -202,5 +242,12 @@ def fit_budget(made: Build) -> None:
             made.lowest_budget = max(error.lowest, made.lowest_budget or 0)
 
 
-STEPS: list[Callable[[Build], None]] = [name_nodes, lower, optimise, fit_budget]
+STEPS: list[Callable[[Build], None]] = [
+    name_nodes,
+    prepare,
+    generate_kernels,
+    lower,
+    optimise,
+    fit_budget,
+]
 """Those before `optimise` edit `Build.graphs`. Those after it edit the files of `Build.specs`."""

@@ -132,7 +132,9 @@ def knobs(target: Target) -> list[Knob[Any]]:
         lambda recipe: not recipe.prepack,
         lambda recipe, is_set: replace(recipe, prepack=not is_set),
     )
-    found = [*map(_group, target.groups), *map(_optimiser, target.tunable_optimisers)]
+    # Tuning may only drop them, so that it cannot bring in what the user has switched off.
+    native = Knob(NATIVE.name, (False,), lambda r: r.native, lambda r, _: r.without([NATIVE]))
+    found = [native, *map(_group, target.groups), *map(_optimiser, target.tunable_optimisers)]
     return found if target.compiles else [*found, no_prepacking]
 
 

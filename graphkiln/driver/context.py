@@ -15,7 +15,7 @@ from graphkiln.ort.session import Feed
 from graphkiln.report import UNVERIFIED, Report, Tuning, Verification
 from graphkiln.runtime.manifest import PORTABLE, Interface, SegmentSpec, SessionSpec
 from graphkiln.search.candidates import Candidate, CandidateBuilder
-from graphkiln.search.timing import Timer
+from graphkiln.search.timing import Profile, Timer
 from graphkiln.targets import Target
 from graphkiln.verification.reference import Reference
 
@@ -58,6 +58,7 @@ class Context:
     """That of `default`."""
     segments: list[SegmentSpec] = field(default_factory=list)
     fallback: SessionSpec = field(init=False)
+    profile: Profile = field(default_factory=dict)
     portable_segments: list[SegmentSpec] = field(default_factory=list)
 
     @property

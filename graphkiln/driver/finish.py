@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
+from graphkiln.backend.recipe import NATIVE
 from graphkiln.driver import drawing
 from graphkiln.driver.context import Context
 from graphkiln.driver.progress import rule_records
 from graphkiln.errors import one_line
 from graphkiln.ir.save import data_path
-from graphkiln.report import APPROXIMATE, UNVERIFIED, VERIFIED, Report, Source, Summary
+from graphkiln.report import APPROXIMATE, UNVERIFIED, VERIFIED, Native, Report, Source, Summary
 from graphkiln.runtime.manifest import (
     REPORT,
     SESSION_DUMPS,
@@ -28,14 +29,26 @@ def describe(c: Context) -> None:
         passes = dict.fromkeys(name for name, _ in artifact.trace.seconds)
         phase.rules = [r for name in passes for r in rule_records(artifact.trace, name) if r.fired]
         phase.steps = dict(artifact.seconds)
-        for name, record in artifact.records.items():
-            setattr(report, name, record)
+        if report.native is not None and report.native.reason is None:
+            report.native = _native(c)
     report.source = Source(digest=digest_of(c.model), bytes=c.model.stat().st_size)
     if sum(report.operators["after"].values()) <= drawing.MAX_NODES:
         try:
             report.drawing = drawing.draw(c.portable, c.work, report.placement)
         except Exception as error:  # A picture is not worth a result.
             report.warnings.append(f"the graph could not be drawn: {one_line(error)}")
+
+
+def _native(c: Context) -> Native:
+    record = c.default.artifact.kernels.record(c.profile)
+    if not c.default.recipe.native:
+        blame = next((each.reason for each in c.report.blamed if each.rule == NATIVE.name), None)
+        is_tuned = c.report.tuning is not None and c.default.recipe.optimise
+        record.reason = blame or ("tuning has dropped them" if is_tuned else "they were left out")
+        record.others = []
+    elif not record.kernels:
+        record.reason = "no node suits one"
+    return record
 
 
 def write(c: Context) -> None:

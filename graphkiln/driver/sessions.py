@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from graphkiln.backend.build import Setup, as_they_are
+from graphkiln.backend.native import toolchain
 from graphkiln.backend.placement import pins
 from graphkiln.backend.placement.origins import Origins
 from graphkiln.backend.placement.placer import Placer
@@ -16,7 +17,8 @@ from graphkiln.errors import Code, GraphkilnError
 from graphkiln.ir.load import load
 from graphkiln.ir.save import save
 from graphkiln.ort import kernels
-from graphkiln.report import UNVERIFIED, Verification
+from graphkiln.report import UNVERIFIED, Native, Verification
+from graphkiln.runtime.host import ANY_ISA
 from graphkiln.runtime.manifest import PORTABLE, SegmentSpec, SessionSpec
 from graphkiln.search import bisection, measuring
 from graphkiln.search.candidates import Candidate, CandidateBuilder
@@ -85,10 +87,29 @@ def build_right(
     raise GraphkilnError(code, f"{subject} wrong even unoptimised: {candidate.result.reason}")
 
 
+def _is_native(c: Context) -> bool:
+    """Whether to generate kernels. If not, the report says why."""
+    if c.target.device != CPU:
+        return False
+    reason = None
+    if not c.options.native:
+        reason = "they are switched off"
+    elif c.target.fingerprint.isa == ANY_ISA:
+        reason = f"they are built for one instruction set, and {c.target.name} is for any"
+    else:
+        try:
+            toolchain.for_host(c.target.fingerprint.isa)
+        except toolchain.ToolchainError as error:
+            reason = str(error)
+            c.report.warnings.append(f"the session has no native kernels: {reason}")
+    c.report.native = Native(reason=reason)
+    return reason is None
+
+
 def build(c: Context) -> None:
     """Build the usual session. A model with a custom operator is left with its portable graph."""
     options = c.options
-    recipe = Recipe.usual(c.target, options.threads, options.skip)
+    recipe = replace(Recipe.usual(c.target, options.threads, options.skip), native=_is_native(c))
     try:
         c.adopt(build_right(c, c.builder, [c.portable], recipe, c.progress))
     except _MissingOperator as missing:
@@ -152,4 +173,4 @@ def can_measure(c: Context) -> bool:
 
 def measure(c: Context) -> None:
     """Race the session briefly against the original."""
-    c.report.timing = measuring.measure(c.builder, c.default, c.timer)
+    c.report.timing, c.profile = measuring.measure(c.builder, c.default, c.timer)

@@ -12,6 +12,8 @@ one last node, nothing outside reads its other values, and no group can depend o
 Conv-like operators go first, so that nothing else takes their tails.
 """
 
+from collections.abc import Mapping
+
 import onnx_ir as ir
 
 from graphkiln.analysis.shapes import Facts
@@ -20,9 +22,16 @@ from graphkiln.fusion.kinds import Kind, kind_of
 from graphkiln.ir import walk
 
 
-def find_groups(graph: ir.Graph, facts: Facts, max_size: int) -> list[tuple[Kind, list[ir.Node]]]:
-    """Each group's kind and its nodes in order. Opaque nodes are in no group."""
-    grouping = _Grouping(graph, facts, max_size)
+def find_groups(
+    graph: ir.Graph, facts: Facts, max_size: int, kinds: Mapping[ir.Node, Kind] | None = None
+) -> list[tuple[Kind, list[ir.Node]]]:
+    """Each group's kind and its nodes in order. Opaque nodes are in no group.
+
+    `kinds` replaces the operators' own, and makes every node that it lacks opaque.
+    """
+    if kinds is None:
+        kinds = {node: kind_of(node, facts.opset) for node in graph}
+    grouping = _Grouping(graph, facts, max_size, kinds)
     for node in range(len(grouping.nodes)):
         if grouping.kind(node) == Kind.CONV_LIKE:
             grouping.merge(node, Kind.ELEMENTWISE, Kind.BROADCAST, Kind.BROADCAST)
@@ -41,10 +50,12 @@ def find_groups(graph: ir.Graph, facts: Facts, max_size: int) -> list[tuple[Kind
 class _Grouping:
     """Disjoint sets of the graph's nodes, by number. A set's leader is its last node."""
 
-    def __init__(self, graph: ir.Graph, facts: Facts, max_size: int) -> None:
+    def __init__(
+        self, graph: ir.Graph, facts: Facts, max_size: int, kinds: Mapping[ir.Node, Kind]
+    ) -> None:
         self.nodes = list(graph)
         self._max_size = max_size
-        self._kinds = [kind_of(node, facts.opset) for node in self.nodes]
+        self._kinds = [kinds.get(node, Kind.OPAQUE) for node in self.nodes]
         self._leaders, self._sizes = list(range(len(self.nodes))), [1] * len(self.nodes)
         numbers = {node: number for number, node in enumerate(self.nodes)}
         self._edges: list[dict[int, Kind]] = [{} for _ in self.nodes]

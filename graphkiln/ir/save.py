@@ -10,6 +10,7 @@ from graphkiln.ir.tensors import chunks
 
 # Protobuf cannot parse a message of 2 GiB.
 _MAX_INLINE_BYTES = 2**31 - 2**24
+_CACHE_LINE = 64
 _RAW_DATA = 9
 # `data_location: EXTERNAL`, as it is serialised.
 _EXTERNAL_MARK = b"\x70\x01"
@@ -65,6 +66,20 @@ def point_at_data_file(path: Path, location: str) -> None:
             protos.point_at(tensor, wire.Span(Path(location), span.offset, span.length))
 
 
+def align_data_file(path: Path) -> None:
+    """Make every weight of the saved model at `path` start on a cache line."""
+    model, data = protos.read_graph(path), data_path(path)
+    weights = list(filter(protos.is_external, protos.tensors(model)))
+    if any(protos.span_of(tensor).offset % _CACHE_LINE for tensor in weights):
+        unaligned = data.rename(data.with_suffix(".unaligned"))
+        for tensor in weights:
+            span = protos.span_of(tensor)
+            protos.point_at(tensor, wire.Span(unaligned, span.offset, span.length))
+        _write_data_file(weights, data)
+        path.write_bytes(model.SerializeToString())
+        unaligned.unlink()
+
+
 def _list_initializers_as_inputs(proto: onnx.ModelProto) -> None:
     """IR version 3 asks for that. Subgraphs cannot gain inputs, so theirs move to the top."""
     main, *inner = protos.bodies(proto)
@@ -83,7 +98,7 @@ def _write_data_file(weights: list[onnx.TensorProto], path: Path) -> None:
         for tensor in weights:
             span = protos.span_of(tensor)
             # Runtimes map large tensors, which must then start on a page.
-            alignment = 65536 if span.length >= 1 << 20 else 64
+            alignment = 65536 if span.length >= 1 << 20 else _CACHE_LINE
             file.write(bytes(-file.tell() % alignment))
             protos.point_at(tensor, wire.Span(Path(path.name), file.tell(), span.length))
             file.writelines(chunks(span))

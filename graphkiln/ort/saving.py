@@ -7,7 +7,7 @@ import onnx
 
 from graphkiln.ir import protos
 from graphkiln.ir.read import LARGE_BYTES
-from graphkiln.ir.save import data_path
+from graphkiln.ir.save import align_data_file, data_path
 from graphkiln.ort.session import NO_PREPACKING, open_session
 from graphkiln.runtime.manifest import SessionSpec
 
@@ -25,6 +25,8 @@ def save_optimised(source: Path, folder: Path, spec: SessionSpec) -> None:
     spec = replace(spec.with_config(config), model=str(source.absolute()), threads=1)
     open_session(folder, spec, optimized_model_filepath=str(saved))
     _drop_repeated_weights(saved)
+    if spec.library is not None:  # Its kernels read the weights where they are mapped.
+        align_data_file(saved)
     if data_path(saved).exists() and not data_path(saved).stat().st_size:
         data_path(saved).unlink()
 

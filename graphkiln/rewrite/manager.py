@@ -30,6 +30,11 @@ class PassManager:
         self._trace = trace
         self._main = Editor(Facts.of_model(self._model), self._scratch, trace, lowering=lowering)
 
+    @property
+    def facts(self) -> Facts:
+        """What is known about the main graph, also about the nodes that rules have made."""
+        return self._main.facts
+
     def run_pass(self, name: str, rules: Sequence[Rule | Sweep]) -> None:
         """Apply a pass's rules to the main graph and to every function."""
         self._trace.pass_name = name

@@ -18,10 +18,7 @@ def blame(builder: CandidateBuilder, wrong: Candidate, portable: Path) -> dict[I
     if built and len(built.specs) == 1 and reference is not None and not reference.seeds:
         library = built.folder / name if (name := built.specs[0].library) else None
         tensor = first_divergence(portable, built.graphs[0], reference, builder.setup.work, library)
-    if wrong.crashed_rule is not None:
-        guilty = [Ingredient(Kind.RULE, wrong.crashed_rule)]
-    else:
-        guilty = _fewest(builder, wrong, portable)
+    guilty = [wrong.crashed] if wrong.crashed else _fewest(builder, wrong, portable)
     owners = dict.fromkeys((Kind.OPTIMISER, Kind.EVERYTHING), "onnxruntime")
     owners[Kind.DEVICE_KERNEL] = builder.setup.target.device
     return {
@@ -71,7 +68,10 @@ def _ours(wrong: Candidate) -> list[Ingredient]:
     groups = (rules for name, rules in lowering.GROUPS.items() if name in recipe.groups)
     rules = [r.name for rules in groups for r in rules if fired is None or r.name in fired]
     return [
-        *(Ingredient(Kind.NATIVE_KERNEL, name) for name in (built.native_kernels if built else ())),
+        *(
+            Ingredient(Kind.NATIVE_KERNEL, name)
+            for name in (built.kernels.by_name if built else ())
+        ),
         *[NATIVE] * recipe.native,
         *(Ingredient(Kind.RULE, name) for name in rules),
     ]

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from graphkiln.backend.artifact import Artifact
 from graphkiln.backend.build import Setup, build
-from graphkiln.backend.recipe import Recipe
+from graphkiln.backend.native.toolchain import ToolchainError
+from graphkiln.backend.recipe import NATIVE, Ingredient, Kind, Recipe
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.ort.session import Feed, OrtError, Session, open_all
 from graphkiln.report import APPROXIMATE, DIFFERENT, VERIFIED, Verification
@@ -29,7 +30,8 @@ class Candidate:
     result: Verification = field(default_factory=lambda: NOT_ASKED_FOR)
     errors: Sequence[float] = ()
     """In lower precision: the relative error on each sample, if it ran."""
-    crashed_rule: str | None = None
+    crashed: Ingredient | None = None
+    """What made the build fail, if that is known."""
     refusal: GraphkilnError | None = None
     """Why it cannot honour a pin."""
 
@@ -71,7 +73,11 @@ class CandidateBuilder:
         try:
             return Candidate(sources, recipe, self.make(self.setup, sources, recipe))
         except RuleCrash as crash:
-            return Candidate(sources, recipe, None, _wrong(str(crash)), crashed_rule=crash.rule)
+            return Candidate(
+                sources, recipe, None, _wrong(str(crash)), crashed=Ingredient(Kind.RULE, crash.rule)
+            )
+        except ToolchainError as error:
+            return Candidate(sources, recipe, None, _wrong(str(error)), crashed=NATIVE)
         except (OrtError, GraphkilnError) as error:  # The second, if a saved graph is invalid.
             code = error.code if isinstance(error, GraphkilnError) else None
             if code == Code.INTERNAL:

@@ -10,7 +10,7 @@ from graphkiln.ir import protos
 from graphkiln.ort.session import OrtError, open_default
 from graphkiln.report import Timing
 from graphkiln.search.candidates import Candidate, CandidateBuilder
-from graphkiln.search.timing import Race, Timer, rounds, time_by_operator
+from graphkiln.search.timing import Profile, Race, Timer, rounds, time_by_node, time_by_operator
 
 _BRIEF_ROUNDS, _BRIEF_SECONDS, _BRIEF_TURN_SECONDS = range(3, 31), 0.6, 0.001
 _LONGEST_RUN_SECONDS = 3
@@ -37,28 +37,31 @@ def timing_of(race: Race, workload: Workload, *, is_sample: bool) -> Timing:
     )
 
 
-def measure(builder: CandidateBuilder, best: Candidate, timer: Timer) -> Timing | None:
-    """None if the model is too large or slow, or fails in ONNX Runtime's default session."""
+def measure(
+    builder: CandidateBuilder, best: Candidate, timer: Timer
+) -> tuple[Timing | None, Profile]:
+    """Nothing if the model is too large or slow, or fails in ONNX Runtime's default session."""
     reference, workload = builder.reference, builder.setup.workload
     if (feed := workload.feed) is None or reference is None or reference.file is None:
-        return None
+        return None, {}
     try:
         compiled, started = builder.runner(best, [feed])(), time.perf_counter()
         compiled()
         if time.perf_counter() - started > _LONGEST_RUN_SECONDS:
-            return None
+            return None, {}
         original = open_default(reference.file, best.recipe.threads)
         runs: list[Callable[[], object]] = [lambda: original.run_directly(None, feed), compiled]
         race = rounds(runs, _BRIEF_ROUNDS, _BRIEF_SECONDS, _BRIEF_TURN_SECONDS)
     except OrtError:
-        return None
+        return None, {}
     del runs, compiled
     is_sample = any(feed is each for each in reference.feeds[: reference.samples])
     timing = timing_of(race, workload, is_sample=is_sample)
     is_quick = min(race.candidate) < _LOOP_PROFILE_SECONDS
-    if is_quick or not _loops(best.artifact.graphs[0]):
-        timing.time_by_operator = time_by_operator(timer, best.artifact, [feed])
-    return timing
+    can_profile = is_quick or not _loops(best.artifact.graphs[0])
+    profile = time_by_node(timer, best.artifact, [feed]) if can_profile else {}
+    timing.time_by_operator = time_by_operator(profile, best.artifact)
+    return timing, profile
 
 
 def _loops(graph: Path) -> bool:

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -119,18 +119,30 @@ def rounds(
     return Race(*times)
 
 
-def time_by_operator(timer: Timer, artifact: Artifact, feeds: Sequence[Feed]) -> dict[str, float]:
-    """Each operator's share of a warm run over `feeds`, the largest first; for one session only."""
+Profile = Mapping[tuple[str, str], float]
+"""Shares of a session's time, by the name and the operator of each node."""
+
+
+def time_by_node(timer: Timer, artifact: Artifact, feeds: Sequence[Feed]) -> Profile:
+    """That of a warm run over `feeds`; for one session only."""
     if len(artifact.specs) > 1:
         return {}
 
-    def operator(kernel: KernelRun) -> str | None:
+    def node(kernel: KernelRun) -> tuple[str, str] | None:
         # The time of these includes that of the nodes inside.
-        return None if kernel.operator in ("If", "Loop", "Scan") else kernel.operator
+        return None if kernel.operator in ("If", "Loop", "Scan") else (kernel.node, kernel.operator)
 
-    runs = timer.profile(artifact.folder, artifact.specs[0], [*feeds, *feeds], operator)
+    runs = timer.profile(artifact.folder, artifact.specs[0], [*feeds, *feeds], node)
+    spent: dict[tuple[str, str], float] = defaultdict(float)
+    for key, seconds in (pair for run in runs[len(feeds) :] for pair in run.items()):
+        spent[key] += seconds
+    total = sum(spent.values()) or 1
+    return {key: seconds / total for key, seconds in spent.items()}
+
+
+def time_by_operator(shares: Profile, artifact: Artifact) -> dict[str, float]:
+    """Each operator's share, the largest first. Our own kernels count by their kind."""
     spent: dict[str, float] = defaultdict(float)
-    for name, seconds in (pair for run in runs[len(feeds) :] for pair in run.items()):
-        spent[name] += seconds
-    total, ranked = sum(spent.values()) or 1, sorted(spent, key=lambda name: -spent[name])
-    return {name: round(spent[name] / total, 4) for name in ranked}
+    for (_, operator), share in shares.items():
+        spent[artifact.kernels.label(operator)] += share
+    return {name: round(spent[name], 4) for name in sorted(spent, key=lambda name: -spent[name])}

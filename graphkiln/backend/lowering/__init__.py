@@ -48,6 +48,9 @@ GROUPS: dict[str, Rules] = {
 }
 """In the order in which they run."""
 
+BEFORE_NATIVE = frozenset({"lookup", "fused"})
+"""The groups that our own kernels gain by too. The others get the nodes that those leave."""
+
 _TIDY: Rules = [*passes.SIMPLIFY, affine.fuse_conv_scale_shift]
 
 
@@ -75,27 +78,38 @@ def open_graph(path: Path, work: Path, trace: Trace, *, flat: bool = True) -> Lo
     return loaded
 
 
-def lower(
-    path: Path, work: Path, groups: Collection[str], trace: Trace, precision: Sequence[Rule] = ()
-) -> Loaded:
-    """Load the model at `path`; apply `precision`, then `groups`, each as a pass of `trace`."""
-    fired_before = len(trace.firings)
-    loaded = open_graph(path, work, trace, flat=bool(precision) or "matmuls" in groups)
-    manager = PassManager(loaded, trace, lowering=True)
-    chosen: dict[str, Rules] = {"precision": list(precision)} if precision else {}
-    chosen |= {name: GROUPS[name] for name in GROUPS if name in groups}
-    for name, rules in chosen.items():
-        fired = len(trace.firings)
-        manager.run_pass(name, rules)
-        if len(trace.firings) > fired:
-            # These look for the nodes that they made, which tidying would disturb.
-            tidy = [*common_subexpressions.RULES] if name in ("precision", "matmuls") else _TIDY
-            manager.run_pass(name, [*tidy, *rules])
-    if len(trace.firings) > fired_before:
-        manager.run_pass("tidy", _TIDY)
-    manager.finish(fix_outputs=False)
-    import_extensions(loaded.model)
-    return loaded
+class Lowering:
+    """One graph, to which groups of rules are applied. Each is a pass of `trace`."""
+
+    def __init__(self, path: Path, work: Path, trace: Trace, *, flat: bool) -> None:
+        self._trace, self._fired_before = trace, len(trace.firings)
+        self.loaded = open_graph(path, work, trace, flat=flat)
+        self.manager = PassManager(self.loaded, trace, lowering=True)
+
+    @property
+    def has_fired(self) -> bool:
+        """Whether any rule has changed a graph since this one was opened."""
+        return len(self._trace.firings) > self._fired_before
+
+    def apply(self, groups: Collection[str], precision: Sequence[Rule] = ()) -> None:
+        """Apply `precision`, and then `groups`."""
+        chosen: dict[str, Rules] = {"precision": list(precision)} if precision else {}
+        chosen |= {name: GROUPS[name] for name in GROUPS if name in groups}
+        for name, rules in chosen.items():
+            fired = len(self._trace.firings)
+            self.manager.run_pass(name, rules)
+            if len(self._trace.firings) > fired:
+                # These look for the nodes that they made, which tidying would disturb.
+                tidy = [*common_subexpressions.RULES] if name in ("precision", "matmuls") else _TIDY
+                self.manager.run_pass(name, [*tidy, *rules])
+
+    def finish(self) -> ir.Model:
+        """Tidy up, and return the model."""
+        if self.has_fired:
+            self.manager.run_pass("tidy", _TIDY)
+        self.manager.finish(fix_outputs=False)
+        import_extensions(self.loaded.model)
+        return self.loaded.model
 
 
 def import_extensions(model: ir.Model) -> None:

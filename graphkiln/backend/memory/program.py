@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from graphkiln.analysis.cost import cost
 from graphkiln.analysis.sizes import Sizes
-from graphkiln.ir import walk
+from graphkiln.ir import native, walk
 from graphkiln.ir.operators import BROADCASTING, MEASURING, UNARY, VIEWS, is_random
 
 # Kernels for these commonly write a partial result, and then read their input again.
@@ -21,7 +21,13 @@ _ACTIVATIONS = frozenset(
     {"Celu", "Clip", "Elu", "HardSigmoid", "LeakyRelu", "Relu", "Selu", "Sigmoid", "Softplus"}
     | {"Softsign", "Tanh", "ThresholdedRelu"}
 )
-_REPEATABLE_DOMAINS = ("", "com.microsoft", "com.microsoft.nchwc", "com.ms.internal.nhwc")
+_REPEATABLE_DOMAINS = (
+    "",
+    "com.microsoft",
+    "com.microsoft.nchwc",
+    "com.ms.internal.nhwc",
+    native.DOMAIN,
+)
 
 
 class Step(NamedTuple):

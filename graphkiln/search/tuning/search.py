@@ -13,7 +13,7 @@ from graphkiln.ort import optimisers
 from graphkiln.ort.session import Feed
 from graphkiln.report import CandidateRecord, Tuning
 from graphkiln.search.candidates import Candidate, CandidateBuilder
-from graphkiln.search.timing import Timer, time_by_operator
+from graphkiln.search.timing import Timer, time_by_node, time_by_operator
 
 ORT_DEFAULT = "ONNX Runtime's default"
 
@@ -59,12 +59,13 @@ class Tuner:
         placer = self._builder.setup.placer
         if placer is None or not (placer.pins or placer.forced_to_cpu(self.best.recipe)):
             self._try(ORT_DEFAULT, *self._ort_default)
+        profile = time_by_node(self._timer, self.best.artifact, self._feeds)
         return Tuning(
             winner=self._winner.name,
             switched=switched,
             candidates=self._records,
             untried=untried,
-            time_by_operator=time_by_operator(self._timer, self.best.artifact, self._feeds),
+            time_by_operator=time_by_operator(profile, self.best.artifact),
         )
 
     def repeat(self, earlier: Tuning) -> Tuning | None:

@@ -1,0 +1,299 @@
+"""Kernels round the library's matmuls: their prologues, epilogues and packed weights.
+
+The library's loops run over the last value of the epilogue, not over the matmul's own result. So if
+a residual or a mask turns out to be larger at run time, the matmul is repeated along with it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from graphkiln.backend.native import vectors
+from graphkiln.backend.native.builder import DeclinedError, Position
+from graphkiln.backend.native.elements import Elements, misfit
+from graphkiln.backend.native.index import ZERO, Index, Indices, Type, flatten, product
+from graphkiln.backend.native.loops import Argument, Function
+from graphkiln.backend.native.movement import before_view, fixed, permutation
+from graphkiln.backend.native.nests import slow_loads
+from graphkiln.backend.native.vectors import Vector
+from graphkiln.ir import walk
+from graphkiln.ir.operators import VIEWS, operand
+from graphkiln.ir.tensors import Array
+
+MATMULS = frozenset({"Gemm", "MatMul"})
+PANEL = 16
+"""As in `c/library.h`."""
+
+
+@dataclass
+class Matmul:
+    """A MatMul or Gemm with the nodes that are done to its result while that is in the cache."""
+
+    node: ir.Node
+    epilogue: list[ir.Node] = field(default_factory=list)
+    """Elementwise nodes and views in order, with those that make their other operands."""
+    layout: list[ir.Node] = field(default_factory=list)
+    """A Transpose of leading axes, and then views. They only decide where the rows are stored."""
+
+    @property
+    def nodes(self) -> list[ir.Node]:
+        """All of them."""
+        return [self.node, *self.epilogue, *self.layout]
+
+    @property
+    def result(self) -> ir.Value:
+        """What the epilogue computes."""
+        return (self.epilogue or [self.node])[-1].outputs[0]
+
+    @property
+    def output(self) -> ir.Value:
+        """What is stored."""
+        return self.nodes[-1].outputs[0]
+
+
+def pack(weights: Array) -> Array:
+    """[depth, columns] as panels, which every instruction set reads. Spare columns are zero."""
+    depth, columns = weights.shape
+    packed = np.zeros((-(-columns // PANEL), depth, PANEL), np.float32)
+    for panel, start in zip(packed, range(0, columns, PANEL), strict=True):
+        panel[:, : columns - start] = weights[:, start : start + PANEL]
+    return packed
+
+
+def is_transposed(node: ir.Node, side: int) -> bool:
+    """Whether a Gemm is given the transpose of its left (0) or right (1) operand."""
+    return bool(node.attributes.get_int(("transA", "transB")[side], 0))
+
+
+class _Writer:
+    """The shapes and the block functions of one matmul."""
+
+    def __init__(self, elements: Elements, matmul: Matmul) -> None:
+        self.elements, self.matmul, self.node = elements, matmul, matmul.node
+        self.tensors, self.builder = elements.tensors, elements.builder
+        self.depth = self._operand_shape(0)[-1]
+        self.shape = self.tensors.shape(matmul.result)
+
+    def _operand_shape(self, side: int) -> Indices:
+        shape = self.tensors.shape(self.node.inputs[side])
+        return shape[::-1] if is_transposed(self.node, side) else shape
+
+    def source(self, index: Indices) -> Indices:
+        """The element of the matmul's own result that the epilogue uses for the one at `index`."""
+        own = self.node.outputs[0]
+        derived = {own}
+        for node in self.matmul.epilogue:
+            if derived.intersection(node.inputs):
+                derived.update(node.outputs)
+        value = self.matmul.result
+        while value is not own and (step := value.producer()) is not None:
+            shape = self.tensors.shape(value)
+            value = next(each for each in step.inputs if each is not None and each in derived)
+            if step.op_type in VIEWS:
+                index = before_view(step, self.tensors, index)
+            else:
+                index = self.tensors.repeated(index, shape, self.tensors.shape(value))
+        return index
+
+    def operand_index(self, side: int, index: Indices, inner: Index) -> Indices:
+        """The element of an operand that is term `inner` of the epilogue's element at `index`."""
+        *batch, row, column = self.source(index)
+        whole = self.tensors.shape(self.node.outputs[0])[:-2]
+        batch = [*self.tensors.repeated(tuple(batch), whole, self._operand_shape(side)[:-2])]
+        place = (inner, column) if side else (row, inner)
+        return *batch, *(place[::-1] if is_transposed(self.node, side) else place)
+
+    def operand(self, side: int, index: Indices, inner: Index) -> Vector:
+        """That element's value."""
+        return self.elements.at(self.node.inputs[side], self.operand_index(side, index, inner))
+
+    def finished(self, at: Position, index: Indices) -> Vector:
+        """The epilogue's element at `index`, from the block's tile."""
+
+        def from_tile(own: Indices) -> Vector:
+            x = vectors.load(self.builder, *self.builder.in_tile(at), Type.F32)
+            if self.node.op_type != "Gemm":
+                return x
+            alpha, beta = (fixed(self.node, self.tensors, name) for name in ("alpha", "beta"))
+            x, bias = x if alpha == 1 else x * alpha, operand(self.node, 2)
+            if bias is None or beta == 0:
+                return x
+            shapes = self.tensors.shape(self.node.outputs[0]), self.tensors.shape(bias)
+            term = self.elements.at(bias, self.tensors.repeated(own, *shapes))
+            return x + (term if beta == 1 else term * beta)
+
+        self.elements.given[self.node.outputs[0]] = from_tile
+        return self.elements.at(self.matmul.result, index)
+
+    def epilogue(self, rows: Index, locate: Callable[[Position], Indices]) -> Function:
+        """The function that finishes a block and stores it."""
+        builder, layout = self.builder, self.matmul.layout
+        output = self.tensors.output(self.matmul.output)
+        order = permutation(layout[0], self.tensors) if layout else range(len(self.shape))
+        with builder.function("epilogue") as function, builder.block(rows, self.shape[-1]) as at:
+            index = locate(at)
+            offset = flatten(*(tuple(each[axis] for axis in order) for each in (index, self.shape)))
+            vectors.store(output, offset, self.finished(at, index))
+        return function
+
+    def locate(self, at: Position) -> Indices:
+        """The epilogue's element for a position in a batch of matrices."""
+        return *self.builder.unflatten(at.batch, self.shape[:-2]), at.row, at.column
+
+
+def add_nodes(elements: Elements, nodes: Sequence[ir.Node]) -> None:
+    """Compute the shapes of a kernel's nodes, in order."""
+    tensors = elements.tensors
+    for node in nodes:
+        error = misfit(node)
+        if node.op_type == "Softmax":
+            tensors.set_shape(node.outputs[0], tensors.shape(node.inputs[0]), error)
+        elif node.op_type in MATMULS:
+            left, right = (
+                tensors.shape(node.inputs[side])[:: -1 if is_transposed(node, side) else 1]
+                for side in (0, 1)
+            )
+            tensors.builder.check_equal(left[-1], right[-2], error)
+            shape = *tensors.broadcast([left[:-2], right[:-2]], error), left[-2], right[-1]
+            tensors.set_shape(node.outputs[0], shape, error)
+            if (bias := operand(node, 2)) is not None:
+                widened = tensors.broadcast([shape, tensors.shape(bias)], error)
+                tensors.set_shape(node.outputs[0], widened, error)
+                for size, own in zip(widened, shape, strict=True):
+                    tensors.builder.check_equal(size, own, error)
+        else:
+            elements.add(node)
+
+
+def _prologue(
+    elements: Elements, name: str, rows: Index, columns: Index, get: Callable[[Position], Vector]
+) -> Function:
+    builder = elements.builder
+    with builder.function(name) as function, builder.block(rows, columns) as at:
+        vectors.store(*builder.in_tile(at), get(at))
+    return function
+
+
+def _operand(
+    elements: Elements, name: str, rows: Index, columns: Index, get: Callable[[Position], Vector]
+) -> dict[str, Argument]:
+    """An operand's prologue, whichever way round reads memory in order."""
+    straight = _prologue(elements, name, rows, columns, get)
+    turned = _prologue(
+        elements, name, columns, rows, lambda at: get(Position(at.batch, at.column, at.row))
+    )
+    best = min(straight, turned, key=slow_loads)
+    return {f"{name}.prologue": best, f"{name}.is_transposed": best is turned}
+
+
+def write_linear(
+    elements: Elements, matmul: Matmul, packed: ir.Value, nodes: Sequence[ir.Node]
+) -> None:
+    """Write the kernel of a matmul with constant weights. All leading axes are its rows."""
+    add_nodes(elements, nodes)
+    writer, builder, tensors = _Writer(elements, matmul), elements.builder, elements.tensors
+    leading, columns = writer.shape[:-1], writer.shape[-1]
+    if columns != tensors.shape(matmul.node.outputs[0])[-1]:
+        raise DeclinedError("its epilogue repeats its one column")
+    rows = product(leading)
+
+    def locate(at: Position) -> Indices:
+        return *builder.unflatten(at.row, leading), at.column
+
+    left = matmul.node.inputs[0]
+    while (view := walk.producer(left)) is not None and view in nodes and view.op_type in VIEWS:
+        left = view.inputs[0]
+    assert left is not None
+    own_rows = product(tensors.shape(matmul.node.outputs[0])[:-1])
+    is_in_place: Argument = False
+    if left.producer() not in nodes and not is_transposed(matmul.node, 0):
+        is_in_place = own_rows == rows or builder.index("is_equal", own_rows, rows)
+    prologue = None
+    if is_in_place is not True:
+        prologue = _prologue(
+            elements,
+            "prologue",
+            rows,
+            writer.depth,
+            lambda at: writer.operand(0, locate(at._replace(column=ZERO)), at.column),
+        )
+    builder.run(
+        "Linear",
+        rows=rows,
+        depth=writer.depth,
+        columns=columns,
+        is_in_place=is_in_place,
+        left=None if is_in_place is False else tensors.input(left),
+        prologue=prologue,
+        weights=tensors.input(packed),
+        epilogue=writer.epilogue(rows, locate),
+    )
+
+
+def write_matmul(elements: Elements, matmul: Matmul, nodes: Sequence[ir.Node]) -> None:
+    """Write the kernel of a batch of matmuls."""
+    add_nodes(elements, nodes)
+    writer = _Writer(elements, matmul)
+    *batch, rows, columns = writer.shape
+
+    def left(at: Position) -> Vector:
+        return writer.operand(0, writer.locate(at._replace(column=ZERO)), at.column)
+
+    def right(at: Position) -> Vector:
+        return writer.operand(1, writer.locate(at._replace(row=ZERO)), at.row)
+
+    elements.builder.run(
+        "Matmul",
+        batches=product(batch),
+        rows=rows,
+        depth=writer.depth,
+        columns=columns,
+        **_operand(elements, "left", rows, writer.depth, left),
+        **_operand(elements, "right", writer.depth, columns, right),
+        epilogue=writer.epilogue(rows, writer.locate),
+    )
+
+
+def write_attention(
+    elements: Elements, scores: Matmul, mix: Matmul, nodes: Sequence[ir.Node], *, is_guarded: bool
+) -> None:
+    """Write the kernel of `mix`, whose left operand is the softmax of `scores`."""
+    add_nodes(elements, nodes)
+    scoring, mixing, builder = _Writer(elements, scores), _Writer(elements, mix), elements.builder
+    (*batch, rows, columns), keys = mixing.shape, mixing.depth
+    if elements.tensors.shape(mix.node.inputs[0]) != scoring.shape:
+        raise DeclinedError("its guard is broadcast")
+
+    def score(batch: Index, row: Index, key: Index) -> Indices:
+        return mixing.operand_index(0, mixing.locate(Position(batch, row, ZERO)), key)
+
+    def query(at: Position) -> Vector:
+        return scoring.operand(0, score(at.batch, at.row, ZERO), at.column)
+
+    def key(at: Position) -> Vector:
+        return scoring.operand(1, score(at.batch, ZERO, at.column), at.row)
+
+    def value(at: Position) -> Vector:
+        return mixing.operand(1, mixing.locate(at._replace(row=ZERO)), at.row)
+
+    adjust = None
+    if scores.epilogue or scores.node.op_type == "Gemm":
+        adjust = _prologue(
+            elements, "scores", rows, keys, lambda at: scoring.finished(at, score(*at))
+        )
+    builder.run(
+        "Attention",
+        batches=product(batch),
+        rows=rows,
+        depth=scoring.depth,
+        keys=keys,
+        columns=columns,
+        **_operand(elements, "query", rows, scoring.depth, query),
+        **_operand(elements, "key", scoring.depth, keys, key),
+        **_operand(elements, "value", keys, columns, value),
+        scores=adjust,
+        is_guarded=is_guarded,
+        epilogue=mixing.epilogue(rows, mixing.locate),
+    )

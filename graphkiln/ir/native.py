@@ -1,0 +1,17 @@
+"""How the nodes that call our own kernels are stored in a session graph."""
+
+import onnx_ir as ir
+
+DOMAIN = "graphkiln.native"
+"""As in `backend/native/c/operators.c`."""
+
+SIZE_LISTS = "size_lists"
+"""The attribute that lists the inputs whose elements decide the shapes of the outputs."""
+
+MULTIPLICATIONS = "multiplications"
+"""The attribute that estimates its matmuls' multiplications for each output element."""
+
+
+def size_lists(node: ir.Node) -> list[ir.Value | None]:
+    """Those inputs."""
+    return [node.inputs[place] for place in node.attributes.get_ints(SIZE_LISTS, ())]
