@@ -16,9 +16,11 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends redis-server \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --create-home graphkiln \
-    && install --directory --owner graphkiln --mode 700 /data
+    && install --directory --owner graphkiln --mode 700 \
+        /data /home/graphkiln/.cache /home/graphkiln/.cache/graphkiln
 ENV PATH=/opt/graphkiln/bin:$PATH \
     ORT_DISABLE_TELEMETRY=1 \
+    XDG_CACHE_HOME=/home/graphkiln/.cache \
     GRAPHKILN_DATA_DIR=/data \
     GRAPHKILN_HOST=0.0.0.0
 USER graphkiln

@@ -1,7 +1,6 @@
 """`Client` for asyncio."""
 
 import asyncio
-import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
@@ -129,8 +128,7 @@ class AsyncClient:
                 return await asyncio.shield(running)
             except asyncio.CancelledError:
                 client._link.is_abandoned = True
-                with contextlib.suppress(Exception):
-                    await running
+                await asyncio.gather(running, return_exceptions=True)
                 raise
             finally:
                 if running.done() and not running.cancelled():

@@ -180,7 +180,9 @@ class Target(BaseModel):
 
     name: str
     compiler_version: str
-    fingerprint: dict[str, str] = Field(description="What a host must match to use the session.")
+    fingerprint: dict[str, str] = Field(
+        description="What a host must match to use the session, and any `features` of the CPU."
+    )
     workers: int
 
 

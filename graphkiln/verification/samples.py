@@ -48,10 +48,10 @@ def check_can_hold_out(feeds: Sequence[Feed]) -> None:
 
 def read_samples(paths: Sequence[Path], graph: ir.Graph) -> list[Feed]:
     """Read `.npz` samples, raising `invalid_sample` for one that does not fit the graph."""
-    return [_fitted(_read_npz(path, number), graph, number) for number, path in enumerate(paths, 1)]
+    return [_fitted(read_npz(path, number), graph, number) for number, path in enumerate(paths, 1)]
 
 
-def _read_npz(path: Path, number: int) -> Feed:
+def read_npz(path: Path, number: int) -> Feed:
     if not zipfile.is_zipfile(path):
         raise invalid_sample(
             number, "not an .npz file; save it with numpy.savez, one array an input"

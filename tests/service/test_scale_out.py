@@ -1,5 +1,6 @@
 """Two API processes and separate workers, on one Redis and one data folder."""
 
+import os
 import signal
 
 import pytest
@@ -97,3 +98,40 @@ def test_a_job_waits_for_a_restarting_worker_but_not_for_ever(cluster):
         assert (stranded.state, stranded.error.code) == ("failed", "unavailable")
         with pytest.raises(GraphkilnError, match="no worker is running"):
             api.submit(CompileRequest(model=api.put(models.small())))
+
+
+def pretending(folder, code):
+    """A PYTHONPATH with which every Python process first runs `code`."""
+    folder.mkdir()
+    (folder / "sitecustomize.py").write_text(code)
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
+def test_a_job_outlives_an_upgrade_of_its_workers(cluster, tmp_path):
+    redis, serve, work = cluster
+    older = "import graphkiln.version as v; v.compiler_version = lambda: '0.0.1'"
+    with RestCaller(serve(GRAPHKILN_WORKER_GRACE=1)) as api:
+        work(PYTHONPATH=pretending(tmp_path / "older", older)).stop()
+        gone, request = redis.keys("*:worker:*"), api.request(models.small())
+        queued = api.submit(request)
+        work()
+        assert api.get(queued.id).state == "queued"
+        redis.delete(*gone)  # As if its announcement had expired.
+        done = api.get(queued.id, WAIT)
+        assert done.state == "succeeded"
+        again = api.submit(request)
+        assert (again.cache, again.files) == ("hit", done.files)
+
+
+def test_cpus_that_build_differently_share_no_queue_and_no_result(cluster, tmp_path):
+    _, serve, work = cluster
+    code = "import graphkiln.runtime.host as host; host.has_feature = lambda name: {}"
+    model = models.small()
+    for has in (False, True):
+        work("--target", "cpu", PYTHONPATH=pretending(tmp_path / str(has), code.format(has)))
+        with RestCaller(serve()) as api:
+            done = api.submit(api.request(model), WAIT)
+            assert (done.state, done.cache) == ("succeeded", "miss")
+            offered = api.targets()
+    found = [("vnni" in each.fingerprint.get("features", ""), each.workers) for each in offered]
+    assert found == [(True, 1), (False, 1)]

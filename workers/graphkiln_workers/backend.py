@@ -17,6 +17,9 @@ from graphkiln_workers.store.cache import ResultCache
 from graphkiln_workers.store.opening import explaining_store, open_store
 from graphkiln_workers.store.redis_client import Redis
 
+OUTAGES = (RedisError, StoreError, OSError)
+"""What a call raises while Redis or the store is away."""
+
 
 @dataclass(frozen=True)
 class Backend:

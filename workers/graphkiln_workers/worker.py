@@ -8,27 +8,27 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 
 import psutil
 from redis.exceptions import RedisError
 
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln_workers.backend import Backend, as_error
-from graphkiln_workers.compile.attempt import attempt
+from graphkiln_workers.compile.attempt import Job, Resources, attempt
 from graphkiln_workers.compile.isolation import (
-    Compiler,
     ForkserverLostError,
     Limits,
     start_compiler,
 )
+from graphkiln_workers.compile.messages import ModelLimits
 from graphkiln_workers.hosting.pool import Pool
 from graphkiln_workers.hosting.server import hosting
 from graphkiln_workers.jobs import queue
 from graphkiln_workers.jobs.heartbeat import Heartbeat
-from graphkiln_workers.jobs.records import Outcome, Spec
-from graphkiln_workers.jobs.registry import Announcement
+from graphkiln_workers.jobs.records import Outcome
+from graphkiln_workers.jobs.registry import Announcement, Offer
 from graphkiln_workers.process import logs
+from graphkiln_workers.process.children import cache_home
 from graphkiln_workers.process.scratch import scratch_folder
 from graphkiln_workers.process.signals import is_draining
 from graphkiln_workers.process.tasks import in_background
@@ -49,64 +49,61 @@ async def work(
     limits = Limits(
         seconds=settings.compile_timeout,
         memory=settings.compile_memory or psutil.virtual_memory().total * 3 // 4,
-        model=(settings.max_nodes, settings.max_nesting, settings.max_tensor_size),
+    )
+    model_limits = ModelLimits(
+        nodes=settings.max_nodes,
+        nesting=settings.max_nesting,
+        tensor_bytes=settings.max_tensor_size,
     )
     async with contextlib.AsyncExitStack() as parts:
         scratch = parts.enter_context(scratch_folder(settings.folder("scratch")))
         pool = Pool(backend.blobs, settings, scratch)
         endpoint = await parts.enter_async_context(hosting(pool, settings))
         while True:
-            async with start_compiler() as compiler:
+            async with start_compiler(cache_home(settings)) as compiler:
                 try:
                     offers = await compiler.offers(targets)
                 except ForkserverLostError:
                     message = "the worker cannot load the compiler: the cause is printed above"
                     raise GraphkilnError(Code.INTERNAL, message) from None
-                pool.fingerprints = [offer.fingerprint for offer in offers]
+                pool.fingerprints = [offer.built_for for offer in offers]
                 announcement = Announcement(
                     worker=name, started=time.time(), offers=offers, endpoint=endpoint
                 )
-                version = offers[0].compiler_version
-                heart = Heartbeat(backend.registry, announcement)
-                loop = _WorkerLoop(backend, compiler, heart, version, limits, scratch)
-                await loop.run(announcement, settings.drain_seconds)
+                resources = Resources(
+                    backend=backend,
+                    compiler=compiler,
+                    limits=limits,
+                    model_limits=model_limits,
+                    scratch=scratch,
+                )
+                await _WorkerLoop(resources, announcement).run(settings.drain_seconds)
             log.warning("the forkserver of worker %s exited; starting another", name)
 
 
 class _WorkerLoop:
     """The work done with one forkserver. The next may load other code, so it announces anew."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        compiler: Compiler,
-        heart: Heartbeat,
-        version: str,
-        limits: Limits,
-        scratch: Path,
-    ) -> None:
-        self._backend = backend
-        self._compiler = compiler
-        self._heart = heart
-        self._version = version
-        self._limits = limits
-        self._scratch = scratch
+    def __init__(self, resources: Resources, announcement: Announcement) -> None:
+        self._resources, self._backend = resources, resources.backend
+        self._offers = announcement.offers
+        self._heart = Heartbeat(self._backend.registry, announcement)
         self._turn = asyncio.Lock()
         self._ending = False
         self._drain_until = 0.0
 
-    async def run(self, announcement: Announcement, drain_seconds: float) -> None:
-        url, name = self._backend.url, announcement.worker
-        log.info("worker %s offers %s", name, ", ".join(o.target for o in announcement.offers))
+    async def run(self, drain_seconds: float) -> None:
+        url, name = self._backend.url, self._heart.worker
+        log.info("worker %s offers %s", name, ", ".join(offer.target for offer in self._offers))
         jobs = [
-            queue.consume(url, o.queue, name, functools.partial(self._handle, o.queue))
-            for o in announcement.offers
+            queue.consume(url, offer.queue, name, functools.partial(self._handle, offer))
+            for offer in self._offers
         ]
         try:
             # The heart stops last, so that nobody takes over a job that is draining.
             async with (
                 in_background([self._heart.keep_beating()]) as beating,
-                in_background([*jobs, self._compiler.lost()]) as duties,
+                in_background([*jobs, self._resources.compiler.lost()]) as duties,
             ):
                 try:
                     done, _ = await asyncio.wait(
@@ -122,12 +119,12 @@ class _WorkerLoop:
             with contextlib.suppress(RedisError):
                 await self._backend.registry.withdraw(name)
 
-    async def _handle(self, source: str, tenant: str, job: str) -> bool:
-        if not await self._take_turn(source):
+    async def _handle(self, offer: Offer, tenant: str, job: str) -> bool:
+        if not await self._take_turn(offer.queue):
             return False
         try:
             async with self._heart.running(job):
-                return await self._run_job(tenant, job)
+                return await self._run_job(offer, tenant, job)
         finally:
             self._turn.release()
 
@@ -145,7 +142,7 @@ class _WorkerLoop:
             if sum(offer.queue == source for each in running for offer in each.offers) > 1:
                 return False
 
-    async def _run_job(self, tenant: str, job: str) -> bool:
+    async def _run_job(self, offer: Offer, tenant: str, job: str) -> bool:
         jobs = self._backend.jobs
         if self._ending:
             return False
@@ -158,8 +155,9 @@ class _WorkerLoop:
             message = f"each of {MAX_ATTEMPTS} workers died while compiling this model"
             outcome: Outcome | None = Outcome.of(GraphkilnError(Code.COMPILE_FAILED, message))
         else:
+            taken = Job(tenant=tenant, id=job, spec=spec, offer=offer)
             try:
-                outcome = await self._attempt_while_wanted(tenant, job, spec)
+                outcome = await self._attempt_while_wanted(taken)
             except ForkserverLostError:
                 await jobs.give_back(tenant, job, as_death=True)
                 return False
@@ -172,9 +170,9 @@ class _WorkerLoop:
         log.info("job %s %s%s", job, outcome.state, cause, extra={"fields": {"tenant": tenant}})
         return True
 
-    async def _attempt_while_wanted(self, tenant: str, job: str, spec: Spec) -> Outcome | None:
+    async def _attempt_while_wanted(self, job: Job) -> Outcome | None:
         """Return None if the attempt was cut short: nobody waits for it, or the loop is ending."""
-        running = asyncio.create_task(self._attempt(tenant, job, spec))
+        running = asyncio.create_task(self._attempt(job))
         try:
             while not self._ending or time.monotonic() < self._drain_until:
                 await asyncio.wait([running], timeout=_CANCEL_CHECK_SECONDS)
@@ -182,31 +180,30 @@ class _WorkerLoop:
                     break
                 # An outage of Redis is no reason to throw a long compile away.
                 with contextlib.suppress(RedisError):
-                    if not await self._backend.jobs.is_wanted(tenant, job):
+                    if not await self._backend.jobs.is_wanted(job.tenant, job.id):
                         break
         finally:
             running.cancel()
             await asyncio.wait([running])
         return None if running.cancelled() else running.result()
 
-    async def _attempt(self, tenant: str, job: str, spec: Spec) -> Outcome:
+    async def _attempt(self, job: Job) -> Outcome:
         starts: list[tuple[str, float]] = []
 
-        async def on_stage(stage: str) -> None:
+        async def on_phase(stage: str) -> None:
             starts.append((stage, time.monotonic()))
             with contextlib.suppress(RedisError):
-                await self._backend.jobs.set_stage(tenant, job, stage)
+                await self._backend.jobs.set_stage(job.tenant, job.id, stage)
 
         try:
-            shared = self._backend, self._compiler, self._limits, self._scratch
-            result = await attempt(*shared, tenant, spec, self._version, on_stage)
+            result = await attempt(job, self._resources, on_phase)
             await self._backend.jobs.count(_stage_totals(starts))
             return Outcome.of(result)
         except (ForkserverLostError, RedisError):
             raise
-        except Exception as error:
+        except Exception as error:  # Whatever ends a job is its outcome, and not the worker's end.
             if not isinstance(error, GraphkilnError):
-                log.exception("job %s failed in the worker", job)
+                log.exception("job %s failed in the worker", job.id)
             return Outcome.of(as_error(error))
 
 

@@ -7,12 +7,12 @@ import platform
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import onnx
 
 from graphkiln import targets
 from graphkiln.ir.digest import structure_digest
 from graphkiln.options import Options
+from graphkiln.verification.samples import read_npz
 from graphkiln.version import compiler_version
 
 _IRRELEVANT = {"dump_ir", "max_error", "precision", "require_verified", "tune_seconds"}
@@ -45,5 +45,4 @@ def cpu_model() -> list[str]:
 
 
 def _shapes(sample: Path) -> dict[str, object]:
-    with np.load(sample, allow_pickle=False) as arrays:
-        return {name: arrays[name].shape for name in arrays}
+    return {name: array.shape for name, array in read_npz(sample, 1).items()}

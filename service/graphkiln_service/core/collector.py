@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.protocol.wire import CacheUsage, Pruned, State
+from graphkiln_service.settings import ServiceSettings
 from graphkiln_workers.backend import Backend
 from graphkiln_workers.jobs.records import Outcome
 from graphkiln_workers.store import uploads
@@ -23,12 +24,13 @@ _HINTS = ("graphs", "tunings")
 
 
 class Collector:
-    """What was used in the last `grace` seconds may be about to be submitted or downloaded."""
+    """What was used in the grace period may be about to be submitted or downloaded."""
 
-    def __init__(self, backend: Backend, max_bytes: int, max_age: float, grace: float) -> None:
+    def __init__(self, backend: Backend, settings: ServiceSettings) -> None:
         self._redis, self._blobs, self._jobs = backend.redis, backend.blobs, backend.jobs
         self._inventory = Inventory(backend.redis, backend.blobs)
-        self._max_bytes, self._max_age, self._grace = max_bytes, max_age, grace
+        self._max_bytes, self._max_age = settings.cache_size, settings.cache_age
+        self._grace = settings.cache_grace
 
     async def usage(self, tenant: str) -> CacheUsage:
         entries = await self._inventory.entries(tenant)
@@ -61,12 +63,12 @@ class Collector:
             raise GraphkilnError(Code.IN_USE, message)
         await self._stop_compiles(found)
         entries = await self._inventory.entries(tenant)
-        holders, removed = _holders(entries), Pruned()
+        references, removed = _references(entries), Pruned()
         own = [
             entry for entry in entries if model in (entry.model, entry.name) and not entry.is_name
         ]
         for entry in own:
-            await self._remove(entry, holders, removed, math.inf)
+            await self._remove(entry, references, removed, math.inf)
         for path in {path for entry in own for path in entry.hints}:
             await self._blobs.delete(path)
         for digest in {model, *(d for entry in own for d in (*entry.blobs, *entry.expected))}:
@@ -89,7 +91,7 @@ class Collector:
     ) -> Pruned:
         now, removed = time.time(), Pruned()
         entries = [entry for tenant in tenants for entry in await self._inventory.entries(tenant)]
-        holders = _holders(entries)
+        references = _references(entries)
         total = sum({(e.tenant, d): size for e in entries for d, size in e.blobs.items()}.values())
         for entry in sorted((e for e in entries if not e.is_name), key=lambda each: each.used):
             if total - removed.bytes <= max_bytes and entry.used >= now - max_age:
@@ -98,7 +100,7 @@ class Collector:
             asked = [await self._last_asked(entry.tenant, n) for n in (entry.name, *entry.blobs)]
             is_idle = max(entry.used, *asked) < cutoff
             if is_idle and not await self._jobs.in_flight(entry.tenant, entry.name):
-                await self._remove(entry, holders, removed, cutoff)
+                await self._remove(entry, references, removed, cutoff)
         for tenant in tenants:
             await self._tidy(tenant, now, max_age)
         return removed
@@ -107,7 +109,7 @@ class Collector:
         return float(await self._redis.zscore(used_key(tenant), name) or 0)
 
     async def _remove(
-        self, entry: Entry, holders: Counter[tuple[str, str]], removed: Pruned, cutoff: float
+        self, entry: Entry, references: Counter[tuple[str, str]], removed: Pruned, cutoff: float
     ) -> None:
         """Records go first. A blob stays if it was asked for or written since `cutoff`."""
         tenant = entry.tenant
@@ -116,8 +118,8 @@ class Collector:
         await self._redis.delete(index_key(tenant, entry.name))
         removed.results += entry.has_result
         for digest, size in entry.blobs.items():
-            holders[tenant, digest] -= 1
-            if holders[tenant, digest] or not (
+            references[tenant, digest] -= 1
+            if references[tenant, digest] or not (
                 now := await self._blobs.find(blob_path(tenant, digest))
             ):
                 continue
@@ -147,5 +149,5 @@ def _upload_of(path: str) -> str:
     return path.rpartition("/")[0] if path.split("/")[2] == uploads.PARTS else path
 
 
-def _holders(entries: Sequence[Entry]) -> Counter[tuple[str, str]]:
+def _references(entries: Sequence[Entry]) -> Counter[tuple[str, str]]:
     return Counter((entry.tenant, digest) for entry in entries for digest in entry.blobs)

@@ -94,9 +94,15 @@ class Forwarder:
 def _ranked(
     workers: list[Announcement], manifest: str, target: str, fingerprint: dict[str, str]
 ) -> list[Endpoint]:
-    """Exact matches first. Every API process ranks alike, so a session is warm in one place."""
+    """Exact matches first, and of those the CPUs with the most features, which a session may need.
+
+    Every API process ranks alike, so a session is warm in one place.
+    """
     ranks = [
-        ((offer.fingerprint != fingerprint, hashed(manifest, each.worker)), each.endpoint)
+        (
+            (offer.built_for != fingerprint, -len(offer.features), hashed(manifest, each.worker)),
+            each.endpoint,
+        )
         for each in workers
         for offer in each.offers
         if offer.target == target and each.endpoint is not None

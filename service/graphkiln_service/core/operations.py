@@ -1,5 +1,4 @@
-"""Every operation of the service. It knows nothing of HTTP or gRPC, and keeps no state that
-another API process would need."""
+"""The operations on compilations. They keep no state that another API process would need."""
 
 import asyncio
 import contextlib
@@ -75,8 +74,9 @@ class Core:
         self.storage = Storage(backend, settings, self._metrics)
         self.names = Names(backend)
         self.forwarder = Forwarder(backend.blobs, self._catalogue)
-        hosting = self.forwarder, self._metrics, settings.max_inference
-        self.hosted = Hosted(self.names, self._succeeded, *hosting)
+        self.hosted = Hosted(
+            self.names, self._succeeded, self.forwarder, self._metrics, settings.max_inference
+        )
         # After an outage of everything, workers get the full grace period to come back.
         self._grace = settings.worker_grace
         self._patient_until = time.monotonic() + self._grace
@@ -95,15 +95,7 @@ class Core:
         check_data_paths(list(request.files))
         once = _idempotency(idempotency_key, request, options)
 
-        offer = await self._catalogue.resolve(options.target)
-        options = options.model_copy(update={"target": offer.target})
-        resolved = options.model_dump(mode="json", exclude_defaults=True)
-        spec = Spec(
-            key=cache_key(tenant, request, options, offer),
-            queue=offer.queue,
-            request=request.model_copy(update={"options": resolved}),
-            request_id=logs.request_id.get(),
-        )
+        spec = await self._spec(tenant, request, options)
 
         record = None
         while record is None:
@@ -118,6 +110,18 @@ class Core:
         # A caller who hangs up now must not leave a job that others can join but nobody runs.
         await asyncio.shield(self._keep_queued(tenant, record))
         return await self._wait(tenant, record, wait)
+
+    async def _spec(self, tenant: str, request: CompileRequest, options: Options) -> Spec:
+        """Choose the workers for a request, which decides its cache key."""
+        offer = await self._catalogue.resolve(options.target)
+        options = options.model_copy(update={"target": offer.target})
+        resolved = options.model_dump(mode="json", exclude_defaults=True)
+        return Spec(
+            key=cache_key(tenant, request, options, offer),
+            queue=offer.queue,
+            request=request.model_copy(update={"options": resolved}),
+            request_id=logs.request_id.get(),
+        )
 
     async def get(self, tenant: str, id: str, wait: float = 0) -> Compilation:
         _check_wait(wait)
@@ -218,13 +222,26 @@ class Core:
         record = await self._read(tenant, id)
         if not record.job:
             return record
-        if time.monotonic() < self._patient_until or await self._catalogue.is_served(record.queue):
-            await self._keep_queued(tenant, record)
-            return record
-        message = "no worker with this job's compiler and target is running: submit it again"
-        stranded = Outcome.of(GraphkilnError(Code.UNAVAILABLE, message))
-        await self._jobs.finish(tenant, record.job, stranded)
-        return await self._read(tenant, id)
+        is_patient = time.monotonic() < self._patient_until
+        if not is_patient and not await self._catalogue.is_served(record.queue):
+            await self._hand_on(tenant, record)
+            record = await self._read(tenant, id)
+        await self._keep_queued(tenant, record)
+        return record
+
+    async def _hand_on(self, tenant: str, record: Record) -> None:
+        """Give a job whose workers have gone, as in an upgrade, to others that have its target."""
+        if (old := await self._jobs.spec(tenant, record.job)) is None:
+            return
+        try:
+            new = await self._spec(tenant, old.request, Options.parse(old.request.options))
+        except GraphkilnError:
+            message = "no worker with this job's target is running: submit it again"
+            stranded = Outcome.of(GraphkilnError(Code.UNAVAILABLE, message))
+            await self._jobs.finish(tenant, record.job, stranded)
+        else:
+            new.request_id = old.request_id
+            await self._jobs.move(tenant, record.job, record.queue, new)
 
     async def _keep_queued(self, tenant: str, record: Record) -> None:
         # Recording a job and queueing it are two steps, and a process can die between them. So

@@ -21,7 +21,7 @@ from graphkiln.protocol.wire import (
 from graphkiln_service.core.collector import Collector
 from graphkiln_service.core.metrics import Metrics
 from graphkiln_service.settings import ServiceSettings
-from graphkiln_workers.backend import Backend
+from graphkiln_workers.backend import OUTAGES, Backend
 from graphkiln_workers.store import inventory, uploads
 from graphkiln_workers.store.blobs import Download
 from graphkiln_workers.store.names import EVERYONE, hashed, redis_key
@@ -36,8 +36,7 @@ class Storage:
     def __init__(self, backend: Backend, settings: ServiceSettings, metrics: Metrics) -> None:
         self._blobs, self._redis = backend.blobs, backend.redis
         self._settings, self._metrics = settings, metrics
-        limits = settings.cache_size, settings.cache_age, settings.cache_grace
-        self._collector = Collector(backend, *limits)
+        self._collector = Collector(backend, settings)
         self._probed_at = float("-inf")
 
     def check_size(self, size: int) -> None:
@@ -128,5 +127,5 @@ class Storage:
                     self._metrics.evicted.inc(removed.bytes)
                     if removed.blobs:
                         log.info("evicted from the cache", extra={"fields": removed.model_dump()})
-            except Exception as error:  # The next sweep may find Redis and the store back.
+            except (GraphkilnError, *OUTAGES) as error:  # The next sweep may fare better.
                 log.warning("the cache was not swept: %s", one_line(error))

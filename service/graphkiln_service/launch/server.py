@@ -28,7 +28,7 @@ from graphkiln_workers.worker import work
 _GRACE_SECONDS = 5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Ready:
     """Where a service that has started can be reached, and what it has."""
 
@@ -71,8 +71,17 @@ async def serve(settings: ServiceSettings, on_ready: Callable[[Ready], None]) ->
 
         host, port = socket.getsockname()[:2]
         targets = [target.name for target in await core.targets()]
-        access = certificate is not None, await gate.needs_keys()
-        on_ready(Ready(host, port, grpc_port, url == EMBEDDED_URL, *access, targets))
+        on_ready(
+            Ready(
+                host=host,
+                port=port,
+                grpc_port=grpc_port,
+                embedded=url == EMBEDDED_URL,
+                has_tls=certificate is not None,
+                needs_keys=await gate.needs_keys(),
+                targets=targets,
+            )
+        )
 
         # A worker's task ends only by failing.
         never: asyncio.Future[None] = asyncio.Future()

@@ -9,6 +9,7 @@ from graphkiln.protocol.stubs import inference_pb2 as pb
 from graphkiln.protocol.stubs import inference_pb2_grpc
 from graphkiln_service.core import hosted
 from graphkiln_service.rpc.calls import Context, Servicer
+from graphkiln_workers.backend import OUTAGES
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 NAME = _SERVICE.full_name
@@ -24,7 +25,7 @@ class Inference(Servicer, inference_pb2_grpc.GRPCInferenceServiceServicer):
     async def ServerReady(self, request: pb.ServerRequest, context: Context) -> pb.ReadyResponse:
         try:
             await self._core.check_ready()
-        except Exception:
+        except (GraphkilnError, *OUTAGES):
             return pb.ReadyResponse(ready=False)
         return pb.ReadyResponse(ready=True)
 

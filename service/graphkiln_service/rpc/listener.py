@@ -8,9 +8,11 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from graphkiln.errors import GraphkilnError
 from graphkiln.protocol.stubs import compiler_pb2_grpc
 from graphkiln_service.core.operations import Core
 from graphkiln_service.rpc import compiler, inference
+from graphkiln_workers.backend import OUTAGES
 
 _HEALTH_SECONDS = 1.0
 
@@ -34,7 +36,7 @@ async def serving(server: grpc.aio.Server, core: Core, grace: float) -> AsyncIte
 
     async def check() -> None:
         status = health_pb2.HealthCheckResponse.NOT_SERVING
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(GraphkilnError, *OUTAGES):
             await core.check_ready()
             status = health_pb2.HealthCheckResponse.SERVING
         await checks.set(compiler.NAME, status)

@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 from graphkiln.errors import GraphkilnError
@@ -10,56 +11,80 @@ from graphkiln.options import Options
 from graphkiln.report import Report
 from graphkiln.runtime.manifest import MANIFEST, REPORT, Manifest, digest_of, files_in
 from graphkiln_workers.backend import Backend
-from graphkiln_workers.compile.isolation import Compiler, Limits, OnStage
+from graphkiln_workers.compile import messages
+from graphkiln_workers.compile.isolation import Compiler, Limits, OnPhase
 from graphkiln_workers.jobs.records import Spec
+from graphkiln_workers.jobs.registry import Offer
 from graphkiln_workers.store import graphs, inventory, tunings
 from graphkiln_workers.store.cache import Result
+from graphkiln_workers.store.names import hashed
 
 # Every model is compiled under this name, so that what its sender called it cannot matter.
 MODEL_NAME = "model.onnx"
 
 
-async def attempt(
-    backend: Backend,
-    compiler: Compiler,
-    limits: Limits,
-    scratch: Path,
-    tenant: str,
-    spec: Spec,
-    compiler_version: str,
-    on_stage: OnStage,
-) -> Result:
+@dataclass(frozen=True, kw_only=True)
+class Resources:
+    """What a worker gives to each attempt."""
+
+    backend: Backend
+    compiler: Compiler
+    limits: Limits
+    model_limits: messages.ModelLimits
+    scratch: Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """A job that a worker has taken, for one of its offers."""
+
+    tenant: str
+    id: str
+    spec: Spec
+    offer: Offer
+
+
+async def attempt(job: Job, resources: Resources, on_phase: OnPhase) -> Result:
+    """Compile the job's model and publish the result, unless that is published already."""
+    tenant, spec, backend, compiler = job.tenant, job.spec, resources.backend, resources.compiler
     # A job is delivered again if its worker died between publishing and saying so.
     request, may_reuse = spec.request, not spec.request.no_cache
     if may_reuse and (published := await backend.cache.find(tenant, spec.key)):
         return published
 
-    root = Path(tempfile.mkdtemp(dir=scratch))
+    root = Path(tempfile.mkdtemp(dir=resources.scratch))
     model, folder = root / "input" / MODEL_NAME, root / "output"
     data = {model.parent / place: digest for place, digest in request.files.items()}
     samples = {root / f"sample-{n}.npz": digest for n, digest in enumerate(request.samples, 1)}
     try:
-        await on_stage("fetch")
+        await on_phase("fetch")
         for path, digest in {model: request.model, **data, **samples}.items():
             await backend.blobs.get_file(tenant, digest, path)
 
         folder.mkdir()
         options, key, earlier = Options.parse(request.options), None, None
-        if options.tune:
-            key = await compiler.tuning_key(model, request.options, list(samples), limits)
+        submission = messages.Submission(
+            model=model,
+            options=request.options,
+            samples=list(samples),
+            limits=resources.model_limits,
+        )
+        if options.tune and (found := await compiler.tuning_key(submission, resources.limits)):
+            key = hashed(found, job.offer.fingerprint)
         if key is not None and may_reuse:
             earlier = await tunings.recall(backend.blobs, tenant, key, options.tune_seconds)
-        graph_key = graphs.key(tenant, request, options, compiler_version)
+        graph_key = graphs.key(tenant, request, options, job.offer.compiler_version)
         cached = (
             await graphs.fetch(backend.blobs, tenant, graph_key, root / "cached")
             if may_reuse
             else None
         )
-        summary = await compiler.compile(
-            model, folder, request.options, list(samples), limits, on_stage, earlier, cached
+        asked = messages.Compile(
+            submission=submission, folder=folder, earlier_tuning=earlier, cached_graph=cached
         )
+        summary = await compiler.compile(asked, resources.limits, on_phase)
 
-        await on_stage("store")
+        await on_phase("store")
         digests = await asyncio.to_thread(_digests, folder)
         hints = [graphs.path(tenant, graph_key), *([tunings.path(tenant, key)] if key else [])]
         belongings = [*request.blobs(), *digests.values()]
@@ -89,7 +114,7 @@ def _digests(folder: Path) -> dict[str, str]:
 
 
 def _without(message: str, *folders: Path) -> str:
-    """Make a message fit to send: a library's text may quote our folders, or not be Unicode."""
+    """A library's text may quote our folders, which are no business of the caller's."""
     for folder in folders:
         message = message.replace(f"{folder}/", "")
-    return message.encode(errors="backslashreplace").decode()
+    return message

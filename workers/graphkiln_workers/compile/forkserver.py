@@ -1,18 +1,15 @@
 """The program that a worker compiles in: it imports the compiler once, and forks for each request.
 
-    stdin:   {"op", ...}
-    stdout:  {"pid"}, then from the child {"stage"}... and {"value"} or {"error"}, then {"exit"}
-
-Messages are lines of JSON. Anything on stdin while a child runs kills the child, and so does the
-end of stdin, which is how the death of the worker shows. The forkserver itself runs no model and
-starts no thread, so it stays safe to fork.
+Requests come on stdin and replies go to stdout, as `messages` defines them. Anything on stdin while
+a child runs kills the child, and so does the end of stdin, which is how the death of the worker
+shows. Whatever the child started, such as a C compiler, ends with it. The forkserver itself runs no
+model and starts no thread, so it stays safe to fork.
 
 multiprocessing's forkserver would leave it to the child to notice that its worker died, which a
 child stuck in native code cannot, and would import the worker's main module again in each child.
 """
 
 import contextlib
-import dataclasses
 import json
 import os
 import select
@@ -23,7 +20,9 @@ import traceback
 from collections.abc import Callable, Iterator
 from io import FileIO
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn, assert_never
+
+from pydantic import JsonValue
 
 from graphkiln import targets
 from graphkiln.driver import pipeline
@@ -31,65 +30,64 @@ from graphkiln.driver.loading import with_inputs_named
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.ir import sources
 from graphkiln.options import Options
-from graphkiln.report import Tuning
+from graphkiln.protocol.wire import Failure
+from graphkiln.report import Summary
 from graphkiln.search.tuning.key import tuning_key
 from graphkiln.version import compiler_version
-from graphkiln_workers.compile import model_limits
+from graphkiln_workers.compile import messages, model_limits
+from graphkiln_workers.jobs.registry import Offer
+from graphkiln_workers.process import children
 
-Message = dict[str, Any]
 
-
-def _offers(request: Message, send: Callable[[Message], None]) -> object:
-    chosen = [targets.resolve(name) for name in request["targets"]] or targets.available()
+def _offers(names: list[str]) -> list[Offer]:
+    chosen = [targets.resolve(name) for name in names] or targets.available()
     return [
-        {
-            "target": target.name,
-            "compiler_version": compiler_version(),
-            "fingerprint": dataclasses.asdict(target.fingerprint),
-        }
+        Offer.of(target.name, compiler_version(), target.fingerprint, target.features)
         for target in {target.name: target for target in chosen}.values()
     ]
 
 
 @contextlib.contextmanager
-def _admitted(request: Message) -> Iterator[tuple[Path, Options]]:
+def _admitted(sent: messages.Submission) -> Iterator[tuple[Path, Options]]:
     """The model and its options, once it is unpacked and known to be within the limits."""
-    sent, options, limits = (
-        Path(request["model"]),
-        Options.parse(request["options"]),
-        request["limits"],
-    )
-    with sources.opened(sent, sent.parent, limits and limits[2]) as model:
+    options, most = Options.parse(sent.options), sent.limits.tensor_bytes if sent.limits else None
+    with sources.opened(sent.model, sent.model.parent, most) as model:
         options = with_inputs_named(options, model)
-        if limits:
-            model_limits.check(model, options, *limits)
+        if sent.limits:
+            model_limits.check(model, options, sent.limits)
         yield model, options
 
 
-def _tuning_key(request: Message, send: Callable[[Message], None]) -> object:
-    samples = [Path(sample) for sample in request["samples"]]
-    try:
-        with _admitted(request) as (model, options):
-            return tuning_key(model, samples, options)
-    except Exception:  # The compile says what is wrong with the files.
-        return None
+def _tuning_key(sent: messages.Submission) -> str | None:
+    # The compile says what is wrong with the files.
+    with contextlib.suppress(GraphkilnError), _admitted(sent) as (model, options):
+        return tuning_key(model, sent.samples, options)
+    return None
 
 
-def _compile(request: Message, send: Callable[[Message], None]) -> object:
-    with _admitted(request) as (model, options):
+def _compile(request: messages.Compile, on_phase: Callable[[str], None]) -> Summary:
+    with _admitted(request.submission) as (model, options):
         report = pipeline.run(
             model,
-            Path(request["folder"]),
+            request.folder,
             options,
-            [Path(sample) for sample in request["samples"]],
-            on_phase=lambda stage: send({"stage": stage}),
-            earlier=request["earlier"] and Tuning.model_validate(request["earlier"]),
-            cached=request["cached"] and Path(request["cached"]),
+            request.submission.samples,
+            on_phase=on_phase,
+            earlier=request.earlier_tuning,
+            cached=request.cached_graph,
         )
-    return report.summary.model_dump(mode="json")
+    return report.summary
 
 
-_OPERATIONS = {"offers": _offers, "tuning_key": _tuning_key, "compile": _compile}
+def _answer(request: messages.Request, on_phase: Callable[[str], None]) -> JsonValue:
+    match request:
+        case messages.ListOffers():
+            return [offer.model_dump() for offer in _offers(request.targets)]
+        case messages.FindTuningKey():
+            return _tuning_key(request.submission)
+        case messages.Compile():
+            return _compile(request, on_phase).model_dump(mode="json")
+    assert_never(request)
 
 
 def _write(descriptor: int, data: bytes) -> None:
@@ -97,34 +95,36 @@ def _write(descriptor: int, data: bytes) -> None:
         data = data[os.write(descriptor, data) :]
 
 
-def _send(descriptor: int, message: Message) -> None:
-    _write(descriptor, json.dumps(message).encode() + b"\n")
-
-
-def _child(request: Message, replies: int, lifeline: int) -> NoReturn:
-    def exit_with_forkserver() -> None:
+def _child(request: messages.Request, replies: int, lifeline: int) -> NoReturn:
+    def die_with_forkserver() -> None:
         os.read(lifeline, 1)
-        os._exit(1)
+        os.killpg(0, signal.SIGKILL)  # The forkserver leads a process group of its own.
 
-    def send(message: Message) -> None:
-        _send(replies, message)
+    def send(reply: messages.Reply) -> None:
+        _write(replies, messages.line_of(reply))
+
+    def fail(code: str, message: str) -> None:
+        # A library's text may not be Unicode.
+        text = message.encode(errors="backslashreplace").decode()
+        send(messages.Failed(error=Failure(code=code, message=text)))
 
     try:
-        threading.Thread(target=exit_with_forkserver, daemon=True).start()
-        send({"value": _OPERATIONS[request["op"]](request, send)})
+        threading.Thread(target=die_with_forkserver, daemon=True).start()
+        value = _answer(request, lambda phase: send(messages.Began(phase=phase)))
+        send(messages.Answered(value=value))
     except GraphkilnError as error:
-        send({"error": [error.code, error.message]})
+        fail(error.code, error.message)
     except MemoryError:
-        send({"error": [Code.MEMORY_LIMIT, "the compile asked for more memory than there is"]})
-    except Exception as error:
+        fail(Code.MEMORY_LIMIT, "the compile asked for more memory than there is")
+    except Exception as error:  # The process ends here.
         traceback.print_exc()
         cause = f"{type(error).__name__}: {one_line(error)}"
-        send({"error": [Code.INTERNAL, f"the compiler failed unexpectedly: {cause}"]})
+        fail(Code.INTERNAL, f"the compiler failed unexpectedly: {cause}")
     finally:
         os._exit(0)
 
 
-def _serve(request: Message, requests: FileIO, replies: int) -> None:
+def _serve(request: messages.Request, requests: FileIO, replies: int) -> None:
     from_child, to_parent = os.pipe()
     lifeline, held = os.pipe()
     pid = os.fork()
@@ -135,7 +135,6 @@ def _serve(request: Message, requests: FileIO, replies: int) -> None:
     os.close(to_parent)
     os.close(lifeline)
     try:
-        _send(replies, {"pid": pid})
         pending = b""
         while select.select([requests.fileno(), from_child], [], [])[0] == [from_child]:
             if not (data := os.read(from_child, 1 << 16)):
@@ -144,12 +143,10 @@ def _serve(request: Message, requests: FileIO, replies: int) -> None:
             lines, newline, pending = (pending + data).rpartition(b"\n")
             _write(replies, lines + newline)
     finally:
-        # A child that has closed its pipe is already exiting, and keeps its own status.
-        os.kill(pid, signal.SIGKILL)
-        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        status = children.end_family(pid)
         os.close(from_child)
         os.close(held)
-    _send(replies, {"exit": status})
+    _write(replies, messages.line_of(messages.Exited(status=status)))
 
 
 def main() -> None:
@@ -159,11 +156,11 @@ def main() -> None:
     os.dup2(2, 1)
     # Fixed now, so that it names the code that was imported even if the files change later.
     compiler_version()
+    children.adopt_orphans()
     try:
         while line := requests.readline():
-            request = json.loads(line)
-            if request["op"] in _OPERATIONS:
-                _serve(request, requests, replies)
+            if line != messages.KILL:
+                _serve(messages.REQUESTS.validate_python(json.loads(line)), requests, replies)
     except BrokenPipeError:
         sys.exit(1)
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 import os
 import signal
 import sys
@@ -10,18 +11,19 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import psutil
+from pydantic import JsonValue, TypeAdapter
 
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln.report import Summary, Tuning
+from graphkiln.report import Summary
+from graphkiln_workers.compile import messages
 from graphkiln_workers.jobs.registry import Offer
+from graphkiln_workers.process import children
 
 _WATCH_SECONDS = 0.05
 _MAX_MESSAGE_BYTES = 64 << 20
 
-OnStage = Callable[[str], Awaitable[None]]
+OnPhase = Callable[[str], Awaitable[None]]
 
 
 class ForkserverLostError(Exception):
@@ -30,14 +32,14 @@ class ForkserverLostError(Exception):
 
 @dataclass(frozen=True)
 class Limits:
-    seconds: float
-    memory: int
-    model: tuple[int, int, int] | None = None
-    """The most nodes, levels of nesting, and bytes of one tensor."""
+    """What one call may use, with all the processes that it starts."""
+
+    seconds: float = math.inf
+    memory: float = math.inf
 
 
 class Compiler:
-    """Cancelling a call kills its child."""
+    """Cancelling a call kills its child, and all that the child started."""
 
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         assert process.stdin is not None
@@ -47,104 +49,83 @@ class Compiler:
         self._replies = process.stdout
 
     async def offers(self, targets: Sequence[str]) -> list[Offer]:
-        """Describe the named targets, or with none named, all that this host has."""
-        found = await self._call({"op": "offers", "targets": list(targets)})
-        return [Offer.model_validate(offer) for offer in found]
+        found = await self._call(messages.ListOffers(targets=list(targets)), Limits())
+        return TypeAdapter(list[Offer]).validate_python(found)
 
-    async def tuning_key(
-        self, model: Path, options: dict[str, Any], samples: Sequence[Path], limits: Limits
-    ) -> str | None:
-        """The name of what decides the outcome of tuning; None if the files cannot be read."""
-        request = {"model": str(model), "options": options, "samples": list(map(str, samples))}
-        key: str | None = await self._call(
-            {"op": "tuning_key", "limits": limits.model, **request}, limits
-        )
-        return key
+    async def tuning_key(self, submission: messages.Submission, limits: Limits) -> str | None:
+        key = await self._call(messages.FindTuningKey(submission=submission), limits)
+        return None if key is None else str(key)
 
     async def compile(
-        self,
-        model: Path,
-        folder: Path,
-        options: dict[str, Any],
-        samples: Sequence[Path],
-        limits: Limits,
-        on_stage: OnStage,
-        earlier: Tuning | None = None,
-        cached: Path | None = None,
+        self, request: messages.Compile, limits: Limits, on_phase: OnPhase
     ) -> Summary:
-        request = {
-            "op": "compile",
-            "model": str(model),
-            "folder": str(folder),
-            "options": options,
-            "samples": [str(sample) for sample in samples],
-            "earlier": earlier and earlier.model_dump(mode="json"),
-            "limits": limits.model,
-            "cached": cached and str(cached),
-        }
-        return Summary.model_validate(await self._call(request, limits, on_stage))
+        return Summary.model_validate(await self._call(request, limits, on_phase))
 
     async def lost(self) -> None:
         """Return when the forkserver has exited."""
         await self._process.wait()
 
     async def _call(
-        self, request: dict[str, Any], limits: Limits | None = None, on_stage: OnStage | None = None
-    ) -> Any:
-        started = time.monotonic()
-        heard: dict[str, Any] = {}
-        self._send(request)
+        self, request: messages.Request, limits: Limits, on_phase: OnPhase | None = None
+    ) -> JsonValue:
+        started, where = time.monotonic(), ""
+        reply: messages.Reply | None = None
+        ending: messages.Answered | messages.Failed | None = None
+        self._send(messages.line_of(request))
         try:
-            while "exit" not in heard:
-                message: dict[str, Any] = {}
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_WATCH_SECONDS):
-                        message = await self._receive()
-                heard |= message
-                if on_stage and "stage" in message:
-                    await on_stage(message["stage"])
-                if limits and heard.keys().isdisjoint({"value", "error", "exit"}):
-                    _enforce(limits, time.monotonic() - started, heard)
+            while not isinstance(reply := await self._receive(_WATCH_SECONDS), messages.Exited):
+                if isinstance(reply, messages.Began):
+                    where = f" in the stage {reply.phase!r}"
+                    if on_phase:
+                        await on_phase(reply.phase)
+                elif reply is not None:
+                    ending = reply
+                if ending is None:
+                    self._enforce(limits, time.monotonic() - started, where)
         finally:
-            if "exit" not in heard and not self._replies.at_eof():
-                self._send({"op": "kill"})
-                while "exit" not in await self._receive():
+            if not isinstance(reply, messages.Exited) and not self._replies.at_eof():
+                self._send(messages.KILL)
+                while not isinstance(await self._receive(None), messages.Exited):
                     pass
-        if "error" in heard:
-            raise GraphkilnError(*heard["error"])
-        if "value" not in heard:
-            fate = describe_exit(heard["exit"], _where(heard))
+        if ending is None:
+            fate = children.describe_exit(reply.status, where)
             raise GraphkilnError(Code.COMPILE_FAILED, f"the compile process {fate}")
-        return heard["value"]
+        if isinstance(ending, messages.Failed):
+            raise GraphkilnError(ending.error.code, ending.error.message)
+        return ending.value
 
-    def _send(self, message: dict[str, Any]) -> None:
+    def _enforce(self, limits: Limits, seconds: float, where: str) -> None:
+        if seconds > limits.seconds:
+            limit = f"{limits.seconds:g} s (GRAPHKILN_COMPILE_TIMEOUT)"
+            raise GraphkilnError(Code.TIME_LIMIT, f"the compile ran past {limit}{where}")
+        if children.memory_below(self._process.pid) > limits.memory:
+            limit = f"{limits.memory / 2**20:.0f} MiB (GRAPHKILN_COMPILE_MEMORY)"
+            raise GraphkilnError(Code.MEMORY_LIMIT, f"the compile needed over {limit}{where}")
+
+    def _send(self, line: bytes) -> None:
         if self._requests.is_closing():
             raise ForkserverLostError
-        self._requests.write(json.dumps(message).encode() + b"\n")
+        self._requests.write(line)
 
-    async def _receive(self) -> dict[str, Any]:
-        line = await self._replies.readline()
+    async def _receive(self, within: float | None) -> messages.Reply | None:
+        try:
+            async with asyncio.timeout(within):
+                line = await self._replies.readline()
+        except TimeoutError:
+            return None
         if not line.endswith(b"\n"):
             raise ForkserverLostError
-        return dict(json.loads(line))
-
-
-def child_environment() -> dict[str, str]:
-    """What runs a model needs no credentials, and a model must not choose its session options."""
-    withheld = ("AWS_", "GRAPHKILN_", "ORT_LOAD_CONFIG_FROM_MODEL")
-    inherited = {name: text for name, text in os.environ.items() if not name.startswith(withheld)}
-    # Importing numpy would otherwise start threads, which a process that forks must not have.
-    return {**inherited, "ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"}
+        return messages.REPLIES.validate_python(json.loads(line))
 
 
 @contextlib.asynccontextmanager
-async def start_compiler() -> AsyncIterator[Compiler]:
+async def start_compiler(cache_home: Path) -> AsyncIterator[Compiler]:
     process = await asyncio.create_subprocess_exec(
         # -P keeps a stray onnx.py in the working folder from being imported.
         *(sys.executable, "-P", "-m", "graphkiln_workers.compile.forkserver"),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
-        env=child_environment(),
+        env=children.child_environment() | {"XDG_CACHE_HOME": str(cache_home)},
         limit=_MAX_MESSAGE_BYTES,
         # Ctrl-C in a terminal must reach only the worker, or it would pass for a crash.
         start_new_session=True,
@@ -152,39 +133,7 @@ async def start_compiler() -> AsyncIterator[Compiler]:
     try:
         yield Compiler(process)
     finally:
+        # The whole group, as a forkserver that was killed has left its child's family behind.
         with contextlib.suppress(ProcessLookupError):
-            process.kill()
+            os.killpg(process.pid, signal.SIGKILL)
         await process.wait()
-
-
-def _enforce(limits: Limits, seconds: float, heard: dict[str, Any]) -> None:
-    if seconds > limits.seconds:
-        limit = f"{limits.seconds:g} s (GRAPHKILN_COMPILE_TIMEOUT)"
-        raise GraphkilnError(Code.TIME_LIMIT, f"the compile ran past {limit}{_where(heard)}")
-    if "pid" in heard and _private_memory(heard["pid"]) > limits.memory:
-        limit = f"{limits.memory / 2**20:.0f} MiB (GRAPHKILN_COMPILE_MEMORY)"
-        raise GraphkilnError(Code.MEMORY_LIMIT, f"the compile needed over {limit}{_where(heard)}")
-
-
-def _private_memory(pid: int) -> int:
-    """Resident memory less mapped files, which the system can drop.
-
-    It is watched rather than capped, because ONNX Runtime hangs under RLIMIT_AS.
-    """
-    try:
-        memory = psutil.Process(pid).memory_info()
-    except psutil.Error:
-        return 0
-    return int(memory.rss - getattr(memory, "shared", 0))
-
-
-def _where(heard: dict[str, Any]) -> str:
-    return f" in the stage {heard['stage']!r}" if "stage" in heard else ""
-
-
-def describe_exit(status: int, where: str) -> str:
-    if status == -signal.SIGKILL:
-        return f"was killed{where}, perhaps because the host ran out of memory"
-    if status < 0:
-        return f"crashed{where}: {signal.strsignal(-status)}"
-    return f"exited{where} with status {status}"

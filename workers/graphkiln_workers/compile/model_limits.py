@@ -12,13 +12,14 @@ from graphkiln.errors import Code, GraphkilnError
 from graphkiln.ir import protos
 from graphkiln.ir.read import read_proto
 from graphkiln.options import Options
+from graphkiln_workers.compile.messages import ModelLimits
 
 Key = tuple[str, str, str]
 Extent = tuple[int, int]
 """Nodes, and levels of nesting."""
 
 
-def check(path: Path, options: Options, nodes: int, nesting: int, tensor_bytes: int) -> None:
+def check(path: Path, options: Options, limits: ModelLimits) -> None:
     """What is wrong with the model in other ways is left to the compile."""
     try:
         model = read_proto(path)
@@ -28,15 +29,14 @@ def check(path: Path, options: Options, nodes: int, nesting: int, tensor_bytes: 
     if any(node.op_type == "EPContext" for body in protos.bodies(model) for node in body.node):
         reason = "an EPContext node makes a provider load compiled code; send the original model"
         raise GraphkilnError(Code.UNSUPPORTED_MODEL, reason)
-    if count > nodes:
-        raise _refuse(f"it has {count:,} nodes with its functions inlined", nodes, "NODES")
-    if depth > nesting:
-        raise _refuse(f"it nests subgraphs and functions {depth} deep", nesting, "NESTING")
+    if count > limits.nodes:
+        raise _refuse(f"it has {count:,} nodes with its functions inlined", limits.nodes, "NODES")
+    if depth > limits.nesting:
+        raise _refuse(f"it nests subgraphs and functions {depth} deep", limits.nesting, "NESTING")
     for name, size in _declared(model, options):
-        if size > tensor_bytes:
-            raise _refuse(
-                f"{name[:100]!r} is declared with {size:,} bytes", tensor_bytes, "TENSOR_SIZE"
-            )
+        if size > limits.tensor_bytes:
+            fault = f"{name[:100]!r} is declared with {size:,} bytes"
+            raise _refuse(fault, limits.tensor_bytes, "TENSOR_SIZE")
 
 
 def _refuse(fault: str, limit: int, setting: str) -> GraphkilnError:

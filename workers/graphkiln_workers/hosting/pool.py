@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln_workers.backend import as_error
+from graphkiln_workers.backend import OUTAGES, as_error
 from graphkiln_workers.hosting import protocol
 from graphkiln_workers.hosting.session import Session
 from graphkiln_workers.settings import Settings
@@ -78,7 +78,7 @@ class Pool:
             setting = "inference_timeout"
             async with asyncio.timeout(self._settings.inference_timeout):
                 return await session.infer(request[1:])
-        except Exception as error:
+        except Exception as error:  # The request ends here, and its caller needs an answer.
             await session.close()
             if isinstance(error, TimeoutError) and not error.args:
                 limit = f"{getattr(self._settings, setting):g} s (GRAPHKILN_{setting.upper()})"
@@ -105,7 +105,7 @@ class Pool:
         while True:
             await asyncio.sleep(_AUDIT_SECONDS)
             for session in list(self._sessions.values()):
-                with contextlib.suppress(Exception):  # The store may be away.
+                with contextlib.suppress(*OUTAGES):
                     is_stored = await self._blobs.size(session.tenant, session.manifest)
                     if not (is_stored and session.is_running):
                         await self._drop_if_idle(session)

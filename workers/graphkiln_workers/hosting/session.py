@@ -12,8 +12,8 @@ import psutil
 
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.runtime.manifest import MANIFEST, Manifest
-from graphkiln_workers.compile.isolation import child_environment, describe_exit
 from graphkiln_workers.hosting import protocol
+from graphkiln_workers.process.children import child_environment, describe_exit
 from graphkiln_workers.store.blobs import BlobStore
 
 

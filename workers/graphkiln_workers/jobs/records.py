@@ -86,6 +86,7 @@ class Jobs:
         self._max_queue = max_queue
         self._redis = redis
         self._ttl = ttl
+        self._run = functools.partial(scripts.run, redis)
 
     async def admit(
         self, tenant: str, spec: Spec, hit: Result | None, once: Idempotency | None = None
@@ -97,24 +98,32 @@ class Jobs:
         now = time.time_ns() // 1000
         id = f"{now:014x}{secrets.token_hex(9)}"
         outcome = Outcome.of(hit) if hit else None
-        keys = [
-            compilation_key(tenant, id),
-            redis_key(tenant, "compilations"),
-            _flight_key(tenant, spec.key, forced=spec.request.no_cache),
-            index_key(tenant, spec.key),
-            redis_key(tenant, "idempotency", hashed(once.key) if once else ""),
-            scripts.UNFINISHED,
-        ]
-        reply = await self._run(
-            scripts.ADMIT,
-            keys,
-            *(id, _score(id), -(now - self._ttl * 10**6), self._ttl, redis_key(tenant)),
-            once.request_hash if once else "",
-            outcome.model_dump_json() if outcome else "",
-            "" if outcome else spec.model_dump_json(),
-            *(spec.queue, spec.key, now / 1e6, now // 10**6 + self._ttl, self._max_queue),
-            *(int(spec.request.no_cache), spec.request.model, spec.request.label),
+        keys = {
+            "record": compilation_key(tenant, id),
+            "list": _list_key(tenant),
+            "flight": _flight_key(tenant, spec.key, forced=spec.request.no_cache),
+            "result": index_key(tenant, spec.key),
+            "once": redis_key(tenant, "idempotency", hashed(once.key) if once else ""),
+            "unfinished": scripts.UNFINISHED,
+        }
+        admission = scripts.Admission(
+            id=id,
+            prefix=redis_key(tenant),
+            model=spec.request.model,
+            label=spec.request.label,
+            cache_key=spec.key,
+            request_hash=once.request_hash if once else "",
+            outcome=outcome.model_dump_json() if outcome else "",
+            spec="" if outcome else spec.model_dump_json(),
+            queue=spec.queue,
+            is_forced=spec.request.no_cache,
+            max_queue=self._max_queue,
+            now=now / 1e6,
+            ttl=self._ttl,
+            score=_score(id),
+            expired_score=_score(id) + self._ttl * 10**6,
         )
+        reply = await self._run(scripts.ADMIT, keys, **vars(admission))
         verdict, id = (part.decode() for part in reply)
         if verdict == "conflict":
             message = "this idempotency key was already used for a different request"
@@ -131,7 +140,8 @@ class Jobs:
     async def read(self, tenant: str, id: str) -> Record | None:
         if not is_id(id):
             return None
-        reply = await self._run(scripts.READ, [compilation_key(tenant, id)], redis_key(tenant))
+        keys = {"record": compilation_key(tenant, id)}
+        reply = await self._run(scripts.READ, keys, prefix=redis_key(tenant))
         cache, outcome, job, state, stage, queue, model, label = (part.decode() for part in reply)
         if not cache:
             return None
@@ -146,13 +156,13 @@ class Jobs:
 
     async def newest(self, tenant: str, count: int, after: str | None = None) -> list[str]:
         """The ids of up to `count` compilations, newest first, continuing `after` an id."""
-        keys = [redis_key(tenant, "compilations")]
+        page = functools.partial(self._run, scripts.PAGE, {"list": _list_key(tenant)})
         if after is None:
-            ids = await self._run(scripts.PAGE, keys, "-inf", "+inf", count)
+            ids = await page(least="-inf", most="+inf", count=count)
         elif is_id(after):
             score = _score(after)
-            ties = await self._run(scripts.PAGE, keys, score, score, 1000)
-            older = await self._run(scripts.PAGE, keys, score + 1, "+inf", count)
+            ties = await page(least=score, most=score, count=1000)
+            older = await page(least=score + 1, most="+inf", count=count)
             ids = [id for id in ties if id.decode() > after] + older
         else:
             raise GraphkilnError(Code.INVALID_REQUEST, f"{after[:100]!r} is not a page token")
@@ -162,10 +172,16 @@ class Jobs:
         """Cancel a compilation if it is unfinished, and maybe delete it. Say whether it existed."""
         if not is_id(id):
             return False
-        keys = [compilation_key(tenant, id), redis_key(tenant, "compilations")]
-        cancelled = Outcome(state=State.CANCELLED).model_dump_json()
-        arguments = (id, redis_key(tenant), cancelled, self._ttl, int(delete))
-        return bool(await self._run(scripts.LEAVE, keys, *arguments))
+        existed = await self._run(
+            scripts.LEAVE,
+            {"record": compilation_key(tenant, id), "list": _list_key(tenant)},
+            id=id,
+            prefix=redis_key(tenant),
+            cancelled=Outcome(state=State.CANCELLED).model_dump_json(),
+            ttl=self._ttl,
+            delete=delete,
+        )
+        return bool(existed)
 
     async def start(
         self, tenant: str, job: str, worker: str, *, is_sure: bool = True
@@ -176,7 +192,9 @@ class Jobs:
         queue hands out running jobs again. Unless the caller `is_sure` that workers have had time
         to announce themselves since, one that is silent counts as alive.
         """
-        reply = await self._run(scripts.START, [job_key(tenant, job)], job, worker, int(is_sure))
+        reply = await self._on_job(
+            scripts.START, tenant, job, id=job, worker=worker, is_sure=is_sure
+        )
         return (Spec.model_validate_json(reply[0]), int(reply[1])) if reply and reply[0] else None
 
     async def is_held(self, tenant: str, job: str) -> bool:
@@ -187,19 +205,35 @@ class Jobs:
         )
 
     async def set_stage(self, tenant: str, job: str, stage: str) -> None:
-        await self._run(scripts.PROGRESS, [job_key(tenant, job)], State.RUNNING, stage, 0)
+        await self._on_job(
+            scripts.PROGRESS, tenant, job, state=State.RUNNING, stage=stage, deaths=0
+        )
 
     async def give_back(self, tenant: str, job: str, *, as_death: bool = False) -> None:
         """Undo `start`. That a worker is shutting down is no fault of the job's."""
-        await self._run(scripts.PROGRESS, [job_key(tenant, job)], State.QUEUED, "", int(as_death))
+        await self._on_job(
+            scripts.PROGRESS, tenant, job, state=State.QUEUED, stage="", deaths=int(as_death)
+        )
 
     async def is_wanted(self, tenant: str, job: str) -> bool:
         return await self._redis.hget(job_key(tenant, job), "state") in (b"queued", b"running")
 
     async def finish(self, tenant: str, job: str, outcome: Outcome) -> None:
         """End a job, unless it has already ended."""
-        arguments = (outcome.state, outcome.model_dump_json(), self._ttl)
-        await self._run(scripts.FINISH, [job_key(tenant, job)], *arguments)
+        text = outcome.model_dump_json()
+        await self._on_job(
+            scripts.FINISH, tenant, job, state=outcome.state, outcome=text, ttl=self._ttl
+        )
+
+    async def spec(self, tenant: str, job: str) -> Spec | None:
+        """What a job is to do, until it ends."""
+        text = await self._redis.hget(job_key(tenant, job), "spec")
+        return Spec.model_validate_json(text) if text else None
+
+    async def move(self, tenant: str, job: str, old_queue: str, spec: Spec) -> None:
+        """Make a job wait in the queue of `spec`, unless it has left `old_queue` by now."""
+        text = spec.model_dump_json()
+        await self._on_job(scripts.MOVE, tenant, job, old=old_queue, queue=spec.queue, spec=text)
 
     async def in_flight(self, tenant: str, key: str) -> list[str]:
         """The unfinished jobs for a cache key."""
@@ -221,10 +255,12 @@ class Jobs:
             name.decode(): int(n) for name, n in (await self._redis.hgetall(scripts.COUNTS)).items()
         }
 
-    async def _run(self, script: str, keys: list[str], *arguments: str | float) -> Any:
-        return await self._redis.eval(
-            scripts.PRELUDE + script, len(keys), *keys, *map(str, arguments)
-        )
+    async def _on_job(self, script: str, tenant: str, job: str, **args: str | float) -> Any:
+        return await self._run(script, {"job": job_key(tenant, job)}, **args)
+
+
+def _list_key(tenant: str) -> str:
+    return redis_key(tenant, "compilations")
 
 
 def _flight_key(tenant: str, key: str, *, forced: bool) -> str:

@@ -5,16 +5,20 @@ lasts for a grace period so that requests are still taken while it restarts. Bot
 clock, so hosts need not agree on the time.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Self
 
 from pydantic import BaseModel, Field
 
+from graphkiln.runtime.host import Fingerprint
 from graphkiln_workers.store.names import EVERYONE, hashed, redis_key
 from graphkiln_workers.store.redis_client import Redis
 
 HEARTBEAT_SECONDS = 2
 _ALIVE_SECONDS = 8
 _MEMBERS = redis_key(EVERYONE, "workers")
+_FEATURES = "features"
 
 
 class Offer(BaseModel):
@@ -23,6 +27,23 @@ class Offer(BaseModel):
     target: str
     compiler_version: str
     fingerprint: dict[str, str]
+    """That of its sessions, and under `features` those of the CPU that change what is built."""
+
+    @classmethod
+    def of(
+        cls, target: str, version: str, built_for: Fingerprint, features: Collection[str]
+    ) -> Self:
+        further = {_FEATURES: " ".join(sorted(features))} if features else {}
+        return cls(target=target, compiler_version=version, fingerprint=vars(built_for) | further)
+
+    @property
+    def features(self) -> list[str]:
+        return self.fingerprint.get(_FEATURES, "").split()
+
+    @property
+    def built_for(self) -> dict[str, str]:
+        """The fingerprint as the manifest of a bundle has it."""
+        return {name: text for name, text in self.fingerprint.items() if name != _FEATURES}
 
     @property
     def queue(self) -> str:

@@ -1,6 +1,14 @@
-"""The Lua scripts behind `jobs`. They keep to the commands that the embedded store has."""
+"""The Lua scripts behind `records`. They keep to the commands that the embedded store has.
+
+A script finds its keys in the table `keys` and its other arguments in `args`, both by name.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from graphkiln_workers.store.names import EVERYONE, redis_key
+from graphkiln_workers.store.redis_client import Redis
 
 # The key of each compilation or job that changes is published here.
 CHANGES = redis_key(EVERYONE, "changes")
@@ -9,7 +17,11 @@ COUNTS = redis_key(EVERYONE, "counts")
 UNFINISHED = redis_key(EVERYONE, "unfinished")
 ALIVE = redis_key(EVERYONE, "alive", "")
 
-PRELUDE = f"""
+_PRELUDE = f"""
+local keys, args = {{}}, {{}}
+for i = 1, #KEYS do keys[ARGV[i]] = KEYS[i] end
+for i = #KEYS + 1, #ARGV, 2 do args[ARGV[i]] = ARGV[i + 1] end
+
 local function unfinished(job)
   local state = redis.call('HGET', job, 'state')
   return state == 'queued' or state == 'running'
@@ -31,114 +43,153 @@ local function finish(job, state, outcome, ttl)
 end
 """
 
-ADMIT = """
-local record, list, flight, result, once = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5]
-local id, score, expired, ttl, prefix = ARGV[1], ARGV[2], ARGV[3], ARGV[4], ARGV[5]
-local request_hash, outcome, spec, queue = ARGV[6], ARGV[7], ARGV[8], ARGV[9]
-local key, now, ends, most, forced = ARGV[10], ARGV[11], ARGV[12], tonumber(ARGV[13]), ARGV[14]
-local queues = {prefix .. ':unfinished', KEYS[6]}
 
-if request_hash ~= '' then
-  local earlier = redis.call('HGET', once, 'id')
+async def run(redis: Redis, script: str, keys: Mapping[str, str], /, **args: str | float) -> Any:
+    """Run one of the scripts below."""
+    pairs = (word for name, value in args.items() for word in (name, str(value)))
+    return await redis.eval(_PRELUDE + script, len(keys), *keys.values(), *keys, *pairs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Admission:
+    """The arguments of `ADMIT`. Times are in seconds."""
+
+    id: str
+    prefix: str
+    """Of all the tenant's keys."""
+    model: str
+    label: str
+    cache_key: str
+    request_hash: str
+    """Empty without an idempotency key."""
+    outcome: str
+    """Empty unless the request is a hit."""
+    spec: str
+    queue: str
+    is_forced: bool
+    max_queue: int
+    now: float
+    ttl: int
+    score: int
+    """The request's place in the tenant's list."""
+    expired_score: int
+    """From here on, the list names records that have expired."""
+
+
+ADMIT = """
+local record, prefix, ttl = keys.record, args.prefix, args.ttl
+local queues = {prefix .. ':unfinished', keys.unfinished}
+
+if args.request_hash ~= '' then
+  local earlier = redis.call('HGET', keys.once, 'id')
   if earlier and redis.call('EXISTS', prefix .. ':compilation:' .. earlier) == 1 then
-    local same = redis.call('HGET', once, 'request') == request_hash
+    local same = redis.call('HGET', keys.once, 'request') == args.request_hash
     return {same and 'repeat' or 'conflict', earlier}
   end
 end
 
 local cache, job = 'hit', ''
-if outcome ~= '' then
-  redis.call('HSET', record, 'cache', cache, 'outcome', outcome)
+if args.outcome ~= '' then
+  redis.call('HSET', record, 'cache', cache, 'outcome', args.outcome)
 else
-  cache, job = 'joined', redis.call('GET', flight)
+  cache, job = 'joined', redis.call('GET', keys.flight)
   if not (job and unfinished(prefix .. ':job:' .. job)) then
-    if forced == '0' and redis.call('EXISTS', result) == 1 then return {'published', ''} end
-    for _, set in ipairs(queues) do redis.call('ZREMRANGEBYSCORE', set, 0, now) end
-    if redis.call('ZCARD', queues[1]) >= most then return {'full', ''} end
-    cache, job = 'miss', id
+    if args.is_forced == 'False' and redis.call('EXISTS', keys.result) == 1 then
+      return {'published', ''}
+    end
+    for _, set in ipairs(queues) do redis.call('ZREMRANGEBYSCORE', set, 0, args.now) end
+    if redis.call('ZCARD', queues[1]) >= tonumber(args.max_queue) then return {'full', ''} end
+    cache, job = 'miss', args.id
     redis.call('HSET', prefix .. ':job:' .. job,
-      'state', 'queued', 'spec', spec, 'queue', queue, 'flight', flight)
+      'state', 'queued', 'spec', args.spec, 'queue', args.queue, 'flight', keys.flight)
   end
   redis.call('HINCRBY', prefix .. ':job:' .. job, 'waiting', 1)
   redis.call('EXPIRE', prefix .. ':job:' .. job, ttl)
+  local ends = tostring(math.floor(tonumber(args.now) + tonumber(ttl)))
   for _, set in ipairs(queues) do redis.call('ZADD', set, ends, prefix .. ':job:' .. job) end
-  redis.call('SET', flight, job, 'EX', ttl)
+  redis.call('SET', keys.flight, job, 'EX', ttl)
   redis.call('HSET', record, 'cache', cache, 'job', job)
 end
-redis.call('HSET', record, 'model', ARGV[15], 'label', ARGV[16])
+redis.call('HSET', record, 'model', args.model, 'label', args.label)
 redis.call('EXPIRE', record, ttl)
 
-redis.call('ZADD', prefix .. ':used', now, key)
-redis.call('ZADD', list, score, id)
-redis.call('ZREMRANGEBYSCORE', list, expired, '+inf')
-redis.call('EXPIRE', list, ttl)
-if request_hash ~= '' then
-  redis.call('HSET', once, 'id', id, 'request', request_hash)
-  redis.call('EXPIRE', once, ttl)
+redis.call('ZADD', prefix .. ':used', args.now, args.cache_key)
+redis.call('ZADD', keys.list, args.score, args.id)
+redis.call('ZREMRANGEBYSCORE', keys.list, args.expired_score, '+inf')
+redis.call('EXPIRE', keys.list, ttl)
+if args.request_hash ~= '' then
+  redis.call('HSET', keys.once, 'id', args.id, 'request', args.request_hash)
+  redis.call('EXPIRE', keys.once, ttl)
 end
-return {cache, id}
+return {cache, args.id}
 """
 
 READ = """
-local record, prefix = KEYS[1], ARGV[1]
 local function field(key, name) return redis.call('HGET', key, name) or '' end
-local cache, outcome = field(record, 'cache'), field(record, 'outcome')
-local model, label = field(record, 'model'), field(record, 'label')
+local cache, outcome = field(keys.record, 'cache'), field(keys.record, 'outcome')
+local model, label = field(keys.record, 'model'), field(keys.record, 'label')
 if cache == '' or outcome ~= '' then return {cache, outcome, '', '', '', '', model, label} end
-local id = field(record, 'job')
-local job = prefix .. ':job:' .. id
+local id = field(keys.record, 'job')
+local job = args.prefix .. ':job:' .. id
 return {cache, field(job, 'outcome'), id, field(job, 'state'), field(job, 'stage'),
   field(job, 'queue'), model, label}
 """
 
 LEAVE = """
-local record, list = KEYS[1], KEYS[2]
-local id, prefix, cancelled, ttl, delete = ARGV[1], ARGV[2], ARGV[3], ARGV[4], ARGV[5]
+local record = keys.record
 if redis.call('EXISTS', record) == 0 then return 0 end
 if not redis.call('HGET', record, 'outcome') then
-  local job = prefix .. ':job:' .. redis.call('HGET', record, 'job')
+  local job = args.prefix .. ':job:' .. redis.call('HGET', record, 'job')
   if unfinished(job) then
-    redis.call('HSET', record, 'outcome', cancelled)
+    redis.call('HSET', record, 'outcome', args.cancelled)
     if redis.call('HINCRBY', job, 'waiting', -1) == 0 then
-      finish(job, 'cancelled', cancelled, ttl)
+      finish(job, 'cancelled', args.cancelled, args.ttl)
     end
   end
 end
-if delete == '1' then
+if args.delete == 'True' then
   redis.call('DEL', record)
-  redis.call('ZREM', list, id)
+  redis.call('ZREM', keys.list, args.id)
 end
 changed(record)
 return 1
 """
 
 START = f"""
-local job, id, worker, is_sure = KEYS[1], ARGV[1], ARGV[2], ARGV[3] == '1'
+local job = keys.job
 if not unfinished(job) then return {{}} end
 local deaths, owner = 0, redis.call('HGET', job, 'worker')
-if redis.call('HGET', job, 'state') == 'running' and owner and owner ~= worker then
+if redis.call('HGET', job, 'state') == 'running' and owner and owner ~= args.worker then
   local doing = redis.call('GET', '{ALIVE}' .. owner)
-  if doing == id or not (doing or is_sure) then return {{'', 0}} end
+  if doing == args.id or not (doing or args.is_sure == 'True') then return {{'', 0}} end
   if not doing then deaths = 1 end
 end
-redis.call('HSET', job, 'state', 'running', 'stage', '', 'worker', worker)
+redis.call('HSET', job, 'state', 'running', 'stage', '', 'worker', args.worker)
 redis.call('HINCRBY', '{COUNTS}', 'started', 1)
 changed(job)
 return {{redis.call('HGET', job, 'spec'), redis.call('HINCRBY', job, 'deaths', deaths)}}
 """
 
 PROGRESS = """
-local job, state, stage, deaths = KEYS[1], ARGV[1], ARGV[2], ARGV[3]
-if not unfinished(job) then return 0 end
-redis.call('HSET', job, 'state', state, 'stage', stage)
-redis.call('HINCRBY', job, 'deaths', deaths)
-changed(job)
+if not unfinished(keys.job) then return 0 end
+redis.call('HSET', keys.job, 'state', args.state, 'stage', args.stage)
+redis.call('HINCRBY', keys.job, 'deaths', args.deaths)
+changed(keys.job)
+return 1
+"""
+
+MOVE = """
+if not unfinished(keys.job) or redis.call('HGET', keys.job, 'queue') ~= args.old then return 0 end
+redis.call('HSET', keys.job, 'state', 'queued', 'stage', '', 'spec', args.spec, 'queue', args.queue)
+changed(keys.job)
 return 1
 """
 
 FINISH = """
-if unfinished(KEYS[1]) then finish(KEYS[1], ARGV[1], ARGV[2], ARGV[3]) end
+if unfinished(keys.job) then finish(keys.job, args.state, args.outcome, args.ttl) end
 return 1
 """
 
-PAGE = "return redis.call('ZRANGEBYSCORE', KEYS[1], ARGV[1], ARGV[2], 'LIMIT', 0, ARGV[3])"
+PAGE = """
+return redis.call('ZRANGEBYSCORE', keys.list, args.least, args.most, 'LIMIT', 0, args.count)
+"""

@@ -42,7 +42,7 @@ class BatchingRedis(redis.asyncio.Redis):
             for args, options, _ in batch:
                 pipeline.execute_command(*args, **options)
             results = await pipeline.execute(raise_on_error=False)
-        except Exception as error:
+        except Exception as error:  # Each caller raises it, or would wait for ever.
             results = [error] * len(batch)
         for (_, _, reply), result in zip(batch, results, strict=True):
             if reply.cancelled():

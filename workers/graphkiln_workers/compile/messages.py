@@ -1,0 +1,90 @@
+"""What a worker and its forkserver say to each other, each as a line of JSON."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, JsonValue, TypeAdapter
+
+from graphkiln.protocol.wire import Failure
+from graphkiln.report import Tuning
+
+
+class ModelLimits(BaseModel):
+    """The most that a model may have."""
+
+    nodes: int
+    nesting: int
+    tensor_bytes: int
+
+
+class Submission(BaseModel):
+    """What was sent for a compile, as files on this host."""
+
+    model: Path
+    options: dict[str, Any] = {}
+    samples: list[Path] = []
+    limits: ModelLimits | None = None
+
+
+class ListOffers(BaseModel):
+    """Describe the named targets, or with none named, all that this host has."""
+
+    op: Literal["offers"] = "offers"
+    targets: list[str]
+
+
+class FindTuningKey(BaseModel):
+    """Name what decides the outcome of tuning; or answer None if the files cannot be read."""
+
+    op: Literal["tuning_key"] = "tuning_key"
+    submission: Submission
+
+
+class Compile(BaseModel):
+    """Compile into `folder`, and answer with the summary."""
+
+    op: Literal["compile"] = "compile"
+    submission: Submission
+    folder: Path
+    earlier_tuning: Tuning | None = None
+    cached_graph: Path | None = None
+    """The folder of a portable graph to start from."""
+
+
+Request = Annotated[ListOffers | FindTuningKey | Compile, Field(discriminator="op")]
+REQUESTS = TypeAdapter[Request](Request)
+
+KILL = b"\n"
+"""Ends the running child. Between requests it means nothing."""
+
+
+class Began(BaseModel):
+    kind: Literal["began"] = "began"
+    phase: str
+
+
+class Answered(BaseModel):
+    kind: Literal["answered"] = "answered"
+    value: JsonValue
+
+
+class Failed(BaseModel):
+    kind: Literal["failed"] = "failed"
+    error: Failure
+
+
+class Exited(BaseModel):
+    """The last reply to every request. By then no process that it started is left."""
+
+    kind: Literal["exited"] = "exited"
+    status: int
+
+
+Reply = Annotated[Began | Answered | Failed | Exited, Field(discriminator="kind")]
+REPLIES = TypeAdapter[Reply](Reply)
+
+
+def line_of(message: Request | Reply) -> bytes:
+    """Pydantic's own JSON refuses a path or a message that is not Unicode."""
+    return json.dumps(message.model_dump(), default=str).encode() + b"\n"

@@ -1,0 +1,82 @@
+"""The processes that run models: what they inherit, what they use, and how they end."""
+
+import contextlib
+import ctypes
+import logging
+import os
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+
+from graphkiln_workers.settings import Settings
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+log = logging.getLogger(__name__)
+
+
+def child_environment() -> dict[str, str]:
+    """What runs a model needs no credentials, and a model must not choose its session options."""
+    withheld = ("AWS_", "GRAPHKILN_", "ORT_LOAD_CONFIG_FROM_MODEL")
+    inherited = {name: text for name, text in os.environ.items() if not name.startswith(withheld)}
+    # Importing numpy would otherwise start threads, which a process that forks must not have.
+    return {**inherited, "ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+
+def cache_home(settings: Settings) -> Path:
+    """The `XDG_CACHE_HOME` of compiles, which keep compiled objects in its folder `graphkiln`.
+
+    A service's user often has no home that it can write to. The data folder then stands in.
+    """
+    with contextlib.suppress(OSError, RuntimeError):
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+        (home / "graphkiln").mkdir(mode=0o700, parents=True, exist_ok=True)
+        if os.access(home / "graphkiln", os.W_OK | os.X_OK):
+            return home
+    home = settings.folder("cache")
+    log.warning("cannot write in XDG_CACHE_HOME or ~/.cache: using %s", home)
+    return home
+
+
+def adopt_orphans() -> None:
+    """Become the parent of each descendant whose own parent dies, so that none gets away."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def end_family(child: int) -> int:
+    """Kill `child` and every other descendant of a process that adopts orphans; give its status.
+
+    A child that is already exiting keeps its own status.
+    """
+    os.kill(child, signal.SIGKILL)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    while orphans := psutil.Process().children():
+        for orphan in orphans:
+            os.kill(orphan.pid, signal.SIGKILL)
+            os.waitpid(orphan.pid, 0)
+    return status
+
+
+def memory_below(pid: int) -> int:
+    """The resident memory of a process's descendants, less mapped files, which can be dropped.
+
+    It is watched rather than capped, because ONNX Runtime hangs under RLIMIT_AS.
+    """
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        for process in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                memory = process.memory_info()
+                total += memory.rss - getattr(memory, "shared", 0)
+    return total
+
+
+def describe_exit(status: int, where: str) -> str:
+    if status == -signal.SIGKILL:
+        return f"was killed{where}, perhaps because the host ran out of memory"
+    if status < 0:
+        return f"crashed{where}: {signal.strsignal(-status)}"
+    return f"exited{where} with status {status}"
