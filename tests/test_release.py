@@ -18,7 +18,7 @@ import pytest
 import graphkiln
 from tests.conformance.judge import assert_same_values
 from tests.graphs import normal, run
-from tests.service.harness import GRAPHKILN, STORES, Service, environment, eventually
+from tests.service.harness import GRAPHKILN, STORES, Service, environment
 
 ARCHIVE = Path(__file__).with_name("fixtures") / "release-0.1.0.tar.xz"
 BUNDLES = ("default", "generic", "segments", "budget", "int8")
@@ -213,17 +213,11 @@ def test_an_old_result_is_hosted_by_name_and_by_id(served):
     assert_infers(stored, http, answers["finished"]["id"])
 
 
-def test_a_job_queued_for_the_old_compiler_ends_and_runs_when_submitted_again(served):
-    """A queue belongs to one compiler version, so the caller is told to submit again."""
+def test_a_job_queued_for_the_old_compiler_runs_on_the_new(served):
     stored, http, answers = served
-    url = f"/v1/compilations/{answers['queued']['id']}"
-    error = eventually(lambda: get(http, url).json()["error"], "the old job has ended")
-    assert (error["code"], "submit it again" in error["message"]) == ("unavailable", True)
-
-    request = {"model": answers["queued"]["model"], "options": {"target": "cpu:generic"}}
-    again = http.post("/v1/compilations?wait=120", json=request).json()
-    assert (again["state"], again["summary"]["verdict"]) == ("succeeded", "verified")
-    assert_infers(stored, http, again["id"])
+    done = get(http, f"/v1/compilations/{answers['queued']['id']}?wait=120").json()
+    assert (done["state"], done["summary"]["verdict"]) == ("succeeded", "verified")
+    assert_infers(stored, http, done["id"])
 
 
 @pytest.mark.parametrize("store", STORES)

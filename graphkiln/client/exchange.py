@@ -16,6 +16,7 @@ from graphkiln.errors import Code, GraphkilnError
 from graphkiln.options import OnProgress
 from graphkiln.protocol import paths
 from graphkiln.protocol.wire import Compilation, CompileRequest, State
+from graphkiln.runtime.manifest import MANIFEST, Manifest
 
 # Short enough that a gateway does not take the connection for idle.
 _WAIT_SECONDS = 25.0
@@ -111,6 +112,8 @@ class Exchange:
             tell = functools.partial(self._tell, "download", compilation.bytes, done)
             transfers.download(self._transport, self._link, digest, folder / place, place, tell)
             done += (folder / place).stat().st_size
+        if MANIFEST in compilation.files:
+            _check_manifest(folder, compilation.files)
 
     def _tell(self, step: str, total: int | None = None, before: int = 0, more: int = 0) -> None:
         try:
@@ -120,3 +123,12 @@ class Exchange:
             self._fault = error
         if self._fault is not None:
             raise GraphkilnError(Code.DEADLINE_EXCEEDED, "the caller has given up")
+
+
+def _check_manifest(folder: Path, received: Mapping[str, str]) -> None:
+    """A bundle may hold code, and a program in another language trusts the manifest's digests."""
+    listed = Manifest.read(folder).files
+    for place in sorted((listed.keys() | received.keys()) - {MANIFEST}):
+        if listed.get(place) != received.get(place):
+            message = f"the service's {place!r} is not the file that the bundle's manifest lists"
+            raise GraphkilnError(Code.DIGEST_MISMATCH, message)

@@ -7,6 +7,7 @@ a CPU that is therefore the portable graph. What was built for one kind of CPU i
 import dataclasses
 import hashlib
 import json
+import posixpath
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
@@ -175,14 +176,19 @@ class Manifest:
 
     def files_for(self, fingerprints: Collection[Mapping[str, str]]) -> list[str]:
         """What a host whose targets have `fingerprints` needs to open the bundle by default."""
-        # Segments share data files, and a library may yet refuse the host.
+        # A library may yet refuse the host.
         is_sure = any(
             vars(each.fingerprint) in fingerprints
             and not (each.libraries or each.lacking_features())
             for each in self.entries
         )
-        portable = [] if is_sure else self.files_of(self.portable_specs(self.default_mode))
-        return [*(path for path in self.files if path.startswith(SESSION_FOLDER)), *portable]
+        mode = self.default_mode
+        specs = [s for each in self.entries for s in each.specs(mode, is_staged=bool(self.stages))]
+        # Segments share the data file of the graph that they were cut from, which lies beside them.
+        folders = {posixpath.dirname(spec.model) for spec in specs if mode == "segments"}
+        shared = [p for p in self.files if p.endswith(".data") and posixpath.dirname(p) in folders]
+        portable = [] if is_sure else self.files_of(self.portable_specs(mode))
+        return list(dict.fromkeys([*self.files_of(specs), *shared, *portable]))
 
     def write(self, bundle: Path) -> None:
         """Write `manifest.json` into `bundle`."""

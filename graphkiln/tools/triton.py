@@ -137,12 +137,12 @@ def _install(graph: Path, model: Path, config: str) -> Path:
     files = {PORTABLE: graph, **data_files(graph)}
     model.mkdir(parents=True, exist_ok=True)
     versions = [int(each.name) for each in model.iterdir() if each.name.isdecimal()]
-    with tempfile.TemporaryDirectory(prefix=".graphkiln-", dir=model) as holder:
-        staged = Path(holder, "version")
+    with tempfile.TemporaryDirectory(prefix=".graphkiln-", dir=model) as scratch:
+        staged = Path(scratch, "version")
         for place, file in files.items():
             (staged / place).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, staged / place)
-        Path(holder, CONFIG).write_text(config, encoding="ascii")
+        Path(scratch, CONFIG).write_text(config, encoding="ascii")
         folder = staged.rename(model / str(max(versions, default=0) + 1))
-        Path(holder, CONFIG).replace(model / CONFIG)
+        Path(scratch, CONFIG).replace(model / CONFIG)
     return folder

@@ -105,6 +105,22 @@ def test_a_damaged_result_is_compiled_again(service, url, model, tmp_path_factor
     assert digest_of((model.parent / "out/model.onnx").read_bytes()) == files["model.onnx"]
 
 
+def test_a_file_that_is_not_the_manifests_is_refused(model, tmp_path_factory):
+    with (
+        Service(tmp_path_factory.mktemp("swapped"), store="embedded") as service,
+        Client(service.rest_url) as client,
+    ):
+        files = client.compile(model, tmp_path_factory.mktemp("ok") / "out").compilation.files
+    (record,) = service.data_dir.glob("store/v1/*/results/*/*.json")
+    result = json.loads(record.read_text())
+    result["files"]["session/model.onnx"] = files["report.json"]
+    record.write_text(json.dumps(result))
+    with Service(service.data_dir, store="embedded") as service:
+        error = failure(service.rest_url, model)
+    assert error.code == "digest_mismatch"
+    assert "'session/model.onnx' is not the file" in error.message
+
+
 def test_ctrl_c_cancels_the_compile(service, url, model):
     model.write_bytes(models.endless())
     command = [*GRAPHKILN, "compile", model, "-o", model.parent / "out", "--server", url]
@@ -198,7 +214,7 @@ def test_one_call_gives_a_session_from_a_zip_and_tells_its_progress(url, tmp_pat
     assert not bundle.exists()
 
 
-def test_the_async_client_is_a_twin():
+def test_the_async_client_has_the_same_methods():
     def methods(kind):
         public = (name for name in vars(kind) if name == "__init__" or not name.startswith("_"))
         return {name: inspect.signature(getattr(kind, name)) for name in public}

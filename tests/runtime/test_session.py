@@ -13,7 +13,7 @@ import graphkiln
 from graphkiln.backend import lowering
 from graphkiln.rewrite import Var, op, rule
 from graphkiln.runtime.host import host_isa
-from graphkiln.runtime.manifest import Manifest
+from graphkiln.runtime.manifest import Manifest, digest_of
 from tests.graphs import normal, run, write
 from tests.needs import missing
 
@@ -35,8 +35,16 @@ def edit_manifest(bundle, change):
     (bundle / "manifest.json").write_text(json.dumps(manifest))
 
 
-def needing(manifest, library):
-    manifest["faster"][0]["session"]["library"] = library
+def needing(bundle, library):
+    """Make the best entry need a library, which does not load."""
+    (bundle / library).parent.mkdir(exist_ok=True)
+    (bundle / library).write_bytes(b"for another system")
+
+    def change(manifest):
+        manifest["files"][library] = digest_of(bundle / library)
+        manifest["faster"][0]["session"]["library"] = library
+
+    edit_manifest(bundle, change)
 
 
 def assert_like_original(outputs, digits):
@@ -110,8 +118,7 @@ def test_an_optimiser_that_is_wrong_on_the_portable_graph_alone_is_found(tmp_pat
 @pytest.fixture
 def refusing(bundle):
     """The bundle, whose best entry needs a library that does not load."""
-    (bundle / "session/kernels.so").write_bytes(b"for another system")
-    edit_manifest(bundle, lambda m: needing(m, "session/kernels.so"))
+    needing(bundle, "session/kernels.so")
     return bundle
 
 
@@ -142,8 +149,21 @@ def test_a_host_fetches_the_portable_graph_only_if_it_may_need_it(bundle):
     own = ["session/model.onnx", "session/model.onnx.data"]
     assert manifest.files_for([vars(manifest.fingerprint)]) == own
     assert manifest.files_for([]) == [*own, "model.onnx"]
-    edit_manifest(bundle, lambda m: needing(m, "session/kernels.so"))
-    assert Manifest.read(bundle).files_for([vars(manifest.fingerprint)]) == [*own, "model.onnx"]
+    needing(bundle, "lib/kernels.so")
+    edit_manifest(bundle, lambda m: m["files"].update({"session/notes.txt": "sha256:0"}))
+    needed = Manifest.read(bundle).files_for([vars(manifest.fingerprint)])
+    assert needed == [*own, "lib/kernels.so", "model.onnx"]
+
+
+@pytest.mark.parametrize("fault", ["changed", "unlisted"])
+def test_a_library_is_loaded_only_with_its_digest(refusing, fault):
+    if fault == "changed":
+        (refusing / "session/kernels.so").write_bytes(b"other code")
+    else:
+        edit_manifest(refusing, lambda m: m["files"].pop("session/kernels.so"))
+    with pytest.raises(graphkiln.GraphkilnError, match="is not the library") as caught:
+        graphkiln.load_session(refusing)
+    assert caught.value.code == "invalid_bundle"
 
 
 @pytest.mark.filterwarnings("error")

@@ -190,14 +190,14 @@ class _WorkerLoop:
     async def _attempt(self, job: Job) -> Outcome:
         starts: list[tuple[str, float]] = []
 
-        async def on_phase(stage: str) -> None:
-            starts.append((stage, time.monotonic()))
+        async def on_phase(phase: str) -> None:
+            starts.append((phase, time.monotonic()))
             with contextlib.suppress(RedisError):
-                await self._backend.jobs.set_stage(job.tenant, job.id, stage)
+                await self._backend.jobs.set_stage(job.tenant, job.id, phase)
 
         try:
             result = await attempt(job, self._resources, on_phase)
-            await self._backend.jobs.count(_stage_totals(starts))
+            await self._backend.jobs.count(_phase_totals(starts))
             return Outcome.of(result)
         except (ForkserverLostError, RedisError):
             raise
@@ -207,9 +207,9 @@ class _WorkerLoop:
             return Outcome.of(as_error(error))
 
 
-def _stage_totals(starts: Sequence[tuple[str, float]]) -> Counter[str]:
-    """Each stage lasts until the next begins, and the last until now."""
+def _phase_totals(starts: Sequence[tuple[str, float]]) -> Counter[str]:
+    """Each phase lasts until the next begins, and the last until now."""
     totals = Counter[str]()
-    for (stage, began), (_, ended) in itertools.pairwise([*starts, ("", time.monotonic())]):
-        totals.update({f"stage:{stage}:runs": 1, f"stage:{stage}:us": round((ended - began) * 1e6)})
+    for (phase, began), (_, ended) in itertools.pairwise([*starts, ("", time.monotonic())]):
+        totals.update({f"stage:{phase}:runs": 1, f"stage:{phase}:us": round((ended - began) * 1e6)})
     return totals

@@ -149,7 +149,7 @@ def _answer(pipe: BinaryIO, action: Callable[[], bytes]) -> None:
         reply = protocol.DONE + action()
     except GraphkilnError as error:
         reply = protocol.failure(error)
-    except Exception as error:
+    except Exception as error:  # The request ends here, and its caller needs an answer.
         traceback.print_exc()
         message = f"the session failed unexpectedly: {type(error).__name__}"
         reply = protocol.failure(GraphkilnError(Code.INTERNAL, message))
