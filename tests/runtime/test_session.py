@@ -144,7 +144,8 @@ def test_the_first_entry_that_fits_is_taken(refusing):
     assert graphkiln.load_session(refusing).get_session_options().intra_op_num_threads == 3
 
 
-def test_a_host_fetches_the_portable_graph_only_if_it_may_need_it(bundle):
+def test_a_host_fetches_the_portable_graph_only_if_it_may_need_it(digits, tmp_path):
+    graphkiln.compile(digits, bundle := tmp_path / "plain", native=False, measure=False)
     manifest = Manifest.read(bundle)
     own = ["session/model.onnx", "session/model.onnx.data"]
     assert manifest.files_for([vars(manifest.fingerprint)]) == own

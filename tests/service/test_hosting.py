@@ -6,6 +6,7 @@ import json
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -93,6 +94,19 @@ def test_minilm_gives_the_original_embeddings(service, triton, tmp_path):
     for name in ("minilm", id):
         actual = triton.infer(name, INPUTS).as_numpy("last_hidden_state")
         np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_a_hosted_session_runs_native_code_unless_that_is_off(service, native):
+    weights = np.random.default_rng(0).normal(size=(4, 256)).astype("f")
+    graph = "g (float[n, 4] x) => (float[n, 256] y) { t = MatMul(x, w)  y = Tanh(t) }"
+    name, before = f"native-{native}", service.find(RUNNER)
+    files = host(service, name, parse(graph, w=weights).SerializeToString(), native=native).files
+    np.testing.assert_allclose(data(post(service, name)), np.tanh(X @ weights)[0], atol=1e-5)
+    libraries = {Path(path).name for path in files if path.endswith(".so")}
+    (runner,) = set(service.find(RUNNER)) - set(before)
+    assert len(libraries) == native
+    assert libraries <= {Path(each.path).name for each in runner.memory_maps()}
 
 
 def test_health_and_metadata(triton):

@@ -15,7 +15,11 @@ def controls() -> list[dict[str, Any]]:
 
 def _control(option: Option) -> dict[str, Any]:
     is_switch = option.kind == "switch"
-    name = option.help.removesuffix(".") if is_switch else option.name.replace("_", " ")
+    name = (
+        option.help.removesuffix(".").partition(". ")[0]
+        if is_switch
+        else option.name.replace("_", " ")
+    )
     return {
         "name": option.name,
         "kind": option.kind,

@@ -9,6 +9,7 @@ import pytest
 
 import graphkiln
 from graphkiln.patterns import op, pattern, wildcard
+from graphkiln.runtime.manifest import Manifest
 from graphkiln.targets import support
 from tests.bundles import bundled
 from tests.devices import assert_placed_as_reported, need_webgpu
@@ -152,6 +153,9 @@ def test_without_layer_annotations_a_pin_makes_the_bundle_segmented(tmp_path, mo
     assert (report.placement.is_segmented, reasons(report)) == (True, {"b": "pinned"})
     assert devices(report) == ["webgpu", "cpu", "webgpu"]
     assert json.loads((tmp_path / "out/manifest.json").read_text())["session"] is None
+    manifest = Manifest.read(tmp_path / "out")
+    own = {path for path in manifest.files if path.startswith("session/")}
+    assert set(manifest.files_for([vars(manifest.fingerprint)])) == own
     assert report.memory.unknown == []
     with pytest.raises(graphkiln.GraphkilnError, match="mode='segments'"):
         graphkiln.load_session(tmp_path / "out", mode="whole")
