@@ -70,6 +70,10 @@ def _portable_spec(bundle: Path, manifest: Manifest) -> tuple[SessionSpec, list[
 
 def _session_spec(bundle: Path, manifest: Manifest) -> tuple[SessionSpec, list[str]]:
     # Triton's repository has no place for a library of ours.
+    if manifest.entries and all(each.libraries for each in manifest.entries):
+        portable, notes = _portable_spec(bundle, manifest)
+        cause = "this is the portable graph, as the session needs a native library"
+        return portable, [f"{cause}: compile with --no-native to export the session", *notes[:1]]
     spec = next((each.session for each in manifest.entries if not each.libraries), None)
     built = manifest.fingerprint
     is_supported = built.provider in (providers.CPU_PROVIDER, providers.CUDA_PROVIDER)

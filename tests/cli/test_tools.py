@@ -87,7 +87,7 @@ def config_of(folder):
 def test_export_adds_versions_that_run(tmp_path):
     (tmp_path / "m.onnx").write_bytes(models.external("w.bin"))
     (tmp_path / "w.bin").write_bytes(models.WEIGHTS.tobytes())
-    library.compile(tmp_path / "m.onnx", tmp_path / "my bundle", threads=1)
+    library.compile(tmp_path / "m.onnx", tmp_path / "my bundle", threads=1, native=False)
     x, folder = normal(2, 4), tmp_path / "repo/my_bundle"
     for version, flags in enumerate(([], ["--session"]), 1):
         rows(graphkiln("export", tmp_path / "my bundle", "--triton", tmp_path / "repo", *flags))
@@ -102,6 +102,15 @@ def test_export_adds_versions_that_run(tmp_path):
     (folder / "config.pbtxt").write_text("dynamic_batching {}")
     with pytest.raises(library.GraphkilnError, match="not one of ours"):
         triton.export(tmp_path / "my bundle", tmp_path / "repo", "my_bundle", session=False)
+
+
+def test_a_native_session_is_exported_as_the_portable_graph_and_says_so(digits, tmp_path):
+    library.compile(digits, tmp_path / "b", measure=False)
+    assert list((tmp_path / "b").rglob("*.so"))
+    exported = triton.export(tmp_path / "b", tmp_path / "repo", "m", session=True)
+    assert "--no-native" in exported.notes[0]
+    graph = (tmp_path / "repo/m/1/model.onnx").read_bytes()
+    assert graph == (tmp_path / "b/model.onnx").read_bytes()
 
 
 def test_export_keeps_names_types_and_scalars(tmp_path):
