@@ -4,41 +4,94 @@
 
 #define PANEL_VECTORS (PANEL / LANES)
 
+#ifndef PF_EVERY
+#define PF_EVERY 1
+#endif
+#define UNROLLED_STEPS 4
+
+// The optimiser must not see through a pinned value. It would otherwise load several steps ahead and
+// keep a pointer for each row, and then run out of registers.
+#define PIN_POINTER(x) __asm__("" : "+r"(x))
+#ifdef __aarch64__
+#define PIN_VECTOR(x) (void)(x)
+#else
+#define PIN_VECTOR(x) __asm__ volatile("" : "+v"(x) : : "memory")
+#endif
+
+// Where a tile is in its operands. Two pointers and a stride reach all rows, or all panels.
+typedef struct {
+    const char *left[2];
+    const char *right[2];
+    int64_t left_stride;
+    int64_t panel_stride;
+    uintptr_t ahead;
+    uintptr_t ahead_step;
+} Cursor;
+
+typedef f32v Sums[TILE_ROWS][TILE_PANELS * PANEL_VECTORS];
+
+INLINE void take_steps(Cursor *at, Sums sums, int rows, int panels, int64_t steps) {
+#pragma unroll
+    for (int64_t k = 0; k < steps; k++) {
+        f32v b[TILE_PANELS * PANEL_VECTORS];
+#pragma unroll
+        for (int64_t v = 0; v < panels * PANEL_VECTORS; v++) {
+            const int64_t panel = v / PANEL_VECTORS;
+            const float *const right = (const float *)(at->right[panel / 2] + (panel % 2 * at->panel_stride));
+            b[v] = load_all(right + (k * PANEL) + (v % PANEL_VECTORS * LANES));
+#ifdef PFB
+            if (v % PANEL_VECTORS == 0) __builtin_prefetch(right + (k * PANEL) + PFB * PANEL, 0, 3);
+#endif
+        }
+#ifndef NOPF
+        if (k % PF_EVERY == 0) {
+            __builtin_prefetch((const void *)at->ahead, 0, 2);
+            at->ahead += at->ahead_step;
+            PIN_POINTER(at->ahead);
+        }
+#endif
+#pragma unroll
+        for (int64_t row = 0; row < rows; row++) {
+            const f32v a = ((const float *)(at->left[row / 3] + (row % 3 * at->left_stride)))[k];
+#pragma unroll
+            for (int v = 0; v < panels * PANEL_VECTORS; v++) {
+                sums[row][v] = multiply_add(a, b[v], sums[row][v]);
+                PIN_VECTOR(sums[row][v]);
+            }
+        }
+    }
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        if (half * 3 < rows) {
+            at->left[half] += steps * (int64_t)sizeof(float);
+            PIN_POINTER(at->left[half]);
+        }
+        if (half * 2 < panels) {
+            at->right[half] += steps * PANEL * (int64_t)sizeof(float);
+            PIN_POINTER(at->right[half]);
+        }
+    }
+}
+
 // With constant `rows` and `panels`, the sums stay in registers: 24 of AVX-512's 32, 12 of AVX2's
 // 16 and 24 of NEON's 32.
 INLINE void multiply_in_registers(const Tile *tile, int64_t first_panel, int rows, int panels) {
     const int vectors = panels * PANEL_VECTORS;
-    const int64_t depth = tile->depth;
-    const uintptr_t ahead_step = tile->ahead_step;
-    uintptr_t ahead = tile->ahead;
-    const float *left[TILE_ROWS];
-    const float *right[TILE_PANELS];
-    f32v sums[TILE_ROWS][TILE_PANELS * PANEL_VECTORS] = {0};
-#pragma unroll
-    for (int row = 0; row < rows; row++) {
-        left[row] = tile->left + (row * tile->left_stride);
+    const float *const right = tile->right + (first_panel * tile->panel_stride);
+    Cursor at = {
+        .left = {(const char *)tile->left, rows > 3 ? (const char *)(tile->left + (3 * tile->left_stride)) : NULL},
+        .right = {(const char *)right, panels > 2 ? (const char *)(right + (2 * tile->panel_stride)) : NULL},
+        .left_stride = tile->left_stride * (int64_t)sizeof(float),
+        .panel_stride = tile->panel_stride * (int64_t)sizeof(float),
+        .ahead = tile->ahead,
+        .ahead_step = tile->ahead_step * PF_EVERY};
+    Sums sums = {0};
+    int64_t left = tile->depth;
+    for (; left >= UNROLLED_STEPS; left -= UNROLLED_STEPS) {
+        take_steps(&at, sums, rows, panels, UNROLLED_STEPS);
     }
-#pragma unroll
-    for (int panel = 0; panel < panels; panel++) {
-        right[panel] = tile->right + ((first_panel + panel) * tile->panel_stride);
-    }
-#pragma unroll 2
-    for (int64_t k = 0; k < depth; k++) {
-        f32v b[TILE_PANELS * PANEL_VECTORS];
-#pragma unroll
-        for (int64_t v = 0; v < vectors; v++) {
-            b[v] = load_all(right[v / PANEL_VECTORS] + (k * PANEL) + (v % PANEL_VECTORS * LANES));
-        }
-        __builtin_prefetch((const void *)ahead, 0, 2);
-        ahead += ahead_step;
-#pragma unroll
-        for (int row = 0; row < rows; row++) {
-            const f32v a = left[row][k];
-#pragma unroll
-            for (int v = 0; v < vectors; v++) {
-                sums[row][v] = multiply_add(a, b[v], sums[row][v]);
-            }
-        }
+    for (; left > 0; left--) {
+        take_steps(&at, sums, rows, panels, 1);
     }
     float *const result = tile->result + (first_panel * PANEL);
     const int64_t stride = tile->result_stride;
