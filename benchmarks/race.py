@@ -17,7 +17,7 @@ import onnxruntime as ort
 
 import graphkiln
 from graphkiln.ir.load import load
-from graphkiln.verification.reference import Reference, Session
+from graphkiln.verification.reference import Reference, Runnable
 
 BASELINE = "baseline"
 _TURN_SECONDS, _OPENINGS = 0.04, 3
@@ -103,7 +103,7 @@ class _OpenVINOSession:
         return [outputs[name] for name in names] if names else list(outputs.values())
 
 
-def _open(candidate: Candidate, threads: int) -> Session:
+def _open(candidate: Candidate, threads: int) -> Runnable:
     if isinstance(candidate, OpenVINO):
         return _OpenVINOSession(candidate, threads)
     if candidate.is_dir():
@@ -142,7 +142,7 @@ def _race(
 
 
 def _check(
-    model: Path, sessions: Mapping[str, Session], feed: Feed
+    model: Path, sessions: Mapping[str, Runnable], feed: Feed
 ) -> dict[str, tuple[str | None, float]]:
     """The mismatch and the error of each session that runs, judged as a compile judges its own."""
     names = [output.name for output in sessions[BASELINE].get_outputs()]
@@ -167,7 +167,7 @@ def _complain(model: Path, name: str, what: str) -> None:
 
 
 def _time_rounds(
-    sessions: Mapping[str, Session], feed: Feed, threads: int, trial: Trial
+    sessions: Mapping[str, Runnable], feed: Feed, threads: int, trial: Trial
 ) -> dict[str, list[float]]:
     repeats = max(1, round(_TURN_SECONDS / _timed(sessions[BASELINE].run, None, feed)[0]))
     times: dict[str, list[float]] = {name: [] for name in sessions}
