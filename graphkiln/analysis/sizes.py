@@ -91,12 +91,15 @@ class Sizes:
         data = set(self._model.graph.inputs)  # The tensors whose values differ from run to run.
         for node in self._model.graph:
             facts.infer(node)
+            if node.domain == native.DOMAIN:  # Inner shapes were declared from inference.
+                facts.assume({v: of_input(v) for v in node.outputs if not v.is_graph_output()})
             reads = walk.reads(node)
             is_sized = all(is_static(facts.of(value).shape) for value in reads)
             for value in node.outputs:
                 fact = facts.of(value)
                 if value.name and not is_static(fact.shape):
                     may_trust = trust_run or (is_sized and not _is_decided_by(node, data, facts))
+                    may_trust |= native.HAS_FIXED_SHAPES in node.attributes
                     if may_trust and (seen := self._observe().get(value.name)) is not None:
                         facts.assume({value: seen._replace(dtype=seen.dtype or fact.dtype)})
             if node.op_type in MEASURING and not node.domain:

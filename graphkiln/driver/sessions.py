@@ -9,7 +9,7 @@ from graphkiln.backend.native import toolchain
 from graphkiln.backend.placement import pins
 from graphkiln.backend.placement.origins import Origins
 from graphkiln.backend.placement.placer import Placer
-from graphkiln.backend.recipe import Recipe
+from graphkiln.backend.recipe import NATIVE, Recipe
 from graphkiln.driver.context import Context
 from graphkiln.driver.loading import open_model
 from graphkiln.driver.progress import Progress
@@ -68,7 +68,7 @@ def build_right(
         if candidate.refusal is not None:
             raise candidate.refusal
         if not candidate.is_wrong:
-            return candidate
+            return _nearest_to_budget(c, builder, candidate, progress)
         if recipe.precision:  # Only stages get here with any: the search checked the whole.
             c.report.warnings.append(f"the stages keep their precision: {candidate.result.reason}")
             recipe = replace(recipe, precision=(), needs=frozenset())
@@ -85,6 +85,23 @@ def build_right(
     code = Code.VERIFICATION_FAILED if candidate.built else Code.COMPILE_FAILED
     subject = "the session is" if len(sources) == 1 else "the stages are"
     raise GraphkilnError(code, f"{subject} wrong even unoptimised: {candidate.result.reason}")
+
+
+def _nearest_to_budget(
+    c: Context, builder: CandidateBuilder, right: Candidate, progress: Progress
+) -> Candidate:
+    """A fused kernel needs all of its inputs at once, where single nodes take them in turn."""
+    if not (right.artifact.kernels.by_name and (lowest := right.artifact.lowest_budget)):
+        return right
+    plain = build_right(c, builder, right.sources, right.recipe.without([NATIVE]), progress)
+    if (plain.artifact.lowest_budget or 0) >= lowest:
+        return right
+    reason, is_whole = f"with them the lowest budget is {lowest} bytes", len(right.sources) == 1
+    subject = "the session has" if is_whole else "the stages have"
+    c.report.warnings.append(f"{subject} no native kernels: {reason}")
+    if is_whole:
+        c.report.native = Native(reason=reason)
+    return plain
 
 
 def _is_native(c: Context) -> bool:

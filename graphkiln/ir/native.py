@@ -11,6 +11,12 @@ SIZE_LISTS = "size_lists"
 MULTIPLICATIONS = "multiplications"
 """The attribute that estimates its matmuls' multiplications for each output element."""
 
+IS_ELEMENTWISE = "is_elementwise"
+"""The attribute that says: an input of the output's size is read only where that is written."""
+
+HAS_FIXED_SHAPES = "has_fixed_shapes"
+"""The attribute that says: its outputs have the same shapes whatever its inputs are."""
+
 
 def size_lists(node: ir.Node) -> list[ir.Value | None]:
     """Those inputs."""

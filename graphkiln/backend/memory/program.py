@@ -88,7 +88,8 @@ def _step(node: ir.Node, sizes: Sizes, counted: dict[str, int | None], device: s
     )
     if (operator in VIEWS or operator == "Identity") and node.inputs[0] is not None:
         return step._replace(view_of=node.inputs[0].name)
-    if operator in ELEMENTWISE and writes and (size := counted[writes[0]]):
+    is_elementwise = operator in ELEMENTWISE or native.IS_ELEMENTWISE in node.attributes
+    if is_elementwise and writes and (size := counted[writes[0]]):
         dtype = sizes.facts.of(node.outputs[0]).dtype
         alike = (
             n for n, v in reads.items() if (counted[n], sizes.facts.of(v).dtype) == (size, dtype)

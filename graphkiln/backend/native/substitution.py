@@ -7,18 +7,26 @@ import onnx_ir as ir
 
 from graphkiln.analysis.shapes import Facts
 from graphkiln.analysis.shapes.annotate import Annotator
+from graphkiln.analysis.shapes.fact import is_static
 from graphkiln.analysis.sizes import likely_shape
 from graphkiln.backend.native import matmuls, nests, rows, support
 from graphkiln.backend.native.builder import Builder, DeclinedError
-from graphkiln.backend.native.elements import Elements
+from graphkiln.backend.native.elements import Elements, name_of
+from graphkiln.backend.native.elementwise import OPERATORS
 from graphkiln.backend.native.printer import Source, print_kernel
 from graphkiln.backend.native.selection import Form, Plan, select
 from graphkiln.backend.native.summary import Summary
 from graphkiln.backend.native.tensors import Tensors
 from graphkiln.ir import walk
 from graphkiln.ir.names import Names
-from graphkiln.ir.native import DOMAIN, MULTIPLICATIONS, SIZE_LISTS
-from graphkiln.ir.operators import constant
+from graphkiln.ir.native import (
+    DOMAIN,
+    HAS_FIXED_SHAPES,
+    IS_ELEMENTWISE,
+    MULTIPLICATIONS,
+    SIZE_LISTS,
+)
+from graphkiln.ir.operators import VIEWS, constant
 from graphkiln.ir.tensors import Scratch
 
 
@@ -104,6 +112,10 @@ class _Editor:
         attributes = [ir.AttrInt64(MULTIPLICATIONS, sum(depths))]
         if lists := [n for n, value in enumerate(tensors.inputs) if value in tensors.size_lists]:
             attributes.append(ir.AttrInt64s(SIZE_LISTS, lists))
+        if all(name_of(node) in OPERATORS or node.op_type in VIEWS for node in plan.nodes):
+            attributes.append(ir.AttrInt64(IS_ELEMENTWISE, 1))
+        if all(is_static(self._facts.of(value).shape) for value in tensors.outputs):
+            attributes.append(ir.AttrInt64(HAS_FIXED_SHAPES, 1))
         for node in plan.nodes:
             walk.dissolve(node)
         for value in tensors.inputs:

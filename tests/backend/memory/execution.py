@@ -7,8 +7,10 @@ import onnxruntime as ort
 from graphkiln.ir import slicing
 
 
-def _session(piece):
+def _session(piece, bundle):
     options = ort.SessionOptions()
+    for library in bundle.glob("session/*.so"):
+        options.register_custom_ops_library(str(library))
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
     return ort.InferenceSession(piece.SerializeToString(), options, ["CPUExecutionProvider"])
@@ -44,7 +46,7 @@ def execute(bundle, memory, feed):
             is_ours = view.offset is not None
             values[view.name] = slot(view) if is_ours else values[view.view_of].reshape(view.shape)
             continue
-        session = _session(piece)
+        session = _session(piece, bundle)
         binding = session.io_binding()
         for name in (arg.name for arg in session.get_inputs()):
             binding.bind_cpu_input(name, values[name])

@@ -23,10 +23,11 @@ TENSOR = 32 * 8 * 4
 
 
 def sweep(layers, first="Sin(h0)"):
-    forward = [f"h{i + 1} = Sin(h{i})" for i in range(1, layers)]
+    """The forward steps have an operator that does not fuse, so that each result is stored."""
+    forward = [f"h{i + 1} = CumSum(h{i}, axis)" for i in range(1, layers)]
     backward = [f"g{i - 1} = Add(g{i}, h{i})" for i in range(layers, 0, -1)]
     body = " ".join([f"h1 = {first}", *forward, f"g{layers} = Cos(h{layers})", *backward])
-    return parse(f"g (float[n,8] h0) => (float[n,8] g0) {{ {body} }}")
+    return parse(f"g (float[n,8] h0) => (float[n,8] g0) {{ {body} }}", axis=1)
 
 
 def kernels_run(folder):
@@ -63,6 +64,30 @@ def test_the_session_really_repeats_and_stays_within_the_budget(tmp_path, target
     )
 
 
+def test_native_kernels_are_repeated_too(tmp_path):
+    forward = " ".join(f"z{i} = MatMul(h{i}, w) h{i + 1} = Tanh(z{i})" for i in range(12))
+    backward = (f"p{i} = MatMul(g{i + 1}, w) g{i} = Add(p{i}, h{i})" for i in reversed(range(12)))
+    body = f"{forward} g12 = Neg(h12) {' '.join(backward)}"
+    model = parse(f"g (float[n,8] h0) => (float[n,8] g0) {{ {body} }}", w=normal(8, 8) / 3)
+    report = bundled(tmp_path, model, [X], memory_budget=7 * TENSOR)
+    (fit,) = report.budgets
+    assert (fit.peak_bytes_before, report.warnings) == (13 * TENSOR, [])
+    assert peak_as_run(tmp_path) == fit.peak_bytes <= 7 * TENSOR
+    operators = [kernel.operator.partition("_")[0] for kernel in kernels_run(tmp_path)]
+    assert operators == ["Linear"] * (24 + fit.repeated_nodes)
+    assert all(re.fullmatch(r"[gh]\d+", name) for name in fit.checkpoints)
+
+
+def test_kernels_are_dropped_only_if_the_budget_needs_that(tmp_path):
+    """The whole backward sweep is one kernel, which needs all forward results at once."""
+    report = bundled(tmp_path, sweep(8), [X], memory_budget=9 * TENSOR)
+    assert (report.native.reason, report.warnings) == (None, [])
+    report = bundled(tmp_path, sweep(8), [X], memory_budget=8 * TENSOR)
+    assert report.native.reason == f"with them the lowest budget is {9 * TENSOR} bytes"
+    assert report.warnings == [f"the session has no native kernels: {report.native.reason}"]
+    assert peak_as_run(tmp_path) <= 8 * TENSOR
+
+
 def test_another_order_comes_before_any_repeat():
     wide = [Step(f"w{i}", "", (), (f"w{i}",)) for i in range(4)]
     narrow = [Step(f"n{i}", "", (f"w{i}",), (f"n{i}",)) for i in range(4)]
@@ -95,7 +120,7 @@ def test_a_draw_is_never_repeated(tmp_path):
 
 def test_a_subgraph_reads_the_repeated_tensor(tmp_path):
     text = """g (float[32,8] h0, bool c) => (float[32,8] y) {
-        a = Sin(h0) b = Cos(a) d = Exp(b) e = Neg(d) f = Add(d, e) g = Mul(f, h0)
+        a = Sin(h0) b = Softmax(a) d = Softmax(b) e = Softmax(d) f = Add(d, e) g = Mul(f, h0)
         y = If (c) <then_branch = t () => (float[32,8] p) { p = Add(g, a) },
                     else_branch = e () => (float[32,8] q) { q = Sub(g, a) }> }"""
     feeds = [X | {"c": np.array(each)} for each in (True, False)]
@@ -191,7 +216,7 @@ def test_a_lowered_graph_is_described_in_the_names_of_the_original(tmp_path):
     backward = " ".join(f"g{i} = Mul(g{i + 1}, h{i + 1})" for i in reversed(range(6)))
     text = f"g (float[32,64] h0) => (float[32,64] g0) {{ {forward} g6 = Neg(h6) {backward} }}"
     model = parse(text, w=normal(64, 64) / 8)
-    (arena,) = bundled(tmp_path, model, threads=1).memory.arenas
+    (arena,) = bundled(tmp_path, model, threads=1, native=False).memory.arenas
     assert {f"h{i}" for i in range(1, 7)} <= set(arena.peak_tensors)
     (fit,) = bundled(tmp_path, model, threads=1, memory_budget=5 * 32 * 64 * 4).budgets
     assert fit.checkpoints

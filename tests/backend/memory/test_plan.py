@@ -54,9 +54,17 @@ def test_sizes_lifetimes_and_the_peak(tmp_path):
     assert (only.live_bytes, memory.input_shapes) == ([256, 768, 1280, 772, 260], {"x": [4, 16]})
 
 
-def test_a_chain_of_views_and_elementwise_operators_needs_one_buffer(tmp_path):
-    body = "a = Sin(x) v = Reshape(a, flat) b = Cos(v) u = Unsqueeze(b, axes) y = Exp(u)"
-    memory, tensors = planned(tmp_path, graph(body, flat=[-1], axes=[0]))
+@pytest.mark.parametrize(
+    ("body", "native"),
+    [
+        ("a = Sin(x) v = Reshape(a, flat) b = Cos(v) u = Unsqueeze(b, axes) y = Exp(u)", False),
+        # All of that is one native kernel, so here the chain starts later and ends in two outputs.
+        ("a = Softmax(x) v = Reshape(a, flat) b = Cos(v) y = Unsqueeze(b, axes)", True),
+    ],
+)
+def test_a_chain_of_views_and_elementwise_operators_needs_one_buffer(tmp_path, body, native):
+    model = graph(body, "float[?,?] y" + ", float[?] b" * native, flat=[-1], axes=[0])
+    memory, tensors = planned(tmp_path, model, native=native)
     assert memory.peak_bytes == 256
     assert in_place(tensors)
     assert any(tensor.view_of for tensor in tensors.values())
@@ -76,8 +84,10 @@ def test_a_chain_of_views_and_elementwise_operators_needs_one_buffer(tmp_path):
     ],
     ids=["input", "its view", "output", "kept", "view out", "read later", "broadcast", "cast"],
 )
-def test_what_must_not_be_written_over(tmp_path, body, outputs, options):
+@pytest.mark.parametrize("native", [True, False])
+def test_what_must_not_be_written_over(tmp_path, body, outputs, options, native):
     model = graph(body, "float[?,?] y" + outputs, row=normal(1, 64))
+    options = options | {"native": native}
     onnx.save(model, tmp_path / "m.onnx")
     memory = graphkiln.compile(tmp_path / "m.onnx", tmp_path / "out", samples=[X], **options).memory
     assert not any(tensor.overwrites for tensor in memory.tensors)
@@ -86,7 +96,20 @@ def test_what_must_not_be_written_over(tmp_path, body, outputs, options):
     )
 
 
-def test_every_elementwise_kernel_is_right_in_place(tmp_path):
+def test_a_native_loop_that_moves_elements_does_not_work_in_place(tmp_path):
+    _, tensors = planned(tmp_path, graph("a = Softmax(x) t = Transpose(a) y = Sin(t)"))
+    assert (list(tensors), in_place(tensors)) == (["a", "y"], {})
+
+
+def test_a_native_elementwise_loop_is_right_in_place(tmp_path):
+    """Its input is read twice, its result is a view, and its rows end in part of a vector."""
+    body = "a = Softmax(x) b = Mul(a, row) c = Exp(b) d = Sub(c, a) y = Flatten<axis=0>(d)"
+    model = parse(f"g (float[n,37] x) => (float[?,?] y) {{ {body} }}", row=normal(37))
+    _, tensors = planned(tmp_path, model, {"x": normal(300, 37)})
+    assert in_place(tensors) == {"y": "a"}
+
+
+def test_every_elementwise_kernel_of_onnx_runtime_is_right_in_place(tmp_path):
     """On each operand, at a size that takes the vector loops and their tails."""
     overwritten = set()
     for operator in sorted(ELEMENTWISE):
@@ -107,7 +130,7 @@ def test_every_elementwise_kernel_is_right_in_place(tmp_path):
             if try_run(model, feed) is not None:
                 onnx.save(model, tmp_path / "m.onnx")
                 memory = graphkiln.compile(
-                    tmp_path / "m.onnx", tmp_path / "out", verify=False
+                    tmp_path / "m.onnx", tmp_path / "out", verify=False, native=False
                 ).memory
                 assert_same_values(
                     run(model, feed), execute(tmp_path / "out", memory, feed), result
@@ -127,7 +150,8 @@ def test_blocked_layouts_have_sizes_and_the_names_of_the_original(digits, tmp_pa
     ("body", "unknown"),
     [
         ("p = Relu(x) i = NonZero(p) y = Cast<to=1>(i)", {"i", "y"}),
-        ("i = NonZero(x) f = Cast<to=1>(i) y = ReduceSum(f)", {"i", "f"}),
+        ("i = NonZero(x) f = Cast<to=1>(i) y = ReduceLogSumExp(f)", {"i", "f"}),
+        ("i = NonZero(x) f = Cast<to=1>(i) y = ReduceSum(f)", {"i"}),  # `f` is inside a kernel.
         ("m = ArgMax(x) k = ReduceMin(m) e = Reshape(k, flat) y = Slice(x, e, ends)", {"y"}),
         ("i = NonZero(x) s = Shape(i) y = ConstantOfShape(s)", {"i", "y"}),
         (
