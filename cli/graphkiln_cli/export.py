@@ -22,6 +22,10 @@ def export(
         bool,
         typer.Option("--session", help="Export the session's graph, for a host like its target."),
     ] = False,
+    mounted_at: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="Where Triton sees the repository, as in its container."),
+    ] = None,
 ) -> None:
     """Write a bundle's graph as the next version of a model for Triton."""
     prepare_short_run()
@@ -30,5 +34,7 @@ def export(
 
     name = name or graphkiln.tools.triton.name_for(bundle)
     with sources.bundle(bundle) as folder:
-        made = graphkiln.tools.triton.export(folder, triton, name, session=session)
+        made = graphkiln.tools.triton.export(
+            folder, triton, name, session=session, mounted_at=mounted_at
+        )
     say_rows([*(("note", note) for note in made.notes), ("wrote", str(made.folder))])

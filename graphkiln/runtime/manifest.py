@@ -174,6 +174,16 @@ class Manifest:
         stems = tuple(path for spec in specs for path in (spec.model, spec.library) if path)
         return [path for path in self.files if path.startswith(stems)]
 
+    def check_files(self, bundle: Path, specs: Collection[SessionSpec]) -> None:
+        """Raise `invalid_bundle` if a file of `specs` is missing, or a library was changed."""
+        for path in self.files_of(specs):
+            if not (bundle / path).is_file():
+                raise invalid_bundle(bundle, f"{path} is missing")
+        # Hashing the weights would cost more than opening them. A library is small, and is code.
+        for path in filter(None, {spec.library for spec in specs}):
+            if path not in self.files or digest_of(bundle / path) != self.files[path]:
+                raise invalid_bundle(bundle, f"{path} is not the library that its manifest lists")
+
     def files_for(self, fingerprints: Collection[Mapping[str, str]]) -> list[str]:
         """What a host whose targets have `fingerprints` needs to open the bundle by default."""
         # A library may yet refuse the host.

@@ -16,7 +16,6 @@ from graphkiln.runtime.manifest import (
     Manifest,
     Mode,
     SessionSpec,
-    digest_of,
     invalid_bundle,
 )
 from graphkiln.runtime.opening import YIELDING, HostError, open_spec, session_options
@@ -100,14 +99,7 @@ def open_bundle(
 def _open(
     folder: Path, manifest: Manifest, specs: list[SessionSpec], mode: Mode
 ) -> ort.InferenceSession | Chain:
-    # Digests are checked on download. Hashing the weights here would cost more than the load, but
-    # a library is small, and is code.
-    for path in manifest.files_of(specs):
-        if not (folder / path).is_file():
-            raise invalid_bundle(folder, f"{path} is missing")
-    for path in filter(None, {spec.library for spec in specs}):
-        if path not in manifest.files or digest_of(folder / path) != manifest.files[path]:
-            raise invalid_bundle(folder, f"{path} is not the library that its manifest lists")
+    manifest.check_files(folder, specs)
     if mode == "operators" and importlib.util.find_spec("onnx") is None:
         raise GraphkilnError(Code.INVALID_OPTIONS, "mode='operators' needs onnx; install it")
     try:

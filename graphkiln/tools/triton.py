@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import onnx
 from google.protobuf.text_encoding import CEscape
@@ -38,18 +38,35 @@ def name_for(bundle: Path) -> str:
     return re.sub(r"[^\w.-]+", "_", own, flags=re.ASCII).lstrip(".")
 
 
-def export(bundle: Path, repository: Path, name: str, *, session: bool) -> Exported:
-    """Add the portable graph, or the `session` graph, as the next version of the model `name`."""
+def export(
+    bundle: Path, repository: Path, name: str, *, session: bool, mounted_at: str | None = None
+) -> Exported:
+    """Add the portable graph, or the `session` graph, as the next version of the model `name`.
+
+    `mounted_at` is the repository's path as Triton sees it, if that is not the one here.
+    """
     manifest = Manifest.read(bundle)
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
         message = f"a model's name is letters, digits, '_', '.' and '-', not {name!r}: use --name"
+        raise GraphkilnError(Code.INVALID_OPTIONS, message)
+    if not PurePosixPath(mounted_at or "/").is_absolute():
+        message = f"--mounted-at is an absolute path, such as /models, not {mounted_at!r}"
         raise GraphkilnError(Code.INVALID_OPTIONS, message)
     spec, notes = (_session_spec if session else _portable_spec)(bundle, manifest)
     lines = [_HEADER, f'name: "{name}"', 'backend: "onnxruntime"', "max_batch_size: 0"]
     lines += _interface(read_proto(bundle / PORTABLE).graph, _inferred(bundle, spec), notes)
     lines += _settings(spec, manifest)
+    files = {PORTABLE: bundle / spec.model, **data_files(bundle / spec.model)}
     try:
-        folder = _install(bundle / spec.model, repository / name, "\n".join(lines) + "\n")
+        folder = _next_version(repository / name)
+        if spec.library is not None:
+            # The backend hands this path to dlopen as it is, and not relative to the model.
+            root, file = mounted_at or repository.resolve().as_posix(), bundle / spec.library
+            files[file.name], path = file, PurePosixPath(root, name, folder.name, file.name)
+            lines.append(f"model_operations {{ op_library_filename: {_quoted(str(path))} }}")
+            advice = "" if mounted_at else "; if it sees the repository elsewhere, use --mounted-at"
+            notes.append(f"Triton must find the native library at {path}{advice}")
+        _install(files, folder, "\n".join(lines) + "\n")
     except OSError as error:
         message = f"cannot write {str(repository / name)!r}: {error.strerror}"
         raise GraphkilnError(Code.INVALID_OUTPUT, message) from None
@@ -69,17 +86,13 @@ def _portable_spec(bundle: Path, manifest: Manifest) -> tuple[SessionSpec, list[
 
 
 def _session_spec(bundle: Path, manifest: Manifest) -> tuple[SessionSpec, list[str]]:
-    # Triton's repository has no place for a library of ours.
-    if manifest.entries and all(each.libraries for each in manifest.entries):
-        portable, notes = _portable_spec(bundle, manifest)
-        cause = "this is the portable graph, as the session needs a native library"
-        return portable, [f"{cause}: compile with --no-native to export the session", *notes[:1]]
-    spec = next((each.session for each in manifest.entries if not each.libraries), None)
+    spec = next((each.session for each in manifest.entries), None)
     built = manifest.fingerprint
     is_supported = built.provider in (providers.CPU_PROVIDER, providers.CUDA_PROVIDER)
     if spec is None or not is_supported:
         message = "--session needs a bundle with one session, for cpu or cuda"
         raise GraphkilnError(Code.INVALID_OPTIONS, message)
+    manifest.check_files(bundle, [spec])
     notes = [f"Triton's host must be {manifest.target}, with ONNX Runtime {built.onnxruntime}"]
     if spec.reserve_bytes or spec.execution_order != "DEFAULT":
         notes.append("Triton cannot set the order of nodes, so a memory budget will not hold")
@@ -119,8 +132,12 @@ def _interface(
         if not sizes and not tensor.HasField("shape"):
             shape = "dims: [-1]"
             notes.append(f"the model gives no rank for {kind} {value.name!r}: set its dims")
-        name, element = CEscape(value.name.encode(), False), _RENAMED.get(element, element)
-        yield f'{kind} {{ name: "{name}" data_type: TYPE_{element} {shape} }}'
+        element = _RENAMED.get(element, element)
+        yield f"{kind} {{ name: {_quoted(value.name)} data_type: TYPE_{element} {shape} }}"
+
+
+def _quoted(text: str) -> str:
+    return f'"{CEscape(text.encode(errors="surrogateescape"), False)}"'
 
 
 def _settings(spec: SessionSpec, manifest: Manifest) -> Iterator[str]:
@@ -133,20 +150,23 @@ def _settings(spec: SessionSpec, manifest: Manifest) -> Iterator[str]:
         yield f'parameters {{ key: "intra_op_thread_count" {value} }}'
 
 
-def _install(graph: Path, model: Path, config: str) -> Path:
-    """Earlier versions stay, and Triton serves the last. It never sees half of one."""
+def _next_version(model: Path) -> Path:
+    """Earlier versions stay, and Triton serves the last."""
     if (model / CONFIG).exists() and _HEADER.encode() not in (model / CONFIG).read_bytes():
         message = f"{str(model / CONFIG)!r} is not one of ours: move it, or choose another --name"
         raise GraphkilnError(Code.INVALID_OUTPUT, message)
-    files = {PORTABLE: graph, **data_files(graph)}
     model.mkdir(parents=True, exist_ok=True)
     versions = [int(each.name) for each in model.iterdir() if each.name.isdecimal()]
-    with tempfile.TemporaryDirectory(prefix=".graphkiln-", dir=model) as scratch:
+    return model / str(max(versions, default=0) + 1)
+
+
+def _install(files: dict[str, Path], folder: Path, config: str) -> None:
+    """Triton never sees half of a version."""
+    with tempfile.TemporaryDirectory(prefix=".graphkiln-", dir=folder.parent) as scratch:
         staged = Path(scratch, "version")
         for place, file in files.items():
             (staged / place).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, staged / place)
         Path(scratch, CONFIG).write_text(config, encoding="ascii")
-        folder = staged.rename(model / str(max(versions, default=0) + 1))
-        Path(scratch, CONFIG).replace(model / CONFIG)
-    return folder
+        staged.rename(folder)
+        Path(scratch, CONFIG).replace(folder.parent / CONFIG)

@@ -20,9 +20,9 @@ from tests.service.harness import environment
 EXAMPLE = Path(__file__).parents[2] / "examples/patterns.yaml"
 
 
-def graphkiln(*arguments, python=()):
+def graphkiln(*arguments, python=(), cwd=None):
     command = [sys.executable, *python, "-m", "graphkiln_cli", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, check=False, env=environment())
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=environment())
 
 
 def test_compile_then_verify(digits, tmp_path):

@@ -84,19 +84,30 @@ def config_of(folder):
     return text_format.Parse((folder / "config.pbtxt").read_text(), model_config_pb2.ModelConfig())
 
 
+def open_as_triton(folder, version):
+    """Its backend registers each library by the path that the configuration gives."""
+    config, options = config_of(folder), onnxruntime.SessionOptions()
+    if config.optimization.graph.level == 2:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    for path in config.model_operations.op_library_filename:
+        options.register_custom_ops_library(path)
+    return onnxruntime.InferenceSession(folder / f"{version}/model.onnx", options)
+
+
 def test_export_adds_versions_that_run(tmp_path):
     (tmp_path / "m.onnx").write_bytes(models.external("w.bin"))
     (tmp_path / "w.bin").write_bytes(models.WEIGHTS.tobytes())
-    library.compile(tmp_path / "m.onnx", tmp_path / "my bundle", threads=1, native=False)
+    library.compile(tmp_path / "m.onnx", tmp_path / "my bundle", threads=1)
     x, folder = normal(2, 4), tmp_path / "repo/my_bundle"
     for version, flags in enumerate(([], ["--session"]), 1):
         rows(graphkiln("export", tmp_path / "my bundle", "--triton", tmp_path / "repo", *flags))
-        (y,) = onnxruntime.InferenceSession(folder / f"{version}/model.onnx").run(None, {"x": x})
+        (y,) = open_as_triton(folder, version).run(None, {"x": x})
         np.testing.assert_allclose(y, x @ models.WEIGHTS, atol=1e-5)
         config = config_of(folder)
         assert (config.name, config.backend) == ("my_bundle", "onnxruntime")
         assert (config.input[0].dims, config.output[0].dims) == ([-1, 4], [-1, 1024])
         assert config.optimization.graph.level == (2 if flags else 0)
+        assert len(config.model_operations.op_library_filename) == len(flags)
         assert config.parameters["intra_op_thread_count"].string_value == "1"
     assert sorted(path.name for path in folder.iterdir()) == ["1", "2", "config.pbtxt"]
     (folder / "config.pbtxt").write_text("dynamic_batching {}")
@@ -104,13 +115,41 @@ def test_export_adds_versions_that_run(tmp_path):
         triton.export(tmp_path / "my bundle", tmp_path / "repo", "my_bundle", session=False)
 
 
-def test_a_native_session_is_exported_as_the_portable_graph_and_says_so(digits, tmp_path):
-    library.compile(digits, tmp_path / "b", measure=False)
-    assert list((tmp_path / "b").rglob("*.so"))
-    exported = triton.export(tmp_path / "b", tmp_path / "repo", "m", session=True)
-    assert "--no-native" in exported.notes[0]
-    graph = (tmp_path / "repo/m/1/model.onnx").read_bytes()
-    assert graph == (tmp_path / "b/model.onnx").read_bytes()
+def test_a_native_session_is_exported_with_its_library(digits, tmp_path):
+    bundle, repository, feed = (
+        tmp_path / "b",
+        tmp_path / 'é "repo"',
+        {"image": normal(2, 1, 28, 28)},
+    )
+    library.compile(digits, bundle, measure=False)
+    (original,) = bundle.glob("session/*.so")
+    expected = library.load_session(bundle).run(None, feed)
+
+    shown = rows(graphkiln("export", "b", "--triton", repository.name, "--session", cwd=tmp_path))
+    path = repository.resolve() / "b/1" / original.name
+    assert config_of(repository / "b").model_operations.op_library_filename == [str(path)]
+    assert any(str(path) in text and "--mounted-at" in text for _, text in shown)
+    np.testing.assert_array_equal(open_as_triton(repository / "b", 1).run(None, feed), expected)
+
+    mount = tmp_path / "models"
+    rows(graphkiln("export", bundle, "--triton", repository, "--session", "--mounted-at", mount))
+    repository.rename(mount)
+    np.testing.assert_array_equal(open_as_triton(mount / "b", 2).run(None, feed), expected)
+
+    with pytest.raises(library.GraphkilnError, match="is an absolute path"):
+        triton.export(bundle, mount, "b", session=True, mounted_at="models")
+    original.write_bytes(original.read_bytes() + b"\0")
+    with pytest.raises(library.GraphkilnError, match="is not the library"):
+        triton.export(bundle, mount, "b", session=True)
+    assert not (mount / "b/3").exists()
+
+
+def test_a_session_without_native_kernels_is_exported_without_a_library(digits, tmp_path):
+    library.compile(digits, tmp_path / "b", native=False, measure=False)
+    triton.export(tmp_path / "b", tmp_path, "m", session=True)
+    assert not config_of(tmp_path / "m").HasField("model_operations")
+    graph = (tmp_path / "m/1/model.onnx").read_bytes()
+    assert graph == (tmp_path / "b/session/model.onnx").read_bytes()
 
 
 def test_export_keeps_names_types_and_scalars(tmp_path):
