@@ -257,9 +257,9 @@ class Options(BaseModel):
     dump_ir: bool = _option(
         Affects.GRAPH,
         False,
-        "Also return the graph as text, as loaded and after each stage: "
-        "in `ir/` of a bundle, or `OUT.ir/`. Large tensors show no data.",
-        Flag("Also write the graph as text after each stage."),
+        "Also return the graph as text, as loaded and after each pass, and the native kernels as "
+        "loop IR and C: in `ir/` of a bundle, or `OUT.ir/`. Large tensors show no data.",
+        Flag("Also write the graph as text after each pass, and native kernels as loop IR and C."),
     )
 
     @field_validator("patterns", mode="before")

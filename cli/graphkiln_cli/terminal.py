@@ -8,9 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from graphkiln.report import Outlines, Report, Timing, Verification
+    from graphkiln.report import Native, Outlines, Report, Timing, Verification
 
 _CLEARLY_SLOWER = 0.95
+_COSTLIEST = 3
+_NOTABLE_SHARE = 0.01
 
 
 def printable(line: str) -> str:
@@ -45,6 +47,7 @@ def summary_rows(report: Report) -> list[tuple[str, str]]:
         rows.append(("speed", spell_timing(report.timing) + ", against the CPU" * (not is_cpu)))
         if is_cpu and report.timing.high < _CLEARLY_SLOWER and report.tuning is None:
             rows.append(("", "slower at these sizes: give --tune, and a --sample of your own"))
+    rows += _native_rows(report.native) if report.native else []
     rows += [
         ("nodes", f"{summary.nodes_before:,} -> {summary.nodes_after:,}"),
         ("size", f"{spell_size(summary.bytes_before)} -> {spell_size(summary.bytes_after)}"),
@@ -76,6 +79,22 @@ def spell_timing(timing: Timing) -> str:
     inputs = "a sample" if timing.is_sample else "generated inputs"
     gain = "about the same" if timing.low <= 1 <= timing.high else f"{timing.speed_up:.2f}x"
     return f"{gain} ({times}, on {inputs}{_at(timing.input_shapes)})"
+
+
+def _native_rows(native: Native) -> list[tuple[str, str]]:
+    """How much is native, and the costliest reasons why the rest is not."""
+    kernels = counted(len(native.kernels), "kernel")
+    if native.reason is not None:
+        rows = [("native", f"no kernels: {native.reason}")]
+    elif native.share is None:
+        rows = [("native", f"{kernels}; the session was not profiled")]
+    else:
+        rows = [("native", f"{native.share:.0%} of the time, in {kernels}")]
+    notable = [each for each in native.others if each.share is None or each.share >= _NOTABLE_SHARE]
+    for each in notable[:_COSTLIEST]:
+        share = "" if each.share is None else f", {each.share:.0%} of the time"
+        rows.append(("not native", f"{each.nodes:,} {each.operator}{share}: {each.reason}"))
+    return rows
 
 
 def _placement_rows(report: Report) -> list[tuple[str, str]]:

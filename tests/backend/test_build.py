@@ -8,6 +8,7 @@ import pytest
 
 import graphkiln
 from graphkiln.backend import build
+from graphkiln.backend.native.elementwise import OPERATORS
 from graphkiln.backend.recipe import Recipe
 from graphkiln.ort.session import OrtError
 from tests.graphs import normal, run, write
@@ -58,31 +59,32 @@ def test_the_key_covers_the_library(model):
     assert len(keys) == 2
 
 
-@pytest.fixture
-def native(monkeypatch):
-    usual = Recipe.usual
-    monkeypatch.setattr(Recipe, "usual", lambda *a: dataclasses.replace(usual(*a), native=True))
+def test_a_step_is_timed_and_dumped(model, monkeypatch):
+    def note(made):
+        made.dumps["note.txt"] = " ".join(node.op_type for node in made.graphs[0].edit().graph)
 
-
-@pytest.mark.usefixtures("native")
-def test_a_wrong_kernel_is_blamed_and_the_others_stay(model, monkeypatch):
-    def kernels(made):
-        for node in made.graphs[0].edit().graph if made.recipe.native else ():
-            if (name := f"own_{node.op_type}") not in made.recipe.disabled_native_kernels:
-                made.native_kernels.append(name)
-                node.op_type = node.op_type.replace("Cos", "Cosh")
-        made.dumps["kernels.txt"] = " ".join(made.native_kernels)
-
-    add_step(monkeypatch, kernels)
+    add_step(monkeypatch, note)
     report = graphkiln.compile(model, out := model.with_name("out"), dump_ir=True)
-    assert [(b.owner, b.rule, b.tensor) for b in report.blamed] == [("graphkiln", "own_Cos", "y")]
-    assert (out / "ir/session/kernels.txt").read_text() == "own_Sin own_LeakyRelu"
-    assert "LeakyRelu" in (out / "ir/session/kernels-0.onnxtxt").read_text()
+    (kernel,) = report.native.kernels
+    assert (out / "ir/session/note.txt").read_text() == kernel.name
+    assert kernel.name in (out / "ir/session/note-0.onnxtxt").read_text()
+    assert any("note" in phase.steps for phase in report.stages)
+
+
+def test_a_wrong_kernel_is_blamed_and_the_others_stay(tmp_path, monkeypatch):
+    body = "a = Sin(x) b = Softmax(a) y = Cos(b)"
+    model = write(tmp_path / "m.onnx", f"g (float[n,4] x) => (float[n,4] y) {{ {body} }}")
+    monkeypatch.setitem(OPERATORS, "Cos", OPERATORS["Cosh"])
+    wrong = built(model, Recipe(native=True)).kernels.by_name.values()
+    names = {kernel.operators[0]: kernel.name for kernel in wrong}
+    report = graphkiln.compile(model, out := model.with_name("out"))
+    blamed = [(b.owner, b.rule, b.tensor) for b in report.blamed]
+    assert blamed == [("graphkiln", names["Cos"], "y")]
+    assert {kernel.name for kernel in report.native.kernels} == {names["Sin"], names["Softmax"]}
     feed = {"x": normal(3, 4)}
     np.testing.assert_allclose(graphkiln.load_session(out).run(None, feed), run(model, feed), 1e-6)
 
 
-@pytest.mark.usefixtures("native")
 def test_a_library_that_does_not_load_is_left_out(model, monkeypatch):
     def broken_library(made):
         if made.recipe.native:

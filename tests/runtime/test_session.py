@@ -72,6 +72,8 @@ def open_plainly(bundle, spec):
     options = ort.SessionOptions()
     level = getattr(ort.GraphOptimizationLevel, spec["graph_optimization_level"])
     options.graph_optimization_level = level
+    if spec["library"]:
+        options.register_custom_ops_library(str(bundle / spec["library"]))
     off = spec["disabled_optimizers"]
     return ort.InferenceSession(
         bundle / spec["model"], options, spec["providers"], disabled_optimizers=off

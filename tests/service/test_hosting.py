@@ -17,16 +17,17 @@ import tritonclient.http
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from graphkiln import Client, GraphkilnError
+from graphkiln import Client, GraphkilnError, load_session
 from graphkiln.protocol.stubs import compiler_pb2 as pb
 from graphkiln_workers.hosting import protocol
-from tests.graphs import parse
+from tests.graphs import parse, run
 from tests.needs import program
 from tests.service import models
 from tests.service.auth.test_access import new_key
 from tests.service.callers import GrpcCaller, RestCaller
 from tests.service.harness import Service, all_exit, eventually
 from tests.service.test_minilm import INPUTS, minilm
+from tests.transformer import sentences, transformer
 
 X = np.array([[-1, 2, -3, 4]], "f")
 RUNNER = "graphkiln_workers.hosting.runner"
@@ -107,6 +108,24 @@ def test_a_hosted_session_runs_native_code_unless_that_is_off(service, native):
     (runner,) = set(service.find(RUNNER)) - set(before)
     assert len(libraries) == native
     assert libraries <= {Path(each.path).name for each in runner.memory_maps()}
+
+
+def test_a_transformer_is_native_and_verified_by_default(service, triton, tmp_path):
+    model, feed, before = transformer(), sentences(3, 21), service.find(RUNNER)
+    model.doc_string = tmp_path.name
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    with Client(service.rest_url) as client:
+        report = client.compile(tmp_path / "m.onnx", tmp_path / "out", samples=[sentences(2, 9)])
+    assert (report.summary.verdict, report.blamed) == ("verified", [])
+    kinds = {kernel.name.partition("_")[0] for kernel in report.native.kernels}
+    assert kinds >= {"Attention", "Linear", "Norm"}
+
+    (local,) = load_session(tmp_path / "out", fallback=False).run(None, feed)
+    np.testing.assert_allclose(local, run(model, feed)[0], atol=1e-5)
+    np.testing.assert_array_equal(triton.infer(report.compilation.id, feed).as_numpy("y"), local)
+    (library,) = tmp_path.glob("out/session/*.so")
+    (runner,) = set(service.find(RUNNER)) - set(before)
+    assert library.name in {Path(each.path).name for each in runner.memory_maps()}
 
 
 def test_health_and_metadata(triton):

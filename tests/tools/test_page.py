@@ -1,8 +1,10 @@
 """`graphkiln inspect --html`, opened from the disk."""
 
+import re
 import subprocess
 
 import onnx
+import pytest
 from playwright.sync_api import expect
 
 import graphkiln
@@ -37,6 +39,25 @@ def test_a_bundle_in_light_and_dark(page, digits, tmp_path):
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") != dark[1]
     page.set_viewport_size({"width": 380, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_the_native_share_and_why_the_rest_is_not_native(page, digits, tmp_path):
+    native = graphkiln.compile(digits, tmp_path / "out").native
+    show(page, tmp_path / "out")
+    card = page.locator(".card", has=page.get_by_role("heading", name="Native kernels"))
+    share = re.match(r"([\d.]+)% of the session's time", card.locator(".note").inner_text())
+    assert float(share[1]) == pytest.approx(100 * native.share, abs=0.51)
+    kernels, others = (table.locator("tbody tr").first for table in card.locator("table").all())
+    expect(kernels).to_contain_text(native.kernels[0].name)
+    expect(others).to_contain_text(native.others[0].operator)
+    expect(others).to_contain_text(native.others[0].reason)
+
+    graphkiln.compile(digits, tmp_path / "out", measure=False)
+    show(page, tmp_path / "out")
+    expect(card).to_contain_text("It was not profiled")
+    graphkiln.compile(digits, tmp_path / "out", native=False)
+    show(page, tmp_path / "out")
+    expect(card).to_have_text("Native kernelsThere are none: they are switched off.")
 
 
 def test_a_graph_of_4000_nodes_can_be_searched_panned_and_zoomed(page, tmp_path):

@@ -107,6 +107,29 @@ function profileCard({ timing, tuning }) {
   );
 }
 
+function nativeCard({ native }) {
+  if (!native) return null;
+  const share = (each) => (each.share == null ? "–" : spell.share(each.share));
+  const list = (heads, rows) => rows.length > 0 && abridged(rows, (shown) => table(heads, shown), 5);
+  const count = spell.counted(native.kernels.length, "kernel");
+  const note =
+    native.share == null
+      ? `The session has ${count} of graphkiln's own. It was not profiled.`
+      : `${spell.share(native.share)} of the session's time is in ${count} of graphkiln's own.`;
+  return card(
+    "Native kernels",
+    native.reason ? `There are none: ${native.reason}.` : note,
+    list(
+      ["Kernel", "Nodes", "Time", "What it computes"],
+      native.kernels.map((each) => [each.name, spell.count(each.nodes), share(each), each.operators.join(" ")]),
+    ),
+    list(
+      ["Left to ONNX Runtime", "Nodes", "Time", "Why"],
+      native.others.map((each) => [each.operator, spell.count(each.nodes), share(each), each.reason]),
+    ),
+  );
+}
+
 function memoryCard({ memory }) {
   const arenas = memory?.arenas.filter((arena) => arena.live_bytes.length) ?? [];
   if (!arenas.length)
@@ -184,6 +207,7 @@ export function reportView(report, drawing) {
     headline(report),
     notices([...report.warnings, ...blamed]),
     h("div.pair", operatorsCard(report), rulesCard(report), stagesCard(report), profileCard(report)),
+    nativeCard(report),
     memoryCard(report),
     graphCard(drawing),
     backOffsCard(report),
