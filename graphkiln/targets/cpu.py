@@ -21,7 +21,9 @@ def _groups(isa: str) -> dict[str, float]:
         groups["winograd"] = _IF_TUNED
         groups |= dict.fromkeys(("blocked", "upsampling", "large_winograd"), _ALWAYS)
     groups |= dict.fromkeys(("attention", "parallel"), _IF_TUNED)
-    groups |= dict.fromkeys(("long_attention", "lookup", "fused", "nan_guards", "rotary"), _ALWAYS)
+    groups |= dict.fromkeys(
+        ("long_attention", "lookup", "fused", "nan_guards", "rotary", "selections"), _ALWAYS
+    )
     return groups
 
 

@@ -19,6 +19,7 @@ from graphkiln.backend.lowering import (
     opset,
     parallel,
     rotary,
+    selections,
     upsampling,
     winograd,
 )
@@ -32,6 +33,7 @@ from graphkiln.rewrite.manager import PassManager
 from graphkiln.rewrite.trace import Trace
 
 GROUPS: dict[str, Rules] = {
+    "selections": [*selections.RULES],
     "lookup": [*lookup.RULES],
     "nan_guards": [*attention.GUARD_RULES],
     "rotary": [*rotary.RULES],
@@ -48,7 +50,7 @@ GROUPS: dict[str, Rules] = {
 }
 """In the order in which they run."""
 
-BEFORE_NATIVE = frozenset({"lookup", "fused"})
+BEFORE_NATIVE = frozenset({"selections", "lookup", "fused"})
 """The groups that our own kernels gain by too. The others get the nodes that those leave."""
 
 _TIDY: Rules = [*passes.SIMPLIFY, affine.fuse_conv_scale_shift]

@@ -17,6 +17,7 @@ from graphkiln.backend.native.index import ZERO, Index, Indices, Type, flatten, 
 from graphkiln.backend.native.loops import Argument, Function
 from graphkiln.backend.native.movement import before_view, fixed, permutation
 from graphkiln.backend.native.nests import slow_loads
+from graphkiln.backend.native.prefetching import prefetcher
 from graphkiln.backend.native.vectors import Vector
 from graphkiln.ir import walk
 from graphkiln.ir.operators import VIEWS, operand
@@ -177,15 +178,23 @@ def _prologue(
 
 
 def _operand(
-    elements: Elements, name: str, rows: Index, columns: Index, get: Callable[[Position], Vector]
-) -> dict[str, Argument]:
+    elements: Elements,
+    name: str,
+    rows: Index,
+    columns: Index,
+    get: Callable[[Position], Vector],
+    *,
+    prefetches: bool = False,
+) -> dict[str, Argument | None]:
     """An operand's prologue, whichever way round reads memory in order."""
     straight = _prologue(elements, name, rows, columns, get)
     turned = _prologue(
         elements, name, columns, rows, lambda at: get(Position(at.batch, at.column, at.row))
     )
     best = min(straight, turned, key=slow_loads)
-    return {f"{name}.prologue": best, f"{name}.is_transposed": best is turned}
+    fields: dict[str, Argument | None] = {"prologue": best, "is_transposed": best is turned}
+    fields["prefetch"] = prefetcher(best) if prefetches else None
+    return {f"{name}.{field}": value for field, value in fields.items()}
 
 
 def write_linear(
@@ -219,6 +228,7 @@ def write_linear(
             writer.depth,
             lambda at: writer.operand(0, locate(at._replace(column=ZERO)), at.column),
         )
+    epilogue = writer.epilogue(rows, locate)
     builder.run(
         "Linear",
         rows=rows,
@@ -228,7 +238,8 @@ def write_linear(
         left=None if is_in_place is False else tensors.input(left),
         prologue=prologue,
         weights=tensors.input(packed),
-        epilogue=writer.epilogue(rows, locate),
+        epilogue=epilogue,
+        prefetch_epilogue=prefetcher(epilogue),
     )
 
 
@@ -283,6 +294,7 @@ def write_attention(
         adjust = _prologue(
             elements, "scores", rows, keys, lambda at: scoring.finished(at, score(*at))
         )
+    epilogue = mixing.epilogue(rows, mixing.locate)
     builder.run(
         "Attention",
         batches=product(batch),
@@ -290,10 +302,11 @@ def write_attention(
         depth=scoring.depth,
         keys=keys,
         columns=columns,
-        **_operand(elements, "query", rows, scoring.depth, query),
-        **_operand(elements, "key", scoring.depth, keys, key),
-        **_operand(elements, "value", keys, columns, value),
+        **_operand(elements, "query", rows, scoring.depth, query, prefetches=True),
+        **_operand(elements, "key", scoring.depth, keys, key, prefetches=True),
+        **_operand(elements, "value", keys, columns, value, prefetches=True),
         scores=adjust,
         is_guarded=is_guarded,
-        epilogue=mixing.epilogue(rows, mixing.locate),
+        epilogue=epilogue,
+        prefetch_epilogue=prefetcher(epilogue),
     )

@@ -106,7 +106,44 @@ WIDE = {"b": normal(128), "w33": weights(128, 128, 3, 3), "w15": weights(128, 12
 
 OLD_RESIZE = "p = MatMul(x, w) y = Resize(p, scales)"
 
+TOKENS = "float[b,s,4] x"
+LAST_LAYER = """n = LayerNormalization(x, gain, bias) m = MatMul(n, w) t = Tanh(m) r = Add(t, x)
+    y = Gather<axis=1>(r, i)"""
+LAYER = {"gain": normal(4), "bias": normal(4, seed=1), "w": normal(4, 4), "i": -1}
+PICKED = "{} y = Gather<axis={}>(r, i)"
+
 CASES = [
+    Lowers("select_before_layer", TOKENS, LAST_LAYER, **LAYER),
+    Lowers(
+        "select_before_layer",
+        "float[b,3,4] x",
+        PICKED.format("r = Mul(x, k)", 1),
+        k=normal(1, 4),
+        i=2,
+    ),
+    Lowers(
+        "select_before_layer", TOKENS, PICKED.format("r = MatMul(x, w)", 0), w=normal(4, 5), i=0
+    ),
+    Lowers(
+        "select_before_layer", TOKENS, PICKED.format("r = MatMul(x, w)", 2), "a column", **LAYER
+    ),
+    Lowers("select_before_layer", TOKENS, PICKED.format("r = Tanh(x) y2 = Neg(r)", 1), "used", i=0),
+    Lowers("select_before_layer", TOKENS, PICKED.format("r = Tanh(x)", 1), "a list", i=[0, 0]),
+    Lowers(
+        "select_before_layer",
+        f"{TOKENS}, float[b,t,4] z",
+        PICKED.format("r = Add(x, z)", 1),
+        "either may be broadcast",
+        i=0,
+    ),
+    Lowers(
+        "select_before_layer",
+        "float[b,3,4] x",
+        PICKED.format("r = LayerNormalization<axis=1>(x, gain)", 1),
+        "the norm goes across positions",
+        gain=normal(3, 4),
+        i=0,
+    ),
     Lowers("winograd_conv", "float[n,256,1,512] x", "y = Conv(x, w)", w=weights(256, 256, 1, 5)),
     Lowers(
         "winograd_conv",
@@ -455,6 +492,11 @@ def test_a_gelu_with_its_bias_and_a_layer_norm_with_its_residual_reach_their_ker
     nodes += " s = Add(g, x) y = LayerNormalization(s, gain, bias)"
     case = Case("float[2,3,4] x", nodes, r=2**0.5, **NORM | HALVES | {"opset": 17})
     assert lowered(case, ["fused"], tmp_path)[1] == ["BiasGelu", "SkipLayerNormalization"]
+
+
+def test_a_selection_moves_up_through_a_residual_block(tmp_path):
+    _, operators = lowered(Case(TOKENS, LAST_LAYER, **LAYER), ["selections"], tmp_path)
+    assert (operators[0], operators.count("Gather")) == ("Gather", 1)
 
 
 def test_a_whole_activation_is_computed_in_the_table(tmp_path):

@@ -7,12 +7,8 @@
 
 #include "tile.h"
 
-#ifndef BLOCK_ROWS
-#define BLOCK_ROWS 384
-#endif
-#ifndef SLICE_KEYS
-#define SLICE_KEYS 512
-#endif
+#define BLOCK_ROWS 768
+#define SLICE_KEYS (LANES == 16 ? 512 : 256)
 #define TASK_WORK (1 << 18)
 
 typedef struct {
@@ -38,66 +34,52 @@ static void scale_row(float *row, int64_t width, f32v factor) {
     }
 }
 
-// Turns a tile's scores into weights. It takes the rows side by side, as each step waits for the
-// last.
-INLINE void weigh_rows(Head *head, float *scores, int64_t first, int rows, int64_t keys,
-                       bool is_first_slice) {
+// The greatest of a row's scores and `floor`. The spare columns of its last panel become -inf.
+INLINE float find_peak(float *scores, int64_t keys, float floor) {
     const int64_t width = whole_panels(keys);
-    f32v peaks[TILE_ROWS];
-    f32v totals[TILE_ROWS];
-#pragma unroll
-    for (int row = 0; row < rows; row++) {
-        for (int64_t key = keys / LANES * LANES; key < width; key += LANES) {
-            float *const tail = scores + (row * width) + key;
-            store_all(tail,
-                      choose(LANE_NUMBERS < (int32_t)(keys - key), load_all(tail), (f32v)-INF));
-        }
+    f32v peaks[2] = {floor, floor};
+    int64_t key = 0;
+    for (; key + (2 * LANES) <= keys; key += 2 * LANES) {
+        peaks[0] = above(load_all(scores + key), peaks[0]);
+        peaks[1] = above(load_all(scores + key + LANES), peaks[1]);
+    }
+    for (; key < width; key += LANES) {
+        const boolv is_key = LANE_NUMBERS < (int32_t)(keys - key);
+        const f32v score = choose(is_key, load_all(scores + key), (f32v)-INF);
+        store_all(scores + key, score);
+        peaks[0] = above(score, peaks[0]);
+    }
+    return greatest_of_lanes(above(peaks[0], peaks[1]))[0];
+}
+
+// Turns a tile's scores into weights. All peaks come first, so that no row waits for its own.
+static void weigh(Head *head, int64_t first, int64_t rows, int64_t keys, bool is_first_slice) {
+    const int64_t width = whole_panels(keys);
+    float peaks[TILE_ROWS];
+    for (int64_t row = 0; row < rows; row++) {
         // A finite floor keeps a slice that is all -inf from giving NaN.
-        peaks[row] = is_first_slice ? -__FLT_MAX__ : head->peaks[first + row];
-        totals[row] = 0;
+        const float floor = is_first_slice ? -__FLT_MAX__ : head->peaks[first + row];
+        peaks[row] = find_peak(head->scores + (row * width), keys, floor);
     }
-    for (int64_t key = 0; key < width; key += LANES) {
-#pragma unroll
-        for (int row = 0; row < rows; row++) {
-            peaks[row] = above(load_all(scores + (row * width) + key), peaks[row]);
+    for (int64_t row = 0; row < rows; row++) {
+        float *const scores = head->scores + (row * width);
+        const f32v peak = peaks[row];
+        f32v totals = 0;
+#pragma unroll 2
+        for (int64_t key = 0; key < width; key += LANES) {
+            const f32v weight = attention_weight(load_all(scores + key) - peak);
+            store_all(scores + key, weight);
+            totals += weight;
         }
-    }
-#pragma unroll
-    for (int row = 0; row < rows; row++) {
-        peaks[row] = greatest_of_lanes(peaks[row]);
-    }
-    for (int64_t key = 0; key < width; key += LANES) {
-#pragma unroll
-        for (int row = 0; row < rows; row++) {
-            float *const place = scores + (row * width) + key;
-            const f32v weight = attention_weight(load_all(place) - peaks[row]);
-            store_all(place, weight);
-            totals[row] += weight;
-        }
-    }
-#pragma unroll
-    for (int row = 0; row < rows; row++) {
-        float total = sum_of_lanes(totals[row])[0];
+        float total = sum_of_lanes(totals)[0];
         if (!is_first_slice) {
             const int64_t stride = head->block.tile_stride;
-            const f32v shrink = attention_weight(head->peaks[first + row] - peaks[row]);
+            const f32v shrink = attention_weight(head->peaks[first + row] - peak);
             scale_row(head->block.tile + ((first + row) * stride), stride, shrink);
             total += head->totals[first + row] * shrink[0];
         }
-        head->peaks[first + row] = peaks[row][0];
+        head->peaks[first + row] = peaks[row];
         head->totals[first + row] = total;
-    }
-}
-
-static void weigh(Head *head, int64_t first, int64_t rows, int64_t keys, bool is_first_slice) {
-    int64_t row = 0;
-    for (; row + 3 <= rows; row += 3) {
-        weigh_rows(head, head->scores + (row * whole_panels(keys)), first + row, 3, keys,
-                   is_first_slice);
-    }
-    for (; row < rows; row++) {
-        weigh_rows(head, head->scores + (row * whole_panels(keys)), first + row, 1, keys,
-                   is_first_slice);
     }
 }
 
@@ -114,6 +96,14 @@ static void multiply_across(Tile tile, int64_t rows, int64_t columns) {
     }
 }
 
+static void prefetch_operand(const void *frame, Operand operand, Block block) {
+    if (operand.prefetch && block.row < block.row_end && block.column < block.column_end) {
+        const Block turned = {
+            block.batch, block.column, block.column_end, block.row, block.row_end, NULL, 0};
+        operand.prefetch(frame, operand.is_transposed ? &turned : &block);
+    }
+}
+
 static Error attend_to_slice(const Work *work, Head *head, int64_t key, int64_t keys) {
     const Attention *const attention = work->attention;
     const Block block = head->block;
@@ -124,8 +114,20 @@ static Error attend_to_slice(const Work *work, Head *head, int64_t key, int64_t 
     const Block of_values = {block.batch, key, key + keys, 0, attention->columns, head->values, 0};
     TRY(fetch_panels(attention->frame, attention->key, of_keys));
     TRY(fetch_panels(attention->frame, attention->value, of_values));
+    // Each tile prefetches a share of what this thread is likely to need next.
+    const bool is_last = key + keys == attention->keys;
+    const bool ends_batch = is_last && block.row_end == attention->rows;
+    const int64_t next_batch = smaller(block.batch + ends_batch, attention->batches - 1);
+    const int64_t next_row = ends_batch ? 0 : block.row_end;
+    const int64_t next_key = is_last ? 0 : key + keys;
+    const int64_t next_end = smaller(next_key + SLICE_KEYS, attention->keys);
+    const int64_t share = divide_upwards(next_end - next_key, tiles);
     for (int64_t each = 0, row = 0; each < tiles; each++) {
         const int64_t row_end = part_start(rows, tiles, each + 1);
+        const int64_t from = next_key + (each * share);
+        const int64_t to = smaller(from + share, next_end);
+        prefetch_operand(attention->frame, attention->key,
+                         (Block){next_batch, 0, depth, from, to, NULL, 0});
         const Tile scoring = {.left = head->queries + (row * depth),
                               .left_stride = depth,
                               .right = head->keys,
@@ -138,7 +140,20 @@ static Error attend_to_slice(const Work *work, Head *head, int64_t key, int64_t 
                                   key + keys,  head->scores,    whole_panels(keys)};
             TRY(attention->scores(attention->frame, &scored));
         }
+        if (is_last) {
+            const Block next = {
+                next_batch, next_row + row, smaller(next_row + row_end, attention->rows),
+                0,          depth,          NULL,
+                0};
+            const Block own = {
+                block.batch, block.row + row, block.row + row_end, 0, attention->columns, NULL, 0};
+            prefetch_operand(attention->frame, attention->query, next);
+            prefetch_operand(attention->frame, (Operand){.prefetch = attention->prefetch_epilogue},
+                             own);
+        }
         weigh(head, row, row_end - row, keys, key == 0);
+        prefetch_operand(attention->frame, attention->value,
+                         (Block){next_batch, from, to, 0, attention->columns, NULL, 0});
         const Tile mixing = {.left = head->scores,
                              .left_stride = whole_panels(keys),
                              .right = head->values,

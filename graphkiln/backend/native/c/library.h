@@ -27,6 +27,13 @@ typedef struct {
 // `frame` holds the tensors and the sizes of the call.
 typedef Error (*BlockFunction)(const void *frame, const Block *block);
 
+// A prologue or an epilogue may come with a function that only prefetches what it would read and
+// write. The library calls that a tile ahead, so that the memory arrives behind the arithmetic.
+INLINE void prefetch(const void *tensor, int64_t offset) {
+    __builtin_prefetch((const void *)((uintptr_t)tensor + ((uintptr_t)offset * sizeof(float))), 0,
+                       2);
+}
+
 // `cost` is about the cycles of one vector of the nest. `is_strided` asks for narrow blocks, in
 // which neighbouring rows use the cache lines that a strided load has brought in.
 typedef struct {
@@ -77,6 +84,7 @@ typedef struct {
     BlockFunction prologue;
     const float *weights;
     BlockFunction epilogue;
+    BlockFunction prefetch_epilogue;
 } Linear;
 
 Error run_linear(Call *call, const Linear *linear);
@@ -85,6 +93,7 @@ Error run_linear(Call *call, const Linear *linear);
 typedef struct {
     BlockFunction prologue;
     bool is_transposed;
+    BlockFunction prefetch;
 } Operand;
 
 // For each of `batches`: [rows, depth] times [depth, columns].
@@ -117,6 +126,7 @@ typedef struct {
     BlockFunction scores;
     bool is_guarded;
     BlockFunction epilogue;
+    BlockFunction prefetch_epilogue;
 } Attention;
 
 Error run_attention(Call *call, const Attention *attention);

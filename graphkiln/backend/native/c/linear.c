@@ -8,9 +8,9 @@
 #include "tile.h"
 
 #define BLOCK_ROWS 258
-#ifndef SLICE_DEPTH
-#define SLICE_DEPTH 512
-#endif
+// Two slices, this one and the next, take 384 KiB. Cores with AVX2 alone have less cache.
+#define SLICE_DEPTH (LANES == 16 ? 768 : 384)
+#define BLOCK_PANELS (TILE_COLUMNS / PANEL)
 // Below this many multiplications, waking a thread costs more than it gains.
 #define PARALLEL_WORK (1 << 17)
 // A prologue computes about this many floats at a time.
@@ -26,16 +26,17 @@ typedef struct {
     int64_t column_blocks;
 } Work;
 
-// Each tile prefetches its share of one of the panels of the slice that starts at `slice`.
-static void aim_prefetch(Tile *tile, uintptr_t slice, int64_t number, int64_t tiles) {
-    const int64_t panels = TILE_COLUMNS / PANEL;
-    const int64_t shares = tiles < panels ? 1 : tiles / panels;
-    const int64_t step = divide_upwards(CACHE_LINE, shares);
-    const int64_t share = smaller(number / panels, shares - 1);
-    tile->ahead =
-        slice + (uintptr_t)((number % panels * tile->panel_stride * (int64_t)sizeof(float)) +
-                            (share * step * tile->depth));
-    tile->ahead_step = (uintptr_t)step;
+// A slice of a block's weights: `depth` rows of each of its panels.
+typedef struct {
+    const float *weights;
+    int64_t depth;
+} Slice;
+
+// The slice of the block at `column` that starts at `k`.
+static Slice slice_at(const Linear *linear, int64_t column, int64_t k) {
+    const int64_t rest = linear->depth - k;
+    const int64_t even = whole_panels(divide_upwards(rest, divide_upwards(rest, SLICE_DEPTH)));
+    return (Slice){linear->weights + (column * linear->depth) + (k * PANEL), smaller(even, rest)};
 }
 
 static Error multiply_block(const void *shared, int64_t number) {
@@ -48,36 +49,49 @@ static Error multiply_block(const void *shared, int64_t number) {
     const int64_t column = number % work->column_blocks * TILE_COLUMNS;
     const int64_t column_end = smaller(column + TILE_COLUMNS, linear->columns);
     const int64_t tiles = divide_upwards(rows, TILE_ROWS);
-    const int64_t slices = divide_upwards(depth, SLICE_DEPTH);
-    const int64_t slice_depth = whole_panels(divide_upwards(depth, slices));
-    const float *const weights = linear->weights + (column * depth);
-    const float *const next_block =
-        column_end < linear->columns ? weights + (TILE_COLUMNS * depth) : linear->weights;
+    const int64_t short_rows = rows / tiles;
+    const int64_t tall_tiles = rows % tiles;
+    // Each tile prefetches one of this many shares of a panel of the next slice.
+    const int64_t shares = tiles < BLOCK_PANELS ? 1 : tiles / BLOCK_PANELS;
     _Alignas(CACHE_LINE) float sums[BLOCK_ROWS * TILE_COLUMNS];
 
-    for (int64_t k = 0; k < depth; k += slice_depth) {
-        const bool is_last = k + slice_depth >= depth;
-        const float *const next = is_last ? next_block : weights + ((k + slice_depth) * PANEL);
+    Slice slice = slice_at(linear, column, 0);
+    for (int64_t k = 0; k < depth;) {
+        const bool is_last = k + slice.depth == depth;
+        const Slice next = is_last
+                               ? slice_at(linear, column_end < linear->columns ? column_end : 0, 0)
+                               : slice_at(linear, column, k + slice.depth);
+        const int64_t step =
+            smaller(CACHE_LINE, divide_upwards(next.depth * CACHE_LINE, shares * slice.depth));
         Tile tile = {.left_stride = depth,
-                     .right = weights + (k * PANEL),
+                     .right = slice.weights,
                      .panel_stride = depth * PANEL,
-                     .depth = smaller(slice_depth, depth - k),
+                     .depth = slice.depth,
                      .result_stride = TILE_COLUMNS,
-                     .accumulates = k > 0};
+                     .accumulates = k > 0,
+                     .ahead_step = (uintptr_t)step};
         for (int64_t each = 0, row = 0; each < tiles; each++) {
-            const int64_t row_end = part_start(rows, tiles, each + 1);
+            const int64_t height = short_rows + (each < tall_tiles);
+            const int64_t share = smaller(each / BLOCK_PANELS, shares - 1);
             tile.left = work->left + ((first + row) * depth) + k;
-            tile.result = slices == 1 ? sums : sums + (row * TILE_COLUMNS);
-            aim_prefetch(&tile, (uintptr_t)next, each, tiles);
-            multiply_tile(&tile, row_end - row, column_end - column);
-            if (is_last) {
-                const int64_t top = work->first_row + first;
-                const Block done = {0,          top + row,   top + row_end, column,
-                                    column_end, tile.result, TILE_COLUMNS};
-                TRY(linear->epilogue(linear->frame, &done));
+            tile.result = slice.depth == depth ? sums : sums + (row * TILE_COLUMNS);
+            tile.ahead =
+                (uintptr_t)next.weights + (uintptr_t)((each % BLOCK_PANELS * depth * CACHE_LINE) +
+                                                      (share * step * slice.depth));
+            const int64_t top = work->first_row + first + row;
+            const Block block = {0,          top,         top + height, column,
+                                 column_end, tile.result, TILE_COLUMNS};
+            if (is_last && linear->prefetch_epilogue) {
+                linear->prefetch_epilogue(linear->frame, &block);
             }
-            row = row_end;
+            multiply_tile(&tile, height, column_end - column);
+            if (is_last) {
+                TRY(linear->epilogue(linear->frame, &block));
+            }
+            row += height;
         }
+        k += slice.depth;
+        slice = next;
     }
     return NULL;
 }

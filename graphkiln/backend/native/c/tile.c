@@ -4,13 +4,12 @@
 
 #define PANEL_VECTORS (PANEL / LANES)
 
-#ifndef PF_EVERY
-#define PF_EVERY 1
-#endif
 #define UNROLLED_STEPS 4
+// A tile that is wider than the registers is done in passes, which share its prefetching.
+#define PASSES (TILE_COLUMNS / PANEL / TILE_PANELS)
 
-// The optimiser must not see through a pinned value. It would otherwise load several steps ahead and
-// keep a pointer for each row, and then run out of registers.
+// The optimiser must not see through a pinned value. It would otherwise load several steps ahead
+// and keep a pointer for each row, and then run out of registers.
 #define PIN_POINTER(x) __asm__("" : "+r"(x))
 #ifdef __aarch64__
 #define PIN_VECTOR(x) (void)(x)
@@ -37,19 +36,15 @@ INLINE void take_steps(Cursor *at, Sums sums, int rows, int panels, int64_t step
 #pragma unroll
         for (int64_t v = 0; v < panels * PANEL_VECTORS; v++) {
             const int64_t panel = v / PANEL_VECTORS;
-            const float *const right = (const float *)(at->right[panel / 2] + (panel % 2 * at->panel_stride));
+            const float *const right =
+                (const float *)(at->right[panel / 2] + (panel % 2 * at->panel_stride));
             b[v] = load_all(right + (k * PANEL) + (v % PANEL_VECTORS * LANES));
-#ifdef PFB
-            if (v % PANEL_VECTORS == 0) __builtin_prefetch(right + (k * PANEL) + PFB * PANEL, 0, 3);
-#endif
         }
-#ifndef NOPF
-        if (k % PF_EVERY == 0) {
+        if (k % PASSES == 0) {
             __builtin_prefetch((const void *)at->ahead, 0, 2);
             at->ahead += at->ahead_step;
             PIN_POINTER(at->ahead);
         }
-#endif
 #pragma unroll
         for (int64_t row = 0; row < rows; row++) {
             const f32v a = ((const float *)(at->left[row / 3] + (row % 3 * at->left_stride)))[k];
@@ -78,19 +73,21 @@ INLINE void take_steps(Cursor *at, Sums sums, int rows, int panels, int64_t step
 INLINE void multiply_in_registers(const Tile *tile, int64_t first_panel, int rows, int panels) {
     const int vectors = panels * PANEL_VECTORS;
     const float *const right = tile->right + (first_panel * tile->panel_stride);
-    Cursor at = {
-        .left = {(const char *)tile->left, rows > 3 ? (const char *)(tile->left + (3 * tile->left_stride)) : NULL},
-        .right = {(const char *)right, panels > 2 ? (const char *)(right + (2 * tile->panel_stride)) : NULL},
-        .left_stride = tile->left_stride * (int64_t)sizeof(float),
-        .panel_stride = tile->panel_stride * (int64_t)sizeof(float),
-        .ahead = tile->ahead,
-        .ahead_step = tile->ahead_step * PF_EVERY};
+    Cursor at = {.left = {(const char *)tile->left,
+                          rows > 3 ? (const char *)(tile->left + (3 * tile->left_stride)) : NULL},
+                 .right = {(const char *)right,
+                           panels > 2 ? (const char *)(right + (2 * tile->panel_stride)) : NULL},
+                 .left_stride = tile->left_stride * (int64_t)sizeof(float),
+                 .panel_stride = tile->panel_stride * (int64_t)sizeof(float),
+                 .ahead = tile->ahead +
+                          (tile->ahead_step * (uintptr_t)(first_panel * tile->depth / PASSES)),
+                 .ahead_step = tile->ahead_step};
     Sums sums = {0};
-    int64_t left = tile->depth;
-    for (; left >= UNROLLED_STEPS; left -= UNROLLED_STEPS) {
+    int64_t steps = tile->depth;
+    for (; steps >= UNROLLED_STEPS; steps -= UNROLLED_STEPS) {
         take_steps(&at, sums, rows, panels, UNROLLED_STEPS);
     }
-    for (; left > 0; left--) {
+    for (; steps > 0; steps--) {
         take_steps(&at, sums, rows, panels, 1);
     }
     float *const result = tile->result + (first_panel * PANEL);

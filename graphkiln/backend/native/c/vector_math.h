@@ -96,13 +96,16 @@ INLINE f32v vector_exp(f32v x) {
 // exp(x) for x <= 0, but 0 where that is subnormal: a matmul of such numbers is very slow on some
 // cores, and beside the row's 1 they count for nothing.
 INLINE f32v attention_weight(f32v x) {
-    const Reduced r = reduce_by_ln2(x);
-    const f32v near_one = POLYNOMIAL(r.rest, 1.0F, 0.999999702F, 0.499991506F, 0.166676372F,
-                                     0.0418979637F, 0.00829030853F);
+    // Rounding this errs about as much as subtracting the row's peak has done already.
+    const f32v power = x * 1.44269504F;
+    const f32v rounded = power + ROUNDER;
+    const f32v n = rounded - ROUNDER;
+    const f32v near_one = POLYNOMIAL(power - n, 1.0F, 0.693147004F, 0.240222424F, 0.0555073395F,
+                                     0.00967152044F, 0.00132647168F);
 #ifdef HAS_SCALEF
-    return choose(x < -87.0F, (f32v)0, scalef(near_one, r.n));
+    return choose(x < -87.0F, (f32v)0, scalef(near_one, n));
 #else
-    return choose(x < -87.0F, (f32v)0, near_one * power_of_two(r.whole));
+    return choose(x < -87.0F, (f32v)0, near_one * power_of_two(BITS(i32v, rounded)));
 #endif
 }
 
