@@ -6,19 +6,50 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
 
+from tests.conformance.judge import assert_same_values
+from tests.graphs import run
 from tests.needs import program
 from tests.service.harness import Service, environment
+from tests.transformer import sentences, transformer
 
 ROOT = Path(__file__).parents[1]
+NATIVE = """
+import json, shutil, numpy, graphkiln
+assert not any(map(shutil.which, ["cc", "gcc", "clang", "ld", "as"]))
+report = graphkiln.compile("bert.onnx", "bert", samples=["sample.npz"], require_verified=True)
+assert report.native.kernels and not report.blamed, report.native
+session = graphkiln.load_session("bert", fallback=False)
+assert "/bert/session/kernels-" in open("/proc/self/maps").read()
+print(json.dumps(session.run(None, dict(numpy.load("sample.npz")))[0].tolist()))
+"""
+
+
+@pytest.fixture(autouse=True)
+def _away_from_the_checkout(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
+def check_native_session(python, folder, variables):
+    onnx.save(transformer(), folder / "bert.onnx")
+    np.savez(folder / "sample.npz", **(feed := sentences(2, 9)))
+    command = [python, "-c", NATIVE]
+    printed = subprocess.check_output(command, cwd=folder, env=variables)
+    assert_same_values(run(transformer(), feed), [np.float32(json.loads(printed))])
+    assert list(folder.glob("cache/graphkiln/*.o"))
 
 
 def check_service(python, folder):
     folder.mkdir()
     where = "import graphkiln, graphkiln_service as s; print(graphkiln.__file__, s.__file__)"
     assert str(ROOT) not in subprocess.check_output([python, "-c", where], cwd=folder, text=True)
-    with Service(folder / "data", python=python, cwd=folder) as service:
+    # No compiler of the system can be found, and nothing is in the kernel cache.
+    bare = {"PATH": python.parent, "XDG_CACHE_HOME": folder / "cache"}
+    check_native_session(python, folder, environment(**bare))
+    with Service(folder / "data", store="embedded", python=python, cwd=folder, **bare) as service:
         assets = re.findall(r'(?:src|href)="(assets/[^"]+)"', service.http.get("/").text)
         assert len(assets) > 10
         for path in (*assets, "assets/vendor/dagre.LICENSE"):
@@ -26,28 +57,29 @@ def check_service(python, folder):
         (folder / "m.onnx").write_bytes(service.http.get("/example.onnx").content)
         command = [python.with_name("graphkiln"), "compile", "m.onnx", "-o", "out", "--name", "m"]
         done = subprocess.check_output([*command, "--server", service.rest_url], cwd=folder)
-        assert done.startswith(b"verdict  verified")
+        assert re.match(rb"verdict +verified\n", done)
+        assert list(folder.glob("out/session/kernels-*.so"))
         assert service.http.get("/v2/models/m/ready").is_success
     subprocess.run([command[0], "inspect", "out", "--html", "out.html"], cwd=folder, check=True)
 
 
 @pytest.mark.timeout(600)
 def test_from_a_wheel_and_from_a_git_url(tmp_path):
-    def run(*command):
+    def module(*command):
         subprocess.run([sys.executable, "-m", *map(str, command)], check=True, cwd=tmp_path)
 
-    run("venv", "--without-pip", "env")
+    module("venv", "--without-pip", "env")
     python = tmp_path / "env/bin/python"
     pip = "pip", "--python", python, "--quiet", "--disable-pip-version-check"
-    run("build", "--outdir", "dist", ROOT)  # The wheel is built from the source archive.
+    module("build", "--outdir", "dist", ROOT)  # The wheel is built from the source archive.
     (wheel,) = tmp_path.glob("dist/*.whl")
-    run(*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", wheel)
+    module(*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", wheel)
     check_service(python, tmp_path / "wheel")
 
     if not (ROOT / ".git").exists():
         pytest.skip("the wheel works; this is no git checkout to install from")
-    run(*pip, "uninstall", "--yes", "graphkiln")
-    run(*pip, "install", f"git+{ROOT.as_uri()}")
+    module(*pip, "uninstall", "--yes", "graphkiln")
+    module(*pip, "install", f"git+{ROOT.as_uri()}")
     check_service(python, tmp_path / "git")
 
 

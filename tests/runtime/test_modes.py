@@ -10,8 +10,10 @@ from tests.bundles import assert_runs_like, bundled
 from tests.graphs import normal, parse, run
 
 each_mode = pytest.mark.parametrize("mode", ["segments", "operators"])
+# No two of these fuse. The first three become native kernels.
 CHAIN = """g (float[n,4] x, int64[1] pick) => (float[1,4] y) {
-    [sine] a = Sin(x) b = Cos(a) c = Exp(b) d = Add(c, a) [choose] y = Gather(d, pick) }"""
+    [sine] a = Sin(x) b = Cos(a) c = Softmax(b) d = Einsum <equation = "ij,ij->ij"> (c, a)
+    [choose] y = Gather(d, pick) }"""
 FEED = {"x": normal(3, 4), "pick": np.array([1])}
 
 
@@ -37,6 +39,17 @@ def test_inner_tensors_can_be_watched(bundle, mode):
     session = graphkiln.load_session(bundle, mode=mode)
     assert [list(tensors) for _, tensors in session.steps(FEED)] == [[name] for name in "abcdy"]
     np.testing.assert_allclose(session.run(["b"], FEED)[0], np.cos(np.sin(FEED["x"])), rtol=1e-6)
+
+
+def test_a_native_kernel_is_one_step_unless_native_code_is_declined(tmp_path):
+    text = """g (float[n,4] x, int64[1] pick) => (float[1,4] y) {
+        a = Sin(x) b = Cos(a) c = Exp(b) d = Add(c, a) [choose] y = Gather(d, pick) }"""
+    bundled(tmp_path, text, [FEED])
+    for native, names in ((True, "y"), (False, "abcdy")):
+        session = graphkiln.load_session(tmp_path / "out", mode="operators", native=native)
+        assert [list(tensors) for _, tensors in session.steps(FEED)] == [[name] for name in names]
+        with pytest.raises(Exception, match=r"(?s)INVALID_ARGUMENT.*It happened in 'choose'"):
+            session.run(None, FEED | {"pick": np.array([7])})
 
 
 @each_mode

@@ -136,14 +136,12 @@ def test_without_native_code_such_an_entry_is_passed_over(refusing, digits):
 
 
 @pytest.mark.filterwarnings("error")
-def test_the_first_entry_that_fits_is_taken(refusing):
-    def add_plain_entry(manifest):
-        (first,) = manifest["faster"]
-        plain = first["session"] | {"library": None, "threads": 3}
-        manifest["faster"] += [first | {"session": plain}, first]
-
-    edit_manifest(refusing, add_plain_entry)
-    assert graphkiln.load_session(refusing).get_session_options().intra_op_num_threads == 3
+def test_the_first_entry_that_fits_is_taken(bundle):
+    (right,) = json.loads((bundle / "manifest.json").read_text())["faster"]
+    fitting = [right | {"session": right["session"] | {"threads": count}} for count in (3, 4)]
+    needing(bundle, "session/kernels.so")
+    edit_manifest(bundle, lambda m: m["faster"].extend(fitting))
+    assert graphkiln.load_session(bundle).get_session_options().intra_op_num_threads == 3
 
 
 def test_a_host_fetches_the_portable_graph_only_if_it_may_need_it(digits, tmp_path):
@@ -218,7 +216,7 @@ def test_fields_of_a_later_release_are_ignored(bundle, digits):
         (lambda b: (b / "manifest.json").write_text("[]"), "manifest.json is damaged"),
         (lambda b: edit_manifest(b, lambda m: m.update(format_version=3)), "upgrade graphkiln"),
         (lambda b: edit_manifest(b, lambda m: m["session"].update(model="../x")), "outside it"),
-        (lambda b: edit_manifest(b, lambda m: needing(m, "/lib/x.so")), "outside it"),
+        (lambda b: edit_manifest(b, lambda m: m["session"].update(library="/x.so")), "outside it"),
         (lambda b: (b / "session/model.onnx.data").unlink(), "model.onnx.data is missing"),
         (lambda b: (b / "session/model.onnx.data").write_bytes(b"x"), "refuses session/model"),
     ],

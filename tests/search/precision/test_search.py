@@ -59,8 +59,8 @@ def test_the_portable_graph_keeps_its_precision(model):
 
 
 def test_each_matmul_runs_once_and_a_shared_input_is_quantised_once(model):
-    lowered(model)
-    found = operators(model)
+    kernels = {kernel.name: kernel.operators for kernel in lowered(model)[0].native.kernels}
+    found = [each for name in operators(model) for each in kernels.get(name, [name])]
     shared = ["DynamicQuantizeLinear", "MatMulIntegerToFloat", "MatMulIntegerToFloat"]
     assert found == ["DynamicQuantizeMatMul", "Relu", *shared, "Add"]
 

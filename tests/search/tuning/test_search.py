@@ -18,6 +18,8 @@ MODEL = """g (float[N,8] x) => (float[N,8] y) <float r = {1.4142135}, float one 
     a = Add (e, one) m = Mul (u, a) g = Mul (m, half) y = Tanh (g) }"""
 FEED = {"x": normal(5, 8)}
 DEFAULT = "ONNX Runtime's default"
+# Ratios for the first race. A lowering rule sees the Tanh only once it is in no native kernel.
+DROP_NATIVE, KEEP_NATIVE = 2, 0.5
 
 
 @rule(op.Tanh(Var("x")))
@@ -73,27 +75,36 @@ def test_a_candidate_must_win_by_more_than_the_noise(candidate, wins):
 
 
 def test_the_report_has_each_candidates_time_and_the_winners_profile(model):
-    tuning = tuned(model, threads=2).tuning
+    tuning = (report := tuned(model, threads=2)).tuning
     names = [candidate.name for candidate in tuning.candidates]
     assert (names[0], names[-1], tuning.untried) == ("graphkiln's default", DEFAULT, [])
     assert tuning.winner in names
     assert all(candidate.milliseconds > 0 for candidate in tuning.candidates)
     assert sum(tuning.time_by_operator.values()) == pytest.approx(1, abs=0.01)
-    assert "Tanh" in tuning.time_by_operator
+    assert ("native Loop" if report.native.kernels else "Tanh") in tuning.time_by_operator
     options = graphkiln.load_session(model.with_name("out")).get_session_options()
     assert options.intra_op_num_threads == 2
 
 
 @pytest.mark.parametrize(("ratio", "wins"), [(2, True), (1.001, False)])
+def test_native_kernels_are_dropped_if_that_is_faster(model, ratio, wins):
+    report = tuned(model, Scripted(ratio))
+    assert (report.tuning.winner == "without native kernels") == wins
+    assert report.native.reason == ("tuning has dropped them" if wins else None)
+    assert len(list(model.parent.glob("out/session/*.so"))) == (not wins)
+
+
+@pytest.mark.parametrize(("ratio", "wins"), [(2, True), (1.001, False)])
 def test_the_winner_is_what_the_bundle_holds(model, monkeypatch, ratio, wins):
     monkeypatch.setitem(lowering.GROUPS, "attention", [tanh_is_odd])
-    report = tuned(model, Scripted(ratio))
+    report = tuned(model, Scripted(DROP_NATIVE, ratio))
     assert (report.tuning.winner == "with group attention") == wins
     assert (b"Neg" in (model.with_name("out") / "session/model.onnx").read_bytes()) == wins
 
 
 def test_a_session_option_that_wins_is_in_the_manifest(model):
-    assert tuned(model, Scripted(2)).tuning.winner == "with flag session.disable_prepacking"
+    tuning = tuned(model, Scripted(KEEP_NATIVE, 2)).tuning
+    assert tuning.winner == "with flag session.disable_prepacking"
     manifest = json.loads((model.with_name("out") / "manifest.json").read_text())
     assert manifest["faster"][0]["session"]["config"] == {"session.disable_prepacking": "1"}
 
@@ -135,7 +146,7 @@ def repeated(model, earlier):
 @pytest.mark.parametrize("seconds", [120, 1e-9])
 def test_earlier_choices_are_made_again_without_a_race(model, monkeypatch, seconds):
     monkeypatch.setitem(lowering.GROUPS, "attention", [tanh_is_odd])
-    earlier = tuned(model, Scripted(2), tune_seconds=seconds).tuning
+    earlier = tuned(model, Scripted(DROP_NATIVE, 2), tune_seconds=seconds).tuning
     tuning, session = repeated(model, earlier)
     assert (tuning.reused, tuning.winner) == (True, earlier.winner)
     assert session == (model.with_name("out") / "session/model.onnx").read_bytes()
@@ -143,7 +154,7 @@ def test_earlier_choices_are_made_again_without_a_race(model, monkeypatch, secon
 
 def test_earlier_choices_that_no_longer_verify_are_raced_anew(model, monkeypatch):
     monkeypatch.setitem(lowering.GROUPS, "attention", [tanh_is_odd])
-    earlier = tuned(model, Scripted(2)).tuning
+    earlier = tuned(model, Scripted(DROP_NATIVE, 2)).tuning
     monkeypatch.setitem(lowering.GROUPS, "attention", [tanh_is_softsign])
     tuning, session = repeated(model, earlier)
     assert (tuning.reused, b"Softsign" in session) == (False, False)
