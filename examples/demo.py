@@ -65,6 +65,9 @@ def main() -> None:
     print(f"verdict: {summary.verdict}, for {summary.target}")
     print(f"nodes:   {summary.nodes_before} -> {summary.nodes_after}")
     print(f"bytes:   {summary.bytes_before:,} -> {summary.bytes_after:,}")
+    if (native := report.native) is not None:
+        count = f"{len(native.kernels)} of graphkiln's own"
+        print(f"kernels: {f'none, as {native.reason}' if native.reason else count}")
     print(f"session: image {images.shape} -> log_probs {log_probs.shape}")
 
 

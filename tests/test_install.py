@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
+import graphkiln
 from tests.conformance.judge import assert_same_values
 from tests.graphs import run
 from tests.needs import program
@@ -17,6 +18,7 @@ from tests.service.harness import Service, environment
 from tests.transformer import sentences, transformer
 
 ROOT = Path(__file__).parents[1]
+DOCKERFILE = (ROOT / "Dockerfile").read_text()
 NATIVE = """
 import json, shutil, numpy, graphkiln
 assert not any(map(shutil.which, ["cc", "gcc", "clang", "ld", "as"]))
@@ -83,11 +85,20 @@ def test_from_a_wheel_and_from_a_git_url(tmp_path):
     check_service(python, tmp_path / "git")
 
 
+def test_the_image_fills_the_kernel_cache(digits, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (module,) = re.findall(r"^RUN python -m (graphkiln\S+)$", DOCKERFILE, re.MULTILINE)
+    subprocess.run([sys.executable, "-m", module], check=True, cwd=ROOT)
+    objects = set(tmp_path.glob("graphkiln/*.o"))
+    assert graphkiln.compile(digits, tmp_path / "out", measure=False).native.kernels
+    assert set(tmp_path.glob("graphkiln/*.o")) == objects != set()
+
+
 def test_the_compose_file_is_valid():
     command = [program("docker-compose"), "--profile", "gpu", "config", "--format", "json"]
     services = json.loads(
         subprocess.check_output(command, cwd=ROOT, env=environment(REDIS_PASSWORD="x"))
     )["services"]
     assert services.keys() == {"api", "worker", "gpu-worker", "redis"}
-    assert f"AS {services['gpu-worker']['build']['target']}\n" in (ROOT / "Dockerfile").read_text()
+    assert f"AS {services['gpu-worker']['build']['target']}\n" in DOCKERFILE
     assert {port["host_ip"] for port in services["api"]["ports"]} == {"127.0.0.1"}

@@ -103,7 +103,8 @@ def test_the_winner_is_what_the_bundle_holds(model, monkeypatch, ratio, wins):
 
 
 def test_a_session_option_that_wins_is_in_the_manifest(model):
-    tuning = tuned(model, Scripted(KEEP_NATIVE, 2)).tuning
+    tuning = tuned(model, Scripted(KEEP_NATIVE, 0.5, 2)).tuning
+    assert tuning.candidates[2].name == "without group fused"
     assert tuning.winner == "with flag session.disable_prepacking"
     manifest = json.loads((model.with_name("out") / "manifest.json").read_text())
     assert manifest["faster"][0]["session"]["config"] == {"session.disable_prepacking": "1"}
