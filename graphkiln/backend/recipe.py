@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from graphkiln.ort import optimisers
 from graphkiln.ort.session import NO_PREPACKING
-from graphkiln.rewrite import Rule
+from graphkiln.rewrite import Rule, Sweep
 from graphkiln.runtime.manifest import UNOPTIMISED, SessionSpec
 from graphkiln.targets.target import Target
 
@@ -56,7 +56,7 @@ class Recipe:
     """Whether ONNX Runtime's optimisers run at all."""
     prepack: bool = True
     """Whether ONNX Runtime packs weights as the session opens."""
-    precision: tuple[Rule, ...] = ()
+    precision: tuple[Rule | Sweep, ...] = ()
     """Rules that lower the precision of layers. They run first."""
     needs: frozenset[str] = frozenset()
     """Features of the CPU without which the results of those rules are off."""

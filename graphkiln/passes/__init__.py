@@ -18,25 +18,25 @@ from graphkiln.passes import (
     transposes,
     views,
 )
-from graphkiln.rewrite import Rule, Sweep
+from graphkiln.rewrite import Rule, Sweep, rules_in
 
 Rules = list[Rule | Sweep]
 
-SIMPLIFY: Rules = [
-    *dead_code.RULES,
-    *no_ops.RULES,
-    *shape_arithmetic.RULES,
-    *folding.RULES,
-    *control_flow.RULES,
-    *transposes.RULES,
-    *views.RULES,
-    *broadcasting.RULES,
-    *sequences.RULES,
-    *packing.RULES,
-    *common_subexpressions.RULES,
-]
-RECOGNISE: Rules = [*activations.RULES, *normalisation.RULES]
-FUSE: Rules = [*gemm.RULES, *affine.RULES, *padding.RULES]
+SIMPLIFY = rules_in(
+    dead_code,
+    no_ops,
+    shape_arithmetic,
+    folding,
+    control_flow,
+    transposes,
+    views,
+    broadcasting,
+    sequences,
+    packing,
+    common_subexpressions,
+)
+RECOGNISE = rules_in(activations, normalisation)
+FUSE = rules_in(gemm, affine, padding)
 
 PASSES: dict[str, Rules] = {
     "simplify": SIMPLIFY,

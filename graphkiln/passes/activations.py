@@ -132,15 +132,3 @@ def fuse_gelu(x: ir.Value, tanh: ir.Node | None, g: Builder) -> ir.Value | None:
     if not _is_single_precision(x, g):
         return None
     return g.Gelu(x, approximate=None if tanh is None else "tanh")
-
-
-RULES = [
-    fuse_clip,
-    merge_clips,
-    fuse_leaky_relu,
-    fuse_hard_sigmoid,
-    fuse_hard_swish,
-    fuse_swish,
-    fuse_mish,
-    fuse_gelu,
-]

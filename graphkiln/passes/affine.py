@@ -343,17 +343,3 @@ def merge_scales(
     if max(abs(a), abs(a * b)) > _MAX_CANCELLATION:  # It would magnify the change in rounding.
         return None
     return g.Mul(x, g.constant(a * b, like=x))
-
-
-RULES = [
-    fuse_conv_batchnorm,
-    fuse_conv_scale_shift,
-    fuse_matmul_batchnorm,
-    fuse_matmul_scale,
-    fuse_batchnorm_scale_shift,
-    fuse_scale_shift_conv,
-    fuse_scale_conv_transpose,
-    fuse_scale_gemm,
-    fuse_scale_shift_gemm,
-    merge_scales,
-]

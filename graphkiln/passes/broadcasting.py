@@ -62,6 +62,3 @@ def merge_fills(node: ir.Node, fill: ir.Node, target: ir.Value, g: Builder) -> i
 def _filler(fill: ir.Node, g: Builder) -> ir.Value:
     value = g.attribute(fill, "value")
     return g.constant(np.float32(0) if value is None else value.numpy().reshape(()))
-
-
-RULES = [make_expand_target_constant, absorb_broadcast, merge_fills]

@@ -91,6 +91,3 @@ def _node_key(editor: Editor, node: ir.Node) -> Hashable:
 def _operand_key(value: ir.Value | None) -> Hashable:
     tensor = constant(value)
     return value if tensor is None or isinstance(tensor, MappedTensor) else tensors.outline(tensor)
-
-
-RULES = [merge_equal_constants, merge_common_subexpressions]

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from graphkiln.ir import walk
 from graphkiln.ir.operators import RUNTIME
-from graphkiln.rewrite import Builder, Const, Editor, Rule, Sweep, Var, op, rule, sweep
+from graphkiln.rewrite import Builder, Const, Editor, Var, op, rule, sweep
 
 _BRANCHES = {"then_branch": Var("then"), "else_branch": Var("otherwise")}
 # The only rank that these operators accept for their first input.
@@ -94,10 +94,3 @@ def remove_unused_branch_outputs(editor: Editor) -> None:
             editor.replace(node.outputs[index], value, is_fresh=True)
         editor.remove(node)
         editor.release(dropped)
-
-
-RULES: list[Rule | Sweep] = [
-    inline_constant_if,
-    inline_only_viable_branch,
-    remove_unused_branch_outputs,
-]

@@ -14,6 +14,3 @@ def remove_dead_code(editor: Editor) -> None:
         for value in list(graph.initializers.values()):
             if not value.is_graph_input() and not walk.is_read(value) and editor.may_fire(value):
                 editor.release([value])
-
-
-RULES = [remove_dead_code]

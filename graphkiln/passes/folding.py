@@ -132,6 +132,3 @@ def _divides_safely(dividend: Array, divisor: Array) -> bool:
         return True
     overflows = (divisor == -1).any() and (dividend == np.iinfo(dividend.dtype).min).any()
     return bool(divisor.all() and not overflows)
-
-
-RULES = [fold_constants, store_constant]

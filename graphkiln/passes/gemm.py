@@ -71,6 +71,3 @@ def unflatten_matmul(
         return None
     result = g.MatMul(a, w)
     return result if bias is None else g.Add(result, bias)
-
-
-RULES = [fuse_matmul_add, fuse_transpose_gemm, unflatten_matmul]

@@ -229,28 +229,3 @@ def remove_double_negation(x: ir.Value) -> ir.Value:
 def remove_repeated_operator(node: ir.Node) -> ir.Value | None:
     """Abs, Ceil, Floor, Relu and Round change nothing the second time."""
     return node.inputs[0]
-
-
-RULES = [
-    remove_identity,
-    remove_dropout,
-    remove_cast,
-    resolve_cast_like,
-    merge_casts,
-    remove_reshape,
-    remove_repeat_once,
-    remove_transpose,
-    remove_slice,
-    remove_gather,
-    remove_pad,
-    remove_single_part,
-    remove_pool,
-    remove_global_pool,
-    remove_reduction,
-    remove_resize,
-    remove_neutral_operand,
-    remove_clip,
-    remove_where,
-    remove_double_negation,
-    remove_repeated_operator,
-]

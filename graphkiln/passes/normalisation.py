@@ -86,6 +86,3 @@ def fuse_norm_scale_shift(
     if node.op_type == "Mul":
         return g.like(norm, x, k) if (g.array(gain) == 1).all() else None
     return g.like(norm, x, gain, k) if norm.op_type == "LayerNormalization" else None
-
-
-RULES = [fuse_layer_norm, fuse_rms_norm, fuse_norm_scale_shift]

@@ -158,13 +158,3 @@ def slice_and_squeeze_to_gather(
     size = shape[cuts[0].axis]
     taken = cuts[0].indices(size) if isinstance(size, int) else ()
     return g.Gather(x, np.array(taken[0], np.int64), axis=cuts[0].axis) if len(taken) == 1 else None
-
-
-RULES = [
-    flatten_concat,
-    cancel_concat_split,
-    slice_part_of_concat,
-    gather_part_of_concat,
-    merge_slices,
-    slice_and_squeeze_to_gather,
-]

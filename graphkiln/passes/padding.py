@@ -65,6 +65,3 @@ def fuse_pad_average_pool(
     if any(amount >= size for amount, size in zip(pads, kernel * 2, strict=True)):
         return None  # ONNX Runtime refuses a window that is all padding.
     return g.like(node, x, pads=pads, auto_pad=None, count_include_pad=1)
-
-
-RULES = [fuse_pad_conv, fuse_pad_conv_transpose, fuse_pad_average_pool]

@@ -117,13 +117,3 @@ def _chunks(x: ir.Value, axis: int, size: int, g: Builder) -> list[int]:
     if not isinstance(total, int) or size < 1 or total // size > 4096:
         raise Undecided
     return [min(size, total - start) for start in range(0, total, size)]
-
-
-RULES = [
-    merge_sequence_insert,
-    merge_sequence_erase,
-    resolve_sequence_at,
-    resolve_sequence_length,
-    resolve_sequence_concat,
-    resolve_split_to_sequence,
-]

@@ -120,6 +120,3 @@ def _cover(
         else:
             return None
     return pieces
-
-
-RULES = [fold_known_sizes, shorten_size_arithmetic]

@@ -178,6 +178,3 @@ def sink_transposes(node: ir.Node, g: Builder) -> ir.Value | None:
         for value in operands
     }
     return g.Transpose(_rebuilt(node, permuted, inverse, g), perm=perm)
-
-
-RULES = [merge_transposes, unflatten_transpose, lift_transpose, sink_transposes]

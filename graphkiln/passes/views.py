@@ -59,6 +59,18 @@ def _is_view(node: ir.Node, g: Builder) -> bool:
     return moved == sorted(moved)
 
 
+@rule(
+    one_of(
+        op.Squeeze(op.Unsqueeze(x, axes=Var("axes")), axes=Var("axes")),
+        op.Unsqueeze(op.Squeeze(x, axes=Var("axes")), axes=Var("axes")),
+    ),
+    shared=True,
+)
+def cancel_squeeze(x: ir.Value, axes: list[int] | None) -> ir.Value | None:
+    """Squeeze and Unsqueeze of the same axes cancel, whatever the rank is."""
+    return x if axes else None
+
+
 @rule(_view(_view(x).named("inner")), shared=True)
 def merge_views(node: ir.Node, inner: ir.Node, x: ir.Value, g: Builder) -> ir.Value | None:
     """Two changes of shape are one."""
@@ -75,18 +87,6 @@ def skip_view_before_reshape(
     sizes = g.fact(target).content
     never_zero = sizes is not None and all(s == -1 or dims.at_least(s, 1) for s in sizes)
     return g.like(node, x, target) if never_zero or g.attribute(node, "allowzero") else None
-
-
-@rule(
-    one_of(
-        op.Squeeze(op.Unsqueeze(x, axes=Var("axes")), axes=Var("axes")),
-        op.Unsqueeze(op.Squeeze(x, axes=Var("axes")), axes=Var("axes")),
-    ),
-    shared=True,
-)
-def cancel_squeeze(x: ir.Value, axes: list[int] | None) -> ir.Value | None:
-    """Squeeze and Unsqueeze of the same axes cancel, whatever the rank is."""
-    return x if axes else None
 
 
 @rule(op.Reshape(x, Var("target")))
@@ -108,6 +108,3 @@ def make_reshape_target_constant(
             raise
         sizes = [size if isinstance(size, int) else 0 for size in given]
     return g.Reshape(x, shape=sizes)
-
-
-RULES = [cancel_squeeze, merge_views, skip_view_before_reshape, make_reshape_target_constant]

@@ -3,7 +3,7 @@
 from graphkiln.rewrite.builder import Builder
 from graphkiln.rewrite.editor import Editor
 from graphkiln.rewrite.pattern import Const, Maybe, Scalar, Var, any_op, one_of, op, optional
-from graphkiln.rewrite.rule import Rule, Sweep, rule, sweep
+from graphkiln.rewrite.rule import Rule, Sweep, rule, rules_in, sweep
 
 __all__ = [
     "Builder",
@@ -19,5 +19,6 @@ __all__ = [
     "op",
     "optional",
     "rule",
+    "rules_in",
     "sweep",
 ]

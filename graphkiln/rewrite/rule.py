@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 
 import onnx_ir as ir
 
@@ -52,6 +53,16 @@ def rule(pattern: Pattern, *, shared: bool = False) -> Callable[[Callable[..., R
 def sweep(function: Callable[[Editor], None]) -> Sweep:
     """Make a sweep of a function."""
     return Sweep(function.__name__, _summary(function), function)
+
+
+def rules_in(*modules: ModuleType) -> list[Rule | Sweep]:
+    """The rules and sweeps that these modules define, in the order in which they are written."""
+    return [
+        each
+        for module in modules
+        for each in vars(module).values()
+        if isinstance(each, Rule | Sweep) and each.function.__module__ == module.__name__
+    ]
 
 
 def _summary(function: Callable[..., object]) -> str:

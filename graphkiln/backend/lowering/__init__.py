@@ -16,6 +16,7 @@ from graphkiln.backend.lowering import (
     fused,
     lifting,
     lookup,
+    matmuls,
     opset,
     parallel,
     rotary,
@@ -23,28 +24,27 @@ from graphkiln.backend.lowering import (
     upsampling,
     winograd,
 )
-from graphkiln.backend.lowering import matmuls as matmuls
 from graphkiln.errors import GraphkilnError
 from graphkiln.ir import inline, walk
 from graphkiln.ir.load import Loaded, load
 from graphkiln.passes import Rules, affine, common_subexpressions
-from graphkiln.rewrite import Rule, prepare
+from graphkiln.rewrite import Rule, Sweep, prepare, rules_in
 from graphkiln.rewrite.manager import PassManager
 from graphkiln.rewrite.trace import Trace
 
 GROUPS: dict[str, Rules] = {
-    "selections": [*selections.RULES],
-    "lookup": [*lookup.RULES],
+    "selections": rules_in(selections),
+    "lookup": rules_in(lookup),
     "nan_guards": [*attention.GUARD_RULES],
-    "rotary": [*rotary.RULES],
+    "rotary": rules_in(rotary),
     "long_attention": [attention.use_kernel_for_long_attention],
     "attention": [attention.use_attention_kernel],
-    "parallel": [*parallel.RULES],
-    "matmuls": [*matmuls.RULES],
-    "fused": [*fused.RULES],
-    "upsampling": [*upsampling.RULES],
-    "lifting": [*lifting.RULES],
-    "blocked": [*blocked.RULES],
+    "parallel": rules_in(parallel),
+    "matmuls": rules_in(matmuls),
+    "fused": rules_in(fused),
+    "upsampling": rules_in(upsampling),
+    "lifting": rules_in(lifting),
+    "blocked": rules_in(blocked),
     "large_winograd": [winograd.winograd_conv],
     "winograd": [winograd.winograd_conv_of_any_size],
 }
@@ -93,7 +93,7 @@ class Lowering:
         """Whether any rule has changed a graph since this one was opened."""
         return len(self._trace.firings) > self._fired_before
 
-    def apply(self, groups: Collection[str], precision: Sequence[Rule] = ()) -> None:
+    def apply(self, groups: Collection[str], precision: Sequence[Rule | Sweep] = ()) -> None:
         """Apply `precision`, and then `groups`."""
         chosen: dict[str, Rules] = {"precision": list(precision)} if precision else {}
         chosen |= {name: GROUPS[name] for name in GROUPS if name in groups}
@@ -102,7 +102,9 @@ class Lowering:
             self.manager.run_pass(name, rules)
             if len(self._trace.firings) > fired:
                 # These look for the nodes that they made, which tidying would disturb.
-                tidy = [*common_subexpressions.RULES] if name in ("precision", "matmuls") else _TIDY
+                tidy = (
+                    rules_in(common_subexpressions) if name in ("precision", "matmuls") else _TIDY
+                )
                 self.manager.run_pass(name, [*tidy, *rules])
 
     def finish(self) -> ir.Model:

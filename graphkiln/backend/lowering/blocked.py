@@ -150,11 +150,3 @@ def factor_gated_residual(x: ir.Value, gate: ir.Value, g: Builder) -> ir.Value |
     if not is_float(x, g) or g.rank(gate) < 3 or set(g.shape(gate)[2:]) != {1}:
         return None
     return None if g.shape(x) == g.shape(gate) else g.Mul(x, g.Add(gate, np.float32(1)))
-
-
-RULES = [
-    scale_shift_on_blocks,
-    activation_on_blocks,
-    pad_channels,
-    factor_gated_residual,
-]

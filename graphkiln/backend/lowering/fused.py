@@ -56,6 +56,3 @@ def use_rms_norm_kernel(
 
 def _is_last_axis(x: ir.Value, axes: list[int] | None, g: Builder) -> bool:
     return is_float(x, g) and axes in ([-1], [g.rank(x) - 1])
-
-
-RULES = [use_gelu_kernel, use_layer_norm_kernel, use_rms_norm_kernel]

@@ -86,6 +86,3 @@ def lift_elementwise(node: ir.Node, g: Builder) -> ir.Value | None:
             return None
         operands.append(whole or g.Unsqueeze(value, axes=[_HEIGHT]))
     return g.Squeeze(g.like(node, *operands), axes=[_HEIGHT])
-
-
-RULES = [lift_conv, lift_conv_transpose, lift_elementwise]

@@ -60,6 +60,3 @@ def compute_in_table(node: ir.Node, g: Builder) -> ir.Value | None:
     gather = g.node("Gather", [g.like(node, *operands), *indices], {})
     gather.meta[_MARK] = True
     return gather.outputs[0]
-
-
-RULES = [one_hot_matmul_to_gather, compute_in_table]

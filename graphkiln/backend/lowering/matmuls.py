@@ -125,6 +125,3 @@ def activate_product_conv(node: ir.Node, g: Builder) -> ir.Value | None:
         else:
             return None
     return _restored(_Rows(g.like(node, *operands), found[0].leading), g)
-
-
-RULES = [product_to_conv, bias_into_product_conv, activate_product_conv]

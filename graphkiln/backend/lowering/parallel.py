@@ -113,6 +113,3 @@ def merge_parallel_layers(editor: Editor) -> None:
                 continue
             for builder, part in zip(builders, parts, strict=True):
                 builder.commit([part])
-
-
-RULES = [merge_parallel_layers]

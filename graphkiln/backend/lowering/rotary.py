@@ -101,6 +101,3 @@ def use_rotary_kernel(
     else:
         return None
     return g.extension(MICROSOFT, "RotaryEmbedding", [x, rows, *tables], g.fact(x))
-
-
-RULES = [use_rotary_kernel]

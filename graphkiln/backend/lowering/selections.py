@@ -47,6 +47,3 @@ def select_before_layer(
     if not is_by_rows or any(each is not None and g.rank(each) != 1 for each in weights):
         return None
     return g.like(layer, selected(x), *weights, axis=-1)
-
-
-RULES = [select_before_layer]

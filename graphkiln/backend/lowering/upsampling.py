@@ -74,6 +74,3 @@ def convolve_before_shuffle(
     weights = np.kron(np.eye(phases, dtype=np.float32), g.array(w)[:, :, 0, 0])[:, :, None, None]
     biases = None if bias is None else np.tile(g.array(bias), phases)
     return g.like(shuffle, g.Conv(x, weights, biases))
-
-
-RULES = [tiling_conv_transpose_to_conv, activate_before_shuffle, convolve_before_shuffle]

@@ -51,4 +51,3 @@ def follow_in_half(node: ir.Node, g: Builder) -> ir.Value | None:
 
 
 SCHEMES: dict[str, Scheme] = {"fp16": in_half}
-RULES = [follow_in_half]

@@ -127,4 +127,3 @@ SCHEMES: dict[str, Scheme] = {
     "int8 by row": by_row,
     "int8 by block": by_block,
 }
-RULES = [bias_into_int8_product, balance_in_layer_norm]

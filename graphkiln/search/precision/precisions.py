@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from graphkiln.backend.recipe import Recipe
 from graphkiln.errors import Code, GraphkilnError
-from graphkiln.rewrite import Builder, Rule, Var, any_op, rule
+from graphkiln.rewrite import Builder, Rule, Sweep, Var, any_op, rule, rules_in
 from graphkiln.runtime.host import VNNI
 from graphkiln.search.precision import convolutions, half, matmuls
 from graphkiln.search.precision.layers import CONVOLUTIONS, MATMULS, Calibration, Layer, Scheme
@@ -28,7 +28,7 @@ class Precision:
     """The kind of device that it is for."""
     schemes: Mapping[str, Mapping[str, Scheme]]
     """By kind of layer, then by name."""
-    joins: Callable[[Calibration], Sequence[Rule]]
+    joins: Callable[[Calibration], Sequence[Rule | Sweep]]
     """The rules that tidy up between lowered layers."""
     calibrates: bool
     """Whether its schemes need the ranges of activations."""
@@ -64,7 +64,7 @@ INT8 = Precision(
     "int8",
     "CPU",
     {MATMULS: matmuls.SCHEMES, CONVOLUTIONS: convolutions.SCHEMES},
-    joins=lambda known: [*matmuls.RULES, *convolutions.rules(known)],
+    joins=lambda known: [*rules_in(matmuls), *convolutions.rules(known)],
     calibrates=True,
     features=frozenset({VNNI}),
 )
@@ -72,7 +72,7 @@ FP16 = Precision(
     "fp16",
     "GPU",
     dict.fromkeys((MATMULS, CONVOLUTIONS), half.SCHEMES),
-    joins=lambda _: half.RULES,
+    joins=lambda _: rules_in(half),
     calibrates=False,
 )
 PRECISIONS = {each.name: each for each in (INT8, FP16)}
