@@ -14,6 +14,8 @@ from graphkiln.ir import sources
 from graphkiln.options import OnProgress, OptionValues
 from graphkiln.report import Report, Verification
 from graphkiln.runtime.manifest import MANIFEST
+from graphkiln.verification.compare import Tolerance
+from graphkiln.verification.pair import verify_pair
 
 
 def compile(
@@ -41,7 +43,7 @@ def compile(
     on_phase = None if on_progress is None else lambda phase: on_progress(phase, 0, None)
     with sources.opened(model) as source, tempfile.TemporaryDirectory() as scratch:
         packed = pack(samples, Path(scratch))
-        with output.staged(Path(out), parsed, source) as folder:
+        with output.installed(Path(out), parsed, source) as folder:
             return pipeline.run(source, folder, parsed, packed, on_phase)
 
 
@@ -64,13 +66,11 @@ def verify(
         rtol: The relative tolerance, in place of the default for each element type.
         atol: The absolute tolerance, in place of the one derived from the noise floor.
     """
-    from graphkiln.verification.pair import verify_pair
-
     is_bundle = isinstance(b, str | os.PathLike) and Path(b, MANIFEST).exists()
     with (
         sources.opened(a) as original,
         contextlib.nullcontext(Path(b)) if is_bundle else sources.opened(b) as other,
         tempfile.TemporaryDirectory() as scratch,
     ):
-        work = Path(scratch)
-        return verify_pair(original, other, pack(samples, work), work, num_tests, rtol, atol)
+        work, tolerance = Path(scratch), Tolerance(rtol, atol)
+        return verify_pair(original, other, pack(samples, work), work, num_tests, tolerance)

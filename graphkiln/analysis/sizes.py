@@ -58,7 +58,12 @@ class Sizes:
         shapes: Mapping[str, Sequence[int]],
         observe: Callable[[], Mapping[str, Fact]],
     ) -> None:
-        self._model, self._shapes = model, shapes
+        defaults = {
+            value.name or "": value.const_value.shape.numpy()
+            for value in model.graph.inputs
+            if value.const_value is not None
+        }
+        self._model, self._shapes = model, {**defaults, **shapes}
         self._observe = functools.cache(observe)
         self._known = self.facts = self._infer(trust_run=False)
         """What is known, and else what the run showed."""
@@ -68,7 +73,7 @@ class Sizes:
 
     def is_known(self, value: ir.Value) -> bool:
         """Whether `value` has this size on all inputs of these shapes."""
-        return bytes_of(self._known.of(value)) is not None
+        return self.known_bytes(value) is not None
 
     def known_bytes(self, value: ir.Value) -> int | None:
         """Its size, if that is known."""
@@ -78,16 +83,8 @@ class Sizes:
         """Its size as known or as observed; where it is neither, with 1 for each open axis."""
         return likely_bytes(self.facts.of(value))
 
-    def _start(self) -> Facts:
-        inputs = []
-        for value in self._model.graph.inputs:
-            default = None if value.const_value is None else value.const_value.shape.numpy()
-            shape, fact = self._shapes.get(value.name or "", default), of_input(value)
-            inputs.append(fact if shape is None else fact._replace(shape=tuple(shape)))
-        return Facts(self._model, self._model.graph, inputs)
-
     def _infer(self, *, trust_run: bool) -> Facts:
-        facts = self._start()
+        facts = Facts.of_model(self._model, self._shapes)
         data = set(self._model.graph.inputs)  # The tensors whose values differ from run to run.
         for node in self._model.graph:
             facts.infer(node)

@@ -28,8 +28,7 @@ from graphkiln.backend.recipe import Recipe
 from graphkiln.ir import composites, native
 from graphkiln.ir.load import load
 from graphkiln.ir.read import read_proto
-from graphkiln.ir.save import save
-from graphkiln.ir.text import to_text
+from graphkiln.ir.save import save, to_text
 from graphkiln.ort.saving import save_optimised
 from graphkiln.report import BudgetRecord
 from graphkiln.rewrite.trace import Trace
@@ -64,12 +63,6 @@ class Graph:
     scratch: Path
     model: ir.Model | None = None
     lowering: Lowering | None = None
-
-    def edit(self) -> ir.Model:
-        """The model, to be changed in place."""
-        if self.model is None:
-            self.model = load(self.path, self.scratch).model
-        return self.model
 
     def file(self) -> Path:
         """The graph with all edits so far."""

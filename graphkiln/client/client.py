@@ -94,7 +94,7 @@ class Client:
             self._timed(),
             sources.opened(model) as source,
             tempfile.TemporaryDirectory(prefix="graphkiln-") as scratch,
-            output.staged(destination, parsed, source) as folder,
+            output.installed(destination, parsed, source) as folder,
         ):
             data = {posixpath.normpath(place): file for place, file in data_files(source).items()}
             packed = pack(samples, Path(scratch))

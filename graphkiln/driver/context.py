@@ -16,7 +16,7 @@ from graphkiln.report import UNVERIFIED, Report, Tuning, Verification
 from graphkiln.runtime.manifest import PORTABLE, Interface, SegmentSpec, SessionSpec
 from graphkiln.search.candidates import Candidate, CandidateBuilder
 from graphkiln.search.timing import Profile, Timer
-from graphkiln.targets import Target
+from graphkiln.targets.target import Target
 from graphkiln.verification.reference import Reference
 
 

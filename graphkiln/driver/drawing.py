@@ -11,7 +11,7 @@ from graphkiln.ir import composites, walk
 from graphkiln.ir.load import load
 from graphkiln.options import MAX_GROUP_SIZE
 from graphkiln.report import DrawnNode, Placement
-from graphkiln.targets import CPU
+from graphkiln.targets.target import CPU
 
 MAX_NODES = 20_000
 
@@ -19,8 +19,7 @@ MAX_NODES = 20_000
 def draw(path: Path, work: Path, placement: Placement | None = None) -> list[DrawnNode]:
     """Constants are left out. A fusion group that is a function is drawn as its operators."""
     model = load(path, work).model
-    facts = Facts.of_model(model)
-    facts.infer_graph(model.graph)
+    facts = Facts.inferred(model)
     drawing = _Drawing(facts, placement)
     for value in model.graph.inputs:
         drawing.add(value.name or "", "input", [], [value])
@@ -71,7 +70,7 @@ class _Drawing:
         for body in walk.subgraphs(node):
             self.add_graph(body)
             reads.extend(body.outputs)
-        first = next((value.name for value in node.outputs if value.name), "")
+        first = walk.first_output(node)
         drawn = self.add(name or node.name or first, node.op_type, reads, list(node.outputs))
         is_on_cpu = not self._on_cpu.isdisjoint((drawn.name, first))
         drawn.device, drawn.group = CPU if is_on_cpu else self._device, group
@@ -96,6 +95,4 @@ class _Drawing:
         fact = self._facts.of(value)
         if fact.dtype is None or not fact.is_tensor:
             return value.name or ""
-        sizes = (str(size) if isinstance(size, int) else "?" for size in fact.shape or ())
-        shape = "" if fact.shape is None else f"[{', '.join(sizes)}]"
-        return f"{value.name}: {fact.dtype.name.lower()}{shape}"
+        return f"{value.name}: {fact.dtype.name.lower()}{fact.spelled_shape}"

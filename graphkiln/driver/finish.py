@@ -17,7 +17,7 @@ from graphkiln.runtime.manifest import (
     digest_of,
     files_in,
 )
-from graphkiln.targets import CPU
+from graphkiln.targets.target import CPU
 from graphkiln.version import compiler_version
 
 

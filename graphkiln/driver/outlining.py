@@ -61,11 +61,7 @@ def outline_groups(model: ir.Model, max_size: int, shapes: Shapes) -> Fusion:
     """Make a function of each fusion group. Bytes are counted for inputs of `shapes`."""
     scopes, outliner = _scopes(Facts.of_model(model)), Outliner(model)
     assumed = _assumed_shapes(model.graph, shapes)
-    inputs = [of_input(value) for value in model.graph.inputs]
-    for index, value in enumerate(model.graph.inputs):
-        if value.name in assumed:
-            inputs[index] = inputs[index]._replace(shape=tuple(assumed[value.name]))
-    sized_scopes = _scopes(Facts(model, model.graph, inputs)) if assumed else scopes
+    sized_scopes = _scopes(Facts.of_model(model, assumed)) if assumed else scopes
     fusion = Fusion(input_shapes=assumed)
     for facts, sized in zip(scopes, sized_scopes, strict=True):
         for graph in list(walk.graphs(facts.root)):

@@ -14,8 +14,7 @@ from graphkiln.driver.progress import Progress, rule_records
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.ir import walk
 from graphkiln.ir.load import Loaded
-from graphkiln.ir.save import data_path, save
-from graphkiln.ir.text import to_text
+from graphkiln.ir.save import data_path, save, to_text
 from graphkiln.report import DIFFERENT, Blame, Report, Verification
 from graphkiln.rewrite.manager import PassManager, RuleCrash
 from graphkiln.rewrite.trace import Trace

@@ -25,7 +25,7 @@ from graphkiln.search.candidates import Candidate, CandidateBuilder
 from graphkiln.search.precision.precisions import PRECISIONS
 from graphkiln.search.precision.search import PrecisionSearch
 from graphkiln.search.tuning.search import Tuner
-from graphkiln.targets import CPU
+from graphkiln.targets.target import CPU
 
 _MAX_BUILDS = 8
 

@@ -48,7 +48,7 @@ def options_for(out: Path, values: Mapping[str, Any]) -> Options:
 
 
 @contextlib.contextmanager
-def staged(out: Path, options: Options, source: Path | None = None) -> Iterator[Path]:
+def installed(out: Path, options: Options, source: Path | None = None) -> Iterator[Path]:
     """Yield an empty folder for a result, and move that to `out` if no error is raised."""
     is_graph = options.emit == "graph"
     with _explained(out):
@@ -59,9 +59,9 @@ def staged(out: Path, options: Options, source: Path | None = None) -> Iterator[
             _check_bundle_path(out, source, [MANIFEST, PORTABLE, REPORT, SESSION])
         # On the same file system, so that the last step only renames.
         near = next(folder for folder in (place, *place.parents) if folder.is_dir())
-        holder = Path(tempfile.mkdtemp(prefix=".graphkiln-", dir=near))
+        scratch = Path(tempfile.mkdtemp(prefix=".graphkiln-", dir=near))
     try:
-        folder = holder / "result"
+        folder = scratch / "result"
         folder.mkdir()
         yield folder
         with _explained(out):
@@ -72,7 +72,7 @@ def staged(out: Path, options: Options, source: Path | None = None) -> Iterator[
                 _check_bundle_path(out, source, files_in(folder))
                 _install_bundle(folder, place)
     finally:
-        shutil.rmtree(holder, ignore_errors=True)
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _refuse(out: Path, reason: str) -> GraphkilnError:

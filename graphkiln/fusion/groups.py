@@ -87,10 +87,8 @@ class _Grouping:
             return
         if self._kinds[target] == Kind.CONV_LIKE:
             between = min(between, Kind.BROADCAST)
-        joining, size = (
-            {self.leader(source)},
-            self._sizes[target] + self._sizes[self.leader(source)],
-        )
+        joining = {self.leader(source)}
+        size = self._sizes[target] + self._sizes[self.leader(source)]
         pending, seen = [source], {source, sink}
         while pending and size <= self._max_size:
             for consumer, edge in self._edges[pending.pop()].items():

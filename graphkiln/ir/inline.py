@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from graphkiln.ir import composites, walk
 from graphkiln.ir.names import Names
-from graphkiln.ir.operators import find_signature
+from graphkiln.ir.operators import is_same_in
 from graphkiln.ir.validate import GraphError, callers_first
 
 Values = MutableMapping[ir.Value, ir.Value | None]
@@ -85,8 +85,7 @@ class _Inliner:
             )
             outer = self._model.opset_imports.setdefault(node.domain, own)
             outer = self._root.opset_imports.setdefault(node.domain, outer)
-            signatures = [find_signature(node.domain, node.op_type, each) for each in (own, outer)]
-            if len({each and each.schema.since_version for each in signatures}) > 1:
+            if not is_same_in(node.domain, node.op_type, own, outer):
                 raise GraphError(
                     f"{function.name!r} uses {node.op_type} of opset {own}, which differs from "
                     f"that of the model's opset, {outer}"

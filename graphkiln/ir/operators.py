@@ -103,6 +103,12 @@ def find_signature(domain: str, op_type: str, version: int) -> Signature | None:
     )
 
 
+def is_same_in(domain: str, op_type: str, *versions: int) -> bool:
+    """Whether these opsets have the same version of an operator, or all lack it."""
+    signatures = (find_signature(domain, op_type, version) for version in versions)
+    return len({each and each.schema.since_version for each in signatures}) == 1
+
+
 def constant(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The tensor that `value` always is. An initializer that is also an input is only a default."""
     return None if value is None or value.is_graph_input() else value.const_value

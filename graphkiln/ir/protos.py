@@ -24,15 +24,21 @@ def bodies(model: onnx.ModelProto) -> Iterator[Body]:
     while pending:
         body = pending.pop()
         yield body
-        for attribute in _attributes(body):
-            if attribute.HasField("g"):
-                pending.append(attribute.g)
-            pending.extend(attribute.graphs)
+        pending += _graphs(_attributes(body))
+
+
+def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """Yield every node of every body."""
+    return (node for body in bodies(model) for node in body.node)
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     """Yield the graphs that are attributes of `node`."""
-    for attribute in node.attribute:
+    return _graphs(node.attribute)
+
+
+def _graphs(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.GraphProto]:
+    for attribute in attributes:
         if attribute.HasField("g"):
             yield attribute.g
         yield from attribute.graphs

@@ -58,6 +58,15 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     return proto
 
 
+def to_text(model: ir.Model) -> str:
+    """The model in ONNX's text syntax. Large tensors show their type and shape, not their data."""
+    proto = to_proto(model)
+    for tensor in filter(protos.is_external, protos.tensors(proto)):
+        del tensor.external_data[:]
+        tensor.external_data.add(key="location", value="omitted")
+    return onnx.printer.to_text(proto) + "\n"
+
+
 def point_at_data_file(path: Path, location: str) -> None:
     """Make the saved model at `path` look for its one data file under the name `location`."""
     with protos.editing(path) as proto:

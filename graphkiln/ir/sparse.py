@@ -18,13 +18,12 @@ _ATTRIBUTE = "sparse attribute "
 
 def hide(model: onnx.ModelProto) -> None:
     """Replace the sparse tensors of `model` with attributes that `restore` understands."""
+    for attribute in (each for node in protos.nodes(model) for each in node.attribute):
+        if attribute.HasField("sparse_tensor") or attribute.sparse_tensors:
+            for tensor in (attribute.sparse_tensor, *attribute.sparse_tensors):
+                _make_whole(tensor)
+            attribute.CopyFrom(_as_text(_ATTRIBUTE + attribute.name, attribute))
     for body in protos.bodies(model):
-        for node in body.node:
-            for attribute in node.attribute:
-                if attribute.HasField("sparse_tensor") or attribute.sparse_tensors:
-                    for tensor in (attribute.sparse_tensor, *attribute.sparse_tensors):
-                        _make_whole(tensor)
-                    attribute.CopyFrom(_as_text(_ATTRIBUTE + attribute.name, attribute))
         if isinstance(body, onnx.GraphProto) and body.sparse_initializer:
             inputs = {value.name for value in body.input}
             for tensor in body.sparse_initializer:

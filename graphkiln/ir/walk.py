@@ -1,4 +1,7 @@
-"""Walks over an onnx-ir model. None recurses along a graph's paths."""
+"""Follow and change the links of an onnx-ir model, without the copies that its own methods make.
+
+No walk recurses along a graph's paths.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,6 +11,7 @@ import onnx_ir as ir
 from graphkiln.ir import composites
 
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+_WIDE = 16
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
@@ -112,12 +116,16 @@ def unlink(node: ir.Node) -> None:
     node.graph = None
 
 
+def first_output(node: ir.Node) -> str:
+    """The name of the first tensor that `node` makes."""
+    return next((value.name for value in node.outputs if value.name), "")
+
+
 def describe(node: ir.Node) -> str:
     """Name a node for a message."""
     if node.name:
         return f"{node.op_type} node {node.name!r}"
-    output = next((value.name for value in node.outputs if value.name), "")
-    return f"the {node.op_type} node that makes {output!r}"
+    return f"the {node.op_type} node that makes {first_output(node)!r}"
 
 
 def operator_counts(model: ir.Model) -> dict[str, int]:
@@ -136,3 +144,32 @@ def operator_counts(model: ir.Model) -> dict[str, int]:
     )
     counts.pop("Constant", None)
     return dict(counts.most_common())
+
+
+def set_input(node: ir.Node, index: int, value: ir.Value | None) -> None:
+    """Make `value` the node's input at `index`."""
+    inputs = node.inputs
+    if len(inputs) < _WIDE or node.device_configurations:
+        node.replace_input_with(index, value)
+        return
+    if not isinstance(inputs, list):
+        node._inputs = inputs = list(inputs)  # type: ignore[assignment]
+    if (old := inputs[index]) is not None:
+        old._remove_usage(node, index)
+    inputs[index] = value
+    if value is not None:
+        value._add_usage(node, index)
+
+
+def clear_inputs(node: ir.Node) -> None:
+    """Stop the node from counting as a consumer of anything."""
+    for index in range(len(node.inputs)):
+        set_input(node, index, None)
+
+
+def sole_consumer(value: ir.Value) -> ir.Node | None:
+    """The node that reads `value`, if it is in the same graph and that is the value's only use."""
+    if value.is_graph_output() or consumer_count(value) != 1:
+        return None
+    ((consumer, _),) = value.uses()
+    return consumer if consumer.graph is value.graph else None

@@ -121,9 +121,8 @@ def _outputs_of(layer: ir.Node, w: ir.Value, g: Builder) -> tuple[int, int]:
     shape = _weight_shape(w)
     if layer.op_type == "Gemm":
         return 2, shape[not g.attribute(layer, "transB")]
-    return len(shape), shape[0] if layer.op_type == "Conv" else shape[1] * g.attribute(
-        layer, "group"
-    )
+    channels = shape[0] if layer.op_type == "Conv" else shape[1] * g.attribute(layer, "group")
+    return len(shape), channels
 
 
 def _apply_after(
@@ -193,8 +192,8 @@ def fuse_matmul_scale(
     if len(shape) != 2 or (bias is not None and g.rank(bias) > 1):
         return None
     scale = _read_arithmetic(node, k, rank, rank - 1, shape[1], g).scale
-    product = g.MatMul(x, _scaled(w, shape, scale, g))
-    return product if bias is None else g.Add(product, _stored(g.array(bias) * scale, w, g))
+    matmul = g.MatMul(x, _scaled(w, shape, scale, g))
+    return matmul if bias is None else g.Add(matmul, _stored(g.array(bias) * scale, w, g))
 
 
 @rule(_arithmetic(op.BatchNormalization(x).named("norm")))

@@ -4,7 +4,6 @@ import numpy as np
 import onnx_ir as ir
 
 from graphkiln.analysis.shapes.fact import broadcast_shapes
-from graphkiln.ir import walk
 from graphkiln.ir.operators import BROADCASTING, constant
 from graphkiln.rewrite import Builder, Var, any_op, op, rule
 
@@ -31,14 +30,8 @@ def make_expand_target_constant(
 def absorb_broadcast(node: ir.Node, g: Builder) -> ir.Value | None:
     """Drop an Expand or ConstantOfShape before an operator that broadcasts to the same shape."""
     for index, value in enumerate(node.inputs if len(node.inputs) <= _MAX_OPERANDS else ()):
-        producer = walk.producer(value)
-        if (
-            value is None
-            or producer is None
-            or producer.op_type not in ("ConstantOfShape", "Expand")
-        ):
-            continue
-        if not g.opset.is_plain(producer) or (node.op_type in _LATE and g.opset.version < 8):
+        producer = g.made_by(value, "ConstantOfShape", "Expand")
+        if producer is None or (node.op_type in _LATE and g.opset.version < 8):
             continue
         is_fill = producer.op_type == "ConstantOfShape"
         shapes = [g.shape(each) for each in node.inputs]

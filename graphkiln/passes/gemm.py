@@ -3,13 +3,18 @@
 import onnx_ir as ir
 
 from graphkiln.analysis.shapes import dims
-from graphkiln.ir.operators import operand
+from graphkiln.ir.operators import Opset, operand
 from graphkiln.passes.no_ops import keeps_shape
 from graphkiln.passes.transposes import permutation
 from graphkiln.rewrite import Builder, Const, Maybe, Var, any_op, one_of, op, rule
 
 a, b = Var("a"), Var("b")
 _matmul = any_op("Gemm", "MatMul")
+
+
+def is_scaled(gemm: ir.Node, opset: Opset) -> bool:
+    """Whether a Gemm has a factor, or transposes its left operand."""
+    return [opset.attribute(gemm, name) for name in ("alpha", "beta", "transA")] != [1, 1, 0]
 
 
 def _is_float_matmul(a: ir.Value, b: ir.Value, g: Builder) -> bool:
@@ -58,10 +63,8 @@ def unflatten_matmul(
     node: ir.Node, matmul: ir.Node, a: ir.Value, w: ir.Value, bias: ir.Value | None, g: Builder
 ) -> ir.Value | None:
     """MatMul needs no flattening of its leading axes, nor the arithmetic that restores them."""
-    if matmul.op_type == "Gemm":
-        plain = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0}
-        if any(g.attribute(matmul, name) != value for name, value in plain.items()):
-            return None
+    if matmul.op_type == "Gemm" and (is_scaled(matmul, g.opset) or g.attribute(matmul, "transB")):
+        return None
     if g.rank(w) != 2 or g.rank(a) < 3 or (bias is not None and g.rank(bias) > 1):
         return None
     (*leading, depth), (rows, columns) = g.shape(a), g.shape(w)

@@ -8,9 +8,9 @@ import onnx_ir as ir
 from graphkiln.analysis.shapes import Dim, layout
 from graphkiln.analysis.shapes.fact import is_static
 from graphkiln.analysis.shapes.site import Undecided, from_front
+from graphkiln.ir import walk
 from graphkiln.passes.views import view_as
 from graphkiln.rewrite import Builder, Editor, Scalar, Var, op, rule
-from graphkiln.rewrite.links import sole_consumer
 
 x = Var("x")
 _concat = op.Concat().named("concat")
@@ -21,11 +21,6 @@ def _axis(node: ir.Node, g: Builder) -> int:
     axis: int = g.attribute(node, "axis")
     rank = g.fact(node.inputs[0]).rank
     return axis if rank is None else from_front(axis, rank)
-
-
-def _made_by(value: ir.Value | None, op_type: str, g: Builder) -> ir.Node | None:
-    node = None if value is None else value.producer()
-    return node if node is not None and node.op_type == op_type and g.opset.is_plain(node) else None
 
 
 def _fixed_cuts(node: ir.Node, g: Builder) -> list[layout.Cut]:
@@ -50,12 +45,12 @@ def flatten_concat(node: ir.Node, g: Builder) -> ir.Value | None:
     joined: list[ir.Value | None] = []
     while pending:
         part = pending.pop()
-        inner = _made_by(part, "Concat", g)
+        inner = g.made_by(part, "Concat")
         if inner is not None and _is_inner_concat(inner, g):
             pending += reversed(inner.inputs)
             continue
         joined.append(part)
-        split = _made_by(part, "Split", g)
+        split = g.made_by(part, "Split")
         if split and split.outputs[-1] is part and _axis(split, g) == axis:
             count = len(split.outputs)
             if joined[-count:] == list(split.outputs):
@@ -66,14 +61,11 @@ def flatten_concat(node: ir.Node, g: Builder) -> ir.Value | None:
 
 def _is_inner_concat(node: ir.Node, g: Builder) -> bool:
     """Whether the result is only one part of one Concat along the same axis."""
-    consumer = sole_consumer(node.outputs[0])
+    consumer = walk.sole_consumer(node.outputs[0])
     if consumer is None or consumer.op_type != "Concat" or not g.opset.is_plain(consumer):
         return False
-    axes, rank = (
-        (g.attribute(node, "axis"), g.attribute(consumer, "axis")),
-        g.fact(node.outputs[0]).rank,
-    )
-    return abs(axes[0] - axes[1]) in (0, rank)
+    apart = abs(g.attribute(node, "axis") - g.attribute(consumer, "axis"))
+    return apart in (0, g.fact(node.outputs[0]).rank)
 
 
 def _is_empty_along(axis: int, value: ir.Value | None, g: Builder) -> bool:

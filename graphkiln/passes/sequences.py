@@ -8,7 +8,6 @@ from graphkiln.ir import walk
 from graphkiln.ir.operators import RUNTIME, constant, operand
 from graphkiln.passes.views import view_as
 from graphkiln.rewrite import Builder, Maybe, Scalar, Var, any_op, op, rule
-from graphkiln.rewrite.links import sole_consumer
 
 position = Scalar("position")
 _literal = any_op("SequenceConstruct", "SequenceEmpty")().named("items")
@@ -18,7 +17,7 @@ _constructed = op.SequenceConstruct().named("items")
 @rule(op.SequenceInsert())
 def merge_sequence_insert(node: ir.Node, g: Builder) -> ir.Value | None:
     """Inserting into a listed sequence makes a longer list."""
-    consumer = sole_consumer(node.outputs[0])
+    consumer = walk.sole_consumer(node.outputs[0])
     if not _is_fixed_insert(node, g) or (consumer is not None and _is_fixed_insert(consumer, g)):
         return None  # The last of a chain takes them all in at once.
     inserts = []
@@ -29,7 +28,7 @@ def merge_sequence_insert(node: ir.Node, g: Builder) -> ir.Value | None:
         if (
             sequence is None
             or producer is None
-            or (producer.inputs and not sole_consumer(sequence))
+            or (producer.inputs and not walk.sole_consumer(sequence))
         ):
             return None
         node = producer

@@ -27,8 +27,7 @@ def permutation(node: ir.Node, g: Builder) -> list[int]:
 
 def _transposed(value: ir.Value, perm: Sequence[int], g: Builder) -> ir.Value:
     """`value` permuted, without a Transpose of a Transpose."""
-    inner = value.producer()
-    if inner is not None and inner.op_type == "Transpose" and g.opset.is_plain(inner):
+    if inner := g.made_by(value, "Transpose"):
         first = permutation(inner, g)
         value, perm = _data_operands(inner)[0], [first[axis] for axis in perm]
     return value if list(perm) == sorted(perm) else g.Transpose(value, perm=perm)
@@ -106,12 +105,11 @@ def lift_transpose(node: ir.Node, g: Builder) -> ir.Value | None:
         return None
     gain = 1
     for leaf in leaves:
-        producer = leaf.producer()
         if _is_free(leaf, len(perm), g):
             continue
         if g.rank(leaf) != len(perm):
             return None
-        if producer is None or producer.op_type != "Transpose" or not g.opset.is_plain(producer):
+        if (producer := g.made_by(leaf, "Transpose")) is None:
             gain -= 1
         else:
             cancels = list(np.argsort(permutation(producer, g))) == perm
@@ -156,12 +154,8 @@ def _region_above(root: ir.Node, rank: int, g: Builder) -> tuple[list[ir.Node], 
 def sink_transposes(node: ir.Node, g: Builder) -> ir.Value | None:
     """Transpose the result once, where several operands are transposed alike."""
     operands = dict.fromkeys(_data_operands(node))
-    sources = {
-        value: producer
-        for value in operands
-        if (producer := value.producer()) is not None and producer.op_type == "Transpose"
-    }
-    if len(sources) < 2 or not all(map(g.opset.is_plain, sources.values())):
+    sources = {value: inner for value in operands if (inner := g.made_by(value, "Transpose"))}
+    if len(sources) < 2:
         return None
     perm, *others = (permutation(producer, g) for producer in sources.values())
     if any(other != perm for other in others):

@@ -36,7 +36,7 @@ Number = Annotated[StrictInt | StrictFloat, AfterValidator(_plain)]
 Text = Annotated[StrictStr, Field(max_length=256)]
 Name = Annotated[StrictStr, Field(pattern=f"^{NAME}$")]
 Texts = Annotated[tuple[Text, ...], Field(min_length=1, max_length=MAX_LIST)]
-Setting = Number | Text | Annotated[tuple[Number | Text, ...], Field(max_length=MAX_LIST)]
+AttributeValue = Number | Text | Annotated[tuple[Number | Text, ...], Field(max_length=MAX_LIST)]
 
 
 class _Data(BaseModel):
@@ -54,7 +54,7 @@ class PatternNode(_Data):
         description="Each is a name, `NAME:N` for an operator's further output, `_` for anything, "
         "a number for that scalar, or null for one that is left out. Later ones are free.",
     )
-    attributes: dict[Text, Setting] = Field(
+    attributes: dict[Text, AttributeValue] = Field(
         default={}, max_length=MAX_LIST, description="Values that the operator must have."
     )
     commutative: StrictBool | None = Field(

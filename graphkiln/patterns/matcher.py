@@ -68,13 +68,9 @@ class BoundedMatcher(Matcher):
 
     def _other_attribute(self, node: ir.Node, name: str, wanted: object) -> str:
         actual = attributes.actual_value(node, name, self.facts)
-        shown = (
-            {None: "not set", RUNTIME: "computed"}.get(actual)
-            if not isinstance(actual, list)
-            else None
-        )
+        shown = "not set" if actual is None else "computed" if actual is RUNTIME else repr(actual)
         wanted = list(wanted) if isinstance(wanted, tuple) else wanted
-        return f"{name} of {walk.describe(node)} is {shown or repr(actual)[:100]}, not {wanted!r}"
+        return f"{name} of {walk.describe(node)} is {shown[:100]}, not {wanted!r}"
 
     def _constrained(self, pattern: Named, value: ir.Value, bound: Bindings) -> Bindings | None:
         extended = super()._constrained(pattern, value, bound)
@@ -90,11 +86,8 @@ class BoundedMatcher(Matcher):
             return f"{head} type is {actual}, not {wanted}"
         if not self._has_content(value, pattern.content):
             return f"{head} value is {_content(value)}, not {pattern.content}"
-        sizes = ", ".join(str(size) if isinstance(size, int) else "?" for size in fact.shape or ())
         wanted = ", ".join(_size(size, bound) for size in pattern.shape or ())
-        return (
-            f"{head} shape is {'unknown' if fact.shape is None else f'[{sizes}]'}, not [{wanted}]"
-        )
+        return f"{head} shape is {fact.spelled_shape or 'unknown'}, not [{wanted}]"
 
 
 def _size(wanted: float | str | None, bound: Bindings) -> str:
@@ -110,9 +103,8 @@ def _content(value: ir.Value) -> str:
 
 
 def _operand(value: ir.Value | None, consumer: ir.Node) -> str:
-    return (
-        f"{'an input' if value is None else f'input {value.name!r}'} of {walk.describe(consumer)}"
-    )
+    subject = "an input" if value is None else f"input {value.name!r}"
+    return f"{subject} of {walk.describe(consumer)}"
 
 
 def _mismatch(pattern: Pattern, value: ir.Value | None, bound: Bindings) -> str | None:

@@ -11,7 +11,7 @@ from graphkiln.analysis.shapes.site import Site, Undecided
 from graphkiln.ir import walk
 from graphkiln.ir.operators import RUNTIME, Signature, constant, find_signature
 from graphkiln.ir.tensors import Array
-from graphkiln.rewrite import links, support
+from graphkiln.rewrite import support
 from graphkiln.rewrite.editor import Editor
 
 Operand = ir.Value | Array | np.generic | None
@@ -82,6 +82,13 @@ class Builder:
             raise Undecided
         return value
 
+    def made_by(self, value: ir.Value | None, *op_types: str) -> ir.Node | None:
+        """The producer of `value`, if it is a standard operator: one of `op_types`, or any."""
+        node = walk.producer(value)
+        if node is None or (op_types and node.op_type not in op_types):
+            return None
+        return node if self.opset.is_plain(node) else None
+
     def site(self, node: ir.Node) -> Site:
         """`node` as shape inference sees it."""
         return Site(self._facts, node, tuple(map(self._facts.of, node.inputs)))
@@ -123,9 +130,7 @@ class Builder:
         signature = find_signature("", op_type, self.opset.version)
         if signature is None:
             raise Undecided
-        inputs = [
-            self.constant(o) if isinstance(o, np.ndarray | np.generic) else o for o in operands
-        ]
+        inputs = list(map(self._value_of, operands))
         spelled = [*kept, *self._spell(signature, attributes, inputs)]
         while inputs and inputs[-1] is None:
             inputs.pop()
@@ -149,14 +154,15 @@ class Builder:
         **attributes: Any,
     ) -> ir.Value:
         """Make one of ONNX Runtime's own operators, of whose output `result` is known."""
-        inputs = [
-            self.constant(o) if isinstance(o, np.ndarray | np.generic) else o for o in operands
-        ]
+        inputs = list(map(self._value_of, operands))
         while inputs[-1] is None:
             inputs.pop()
         node = ir.Node(domain, op_type, inputs, ir.convenience.convert_attributes(attributes))
         self._facts.promised[node] = result
         return self._add(node, op_type).outputs[0]
+
+    def _value_of(self, operand: Operand) -> ir.Value | None:
+        return self.constant(operand) if isinstance(operand, np.ndarray | np.generic) else operand
 
     def _add(self, node: ir.Node, name: str) -> ir.Node:
         node.name = self.editor.names.fresh(name)
@@ -202,7 +208,7 @@ class Builder:
         for value, same in stored.items():
             if same is not value:
                 for consumer, index in value.uses():
-                    links.set_input(consumer, index, same)
+                    walk.set_input(consumer, index, same)
         made = {value for node in self._nodes for value in node.outputs}
         fresh = made | {value for value, same in stored.items() if same is value}
         nodes = [*self._take_branch(graph), *self._nodes]
@@ -218,7 +224,7 @@ class Builder:
     def discard(self) -> None:
         """Forget the new nodes, which still count as consumers of their inputs."""
         for node in self._nodes:
-            links.clear_inputs(node)
+            walk.clear_inputs(node)
 
     def _take_branch(self, graph: ir.Graph) -> list[ir.Node]:
         branch = self._branch

@@ -11,7 +11,6 @@ from graphkiln.ir.names import Names
 from graphkiln.ir.operators import constant, find_signature
 from graphkiln.ir.tensors import MappedTensor, Scratch
 from graphkiln.ort import kernels
-from graphkiln.rewrite import links
 from graphkiln.rewrite.trace import Trace
 
 T = TypeVar("T")
@@ -91,7 +90,7 @@ class Editor:
     def replace(self, old: ir.Value, new: ir.Value, *, is_fresh: bool = False) -> None:
         """Make everything that reads `old` read `new`. A fresh value also takes its name."""
         for consumer, index in old.uses():
-            links.set_input(consumer, index, new)
+            walk.set_input(consumer, index, new)
             self.facts.disturb(consumer)
             self.touched.append(consumer)
         name = old.name
@@ -172,6 +171,6 @@ class Editor:
         """Unlink a node and those inside it; return the outer values that they read."""
         read = walk.reads(node)
         for each in (node, *walk.inside(node)):
-            links.clear_inputs(each)
+            walk.clear_inputs(each)
             walk.unlink(each)
         return read

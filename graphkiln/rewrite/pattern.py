@@ -1,6 +1,6 @@
 """The pattern language: a tree of operators over variables.
 
-    op.Add(op.MatMul(x, Const("w")).named("product"), Var("bias"))
+    op.Add(op.MatMul(x, Const("w")).named("matmul"), Var("bias"))
 
 A variable or an operator pattern that is used twice must match the same value both times, so
 diamonds can be described. The operands of commutative operators match in either order.
@@ -20,12 +20,10 @@ class Var:
     name: str
 
 
-@dataclass(frozen=True, eq=False)
 class Const(Var):
     """A constant. The rule gets the value, and reads the data only if it needs to."""
 
 
-@dataclass(frozen=True, eq=False)
 class Scalar(Var):
     """A constant of one element that does not widen its operator's result; bound as a number."""
 

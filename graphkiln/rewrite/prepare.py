@@ -94,8 +94,7 @@ def expose(model: ir.Model, names: Sequence[str]) -> None:
     if not names:
         return
     graph = model.graph
-    facts = Facts.of_model(model)
-    facts.infer_graph(graph)
+    facts = Facts.inferred(model)
     annotator = Annotator(facts)
     for value in find_tensors(model, names, "keep"):
         if not value.is_graph_output():
@@ -129,7 +128,7 @@ def _shrinking_resizes(model: ir.Model) -> Iterator[ir.Node]:
 
 def _let_added_reshapes_be_empty(before: onnx.ModelProto, after: onnx.ModelProto) -> None:
     """The converter flattens round a Softmax, and restores the sizes as if none could be 0."""
-    own = {n.output[0] for b in protos.bodies(before) for n in b.node if n.op_type == "Reshape"}
+    own = {n.output[0] for n in protos.nodes(before) if n.op_type == "Reshape"}
     for body in protos.bodies(after):
         sizes = {node.output[0] for node in body.node if node.op_type == "Shape"}
         for node in body.node:

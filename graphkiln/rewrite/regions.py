@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from graphkiln.analysis.shapes import Fact, Facts
 from graphkiln.analysis.shapes.annotate import Annotator
+from graphkiln.analysis.shapes.fact import is_static
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.ir import inline, walk
 from graphkiln.ir.names import Names
@@ -76,10 +77,8 @@ def _drop_unread_constants(graph: ir.Graph, among: set[ir.Value] | None = None) 
 def extract(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> None:
     """Cut `model` down to what makes `outputs` of `inputs`. Both default to the model's."""
     graph = model.graph
-    starts, ends = (
-        _find(model, inputs, "inputs"),
-        _find(model, outputs, "outputs") or [*graph.outputs],
-    )
+    starts = _find(model, inputs, "inputs")
+    ends = _find(model, outputs, "outputs") or [*graph.outputs]
     _, needed = _upstream(ends, starts)
     others = [value for value in graph.inputs if value in needed and value not in starts]
     if starts and (missing := [value.name for value in others if not value.is_initializer()]):
@@ -87,8 +86,7 @@ def extract(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> N
         raise _refuse(
             f"inputs: the outputs also depend on {listed}; add that, or a tensor after it"
         )
-    facts = Facts.of_model(model)
-    facts.infer_graph(graph)
+    facts = Facts.inferred(model)
     annotator = Annotator(facts)
     for value in (*starts, *ends):
         is_declared = value.is_graph_input() or value.is_graph_output()
@@ -173,9 +171,7 @@ def _check_fit(
     ours: Mapping[str, Sequence[ir.Value]],
     theirs: Mapping[str, Sequence[ir.Value]],
 ) -> None:
-    outer, inner = Facts.of_model(model), Facts.of_model(other)
-    for facts in (outer, inner):
-        facts.infer_graph(facts.root)
+    outer, inner = Facts.inferred(model), Facts.inferred(other)
     for what in ours:
         if len(ours[what]) != len(theirs[what]):
             counts = f"{len(ours[what])} are given, but the replacement has {len(theirs[what])}"
@@ -193,15 +189,9 @@ def _conflict(a: Fact, b: Fact) -> bool:
         return True
     if a.shape is None or b.shape is None:
         return False
-    fixed = (
-        pair
-        for pair in zip(a.shape, b.shape, strict=False)
-        if all(isinstance(n, int) for n in pair)
-    )
-    return a.rank != b.rank or any(x != y for x, y in fixed)
+    sizes = zip(a.shape, b.shape, strict=False)
+    return a.rank != b.rank or any(is_static((x, y)) and x != y for x, y in sizes)
 
 
 def _spell(fact: Fact) -> str:
-    sizes = [size if isinstance(size, int) else None for size in fact.shape or ()]
-    shape = "" if fact.shape is None else prepare.spell_shape(sizes)
-    return (fact.dtype.name.lower() if fact.dtype else "") + shape
+    return (fact.dtype.name.lower() if fact.dtype else "") + fact.spelled_shape

@@ -67,11 +67,9 @@ def _ours(wrong: Candidate) -> list[Ingredient]:
     fired = {firing.rule for firing in built.trace.firings} if built else None
     groups = (rules for name, rules in lowering.GROUPS.items() if name in recipe.groups)
     rules = [r.name for rules in groups for r in rules if fired is None or r.name in fired]
+    kernels = built.kernels.by_name if built else ()
     return [
-        *(
-            Ingredient(Kind.NATIVE_KERNEL, name)
-            for name in (built.kernels.by_name if built else ())
-        ),
+        *(Ingredient(Kind.NATIVE_KERNEL, name) for name in kernels),
         *[NATIVE] * recipe.native,
         *(Ingredient(Kind.RULE, name) for name in rules),
     ]

@@ -65,5 +65,4 @@ def measure(
 
 
 def _loops(graph: Path) -> bool:
-    bodies = protos.bodies(protos.read_graph(graph))
-    return any(node.op_type in ("Loop", "Scan") for body in bodies for node in body.node)
+    return any(node.op_type in ("Loop", "Scan") for node in protos.nodes(protos.read_graph(graph)))

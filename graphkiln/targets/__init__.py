@@ -6,8 +6,6 @@ from graphkiln.errors import Code, GraphkilnError
 from graphkiln.targets import cpu, cuda, openvino, webgpu
 from graphkiln.targets.target import CPU, Target, UnavailableError
 
-__all__ = ["CPU", "Target", "available", "resolve", "survey"]
-
 _DEVICES: dict[str, Callable[[], list[Target]]] = {
     CPU: cpu.variants,
     "cuda": cuda.variants,

@@ -28,7 +28,7 @@ def _edited(model: File, out: File) -> Iterator[tuple[Loaded, Path]]:
     """Yield the model as it is written and a scratch folder, and save it if nothing is raised."""
     with (
         sources.opened(model) as source,
-        output.staged(Path(out), Options(emit="graph"), source) as folder,
+        output.installed(Path(out), Options(emit="graph"), source) as folder,
         faults.explaining_faults(source),
         tempfile.TemporaryDirectory(dir=folder) as work,
     ):

@@ -40,8 +40,7 @@ def overview(path: Path) -> Overview:
         files, warnings = {path}, [error.message]
     operators = Counter(
         _text(node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}")
-        for body in protos.bodies(model)
-        for node in body.node
+        for node in protos.nodes(model)
     )
     del operators["Constant"]
     parameters, places = Counter[str](), set()

@@ -35,8 +35,7 @@ class SessionInParts:
     def __init__(self, path: Path, work: Path, weights: Mapping[str, Array]) -> None:
         model = load(path, work).model
         graph = model.graph
-        facts = Facts.of_model(model)
-        facts.infer_graph(graph)
+        facts = Facts.inferred(model)
         self._replaced = weights
         self._weights = {
             name: value.const_value

@@ -20,18 +20,12 @@ from graphkiln.verification.samples import read_samples
 
 
 def verify_pair(
-    a: Path,
-    b: Path,
-    samples: Sequence[Path],
-    work: Path,
-    tests: int | None,
-    rtol: float | None,
-    atol: float | None,
+    a: Path, b: Path, samples: Sequence[Path], work: Path, tests: int | None, tolerance: Tolerance
 ) -> Verification:
     """Check that `b`, a model or a bundle, can stand in for the model `a`."""
     if tests is not None and tests < 1:
         raise GraphkilnError(Code.INVALID_OPTIONS, f"num_tests must be 1 or more, not {tests}")
-    for name, value in (("rtol", rtol), ("atol", atol)):
+    for name, value in vars(tolerance).items():
         if value is not None and not 0 <= value < math.inf:
             raise GraphkilnError(Code.INVALID_OPTIONS, f"{name} must be 0 or more, not {value}")
     session = load_session(b) if b.is_dir() else None
@@ -41,7 +35,7 @@ def verify_pair(
     if (fault := _interface_fault(original.model.graph, other.model.graph)) is not None:
         return Verification(verdict=DIFFERENT, reason=f"{b.name} {fault}")
     feeds = read_samples(samples, original.model.graph)
-    reference = Reference(original, work, feeds, {}, tests=tests, tolerance=Tolerance(rtol, atol))
+    reference = Reference(original, work, feeds, {}, tests=tests, tolerance=tolerance)
     # A finished session cannot be seeded, so a bundle with random operators is judged by its
     # portable graph.
     if session is not None and not reference.seeds:

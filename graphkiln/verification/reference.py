@@ -176,10 +176,8 @@ class Reference:
         return None
 
     def _measure_noise(self) -> None:
-        rng, units = (
-            np.random.default_rng(len(self._perturbed)),
-            _PERTURBATIONS[len(self._perturbed)],
-        )
+        done = len(self._perturbed)
+        rng, units = np.random.default_rng(done), _PERTURBATIONS[done]
         arrays = {name: noise.perturb(w.numpy(), rng, units) for name, w in self._weights.items()}
         session = self._open(self._path, arrays)
         results: list[Outputs | None] = []

@@ -57,8 +57,7 @@ class Role:
 
 def find_roles(model: ir.Model) -> dict[str, Role]:
     """The role of each of the model's inputs."""
-    facts = Facts.of_model(model)
-    facts.infer_graph(model.graph)
+    facts = Facts.inferred(model)
     roles = {
         value: Role(is_mask=bool(_MASK_NAME.search(value.name or "")))
         for value in model.graph.inputs
@@ -170,17 +169,10 @@ def _was_cast(value: ir.Value | None) -> bool:
 
 
 def _axis_length(consumer: ir.Node, facts: Facts) -> int:
-    data = consumer.inputs[0]
-    shape = facts.of(data).shape or ()
-    axis = consumer.attributes.get("axis")
-    try:
-        sizes = (
-            shape
-            if consumer.op_type.endswith("ND")
-            else [shape[0 if axis is None else axis.value or 0]]
-        )
-    except IndexError:
-        return 0
+    sizes = facts.of(consumer.inputs[0]).shape or ()
+    if not consumer.op_type.endswith("ND"):
+        axis = getattr(consumer.attributes.get("axis"), "value", None) or 0
+        sizes = (sizes[axis],) if -len(sizes) <= axis < len(sizes) else ()
     return min((size if isinstance(size, int) else 0 for size in sizes), default=0)
 
 

@@ -1,23 +1,19 @@
 """Read users' samples, and check them against a model."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.files.samples import invalid_sample
 from graphkiln.ort.session import Feed
-
-if TYPE_CHECKING:
-    import onnx_ir as ir
-
+from graphkiln.rewrite.prepare import fits, spell_shape
 
 # What numpy calls arrays that were saved without names. They go to the inputs in order.
 _POSITIONAL = re.compile(r"arr_(\d+)")
@@ -76,16 +72,12 @@ def _fitted(arrays: Feed, graph: ir.Graph, number: int) -> Feed:
             raise invalid_sample(number, f"the model has no input {name!r}; {listing}")
         feed[name] = _fitted_array(array, inputs[name], number)
     for name in required:
-        if name not in feed and type(inputs[name].type).__name__ != "OptionalType":
+        if name not in feed and not isinstance(inputs[name].type, ir.OptionalType):
             raise invalid_sample(number, f"input {name!r} is missing; {listing}")
     return feed
 
 
 def _fitted_array(array: Any, value: ir.Value, number: int) -> Any:
-    import onnx_ir as ir
-
-    from graphkiln.rewrite.prepare import fits, spell_shape
-
     what = f"input {value.name!r}"
     if isinstance(value.type, ir.SequenceType) or value.dtype is None:
         raise invalid_sample(number, f"{what} is not a tensor, so it can only be generated")

@@ -1,6 +1,5 @@
 """Give two models the same random numbers, by seeding their random operators alike."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import onnx_ir as ir
@@ -14,12 +13,8 @@ Seeds = dict[tuple[str, str], int]
 """The seed for each unseeded random node of the original, by its name and its output's name."""
 
 
-def _unseeded(model: ir.Model) -> Iterator[ir.Node]:
-    return (
-        node
-        for node in walk.model_nodes(model)
-        if is_random(node) and "seed" not in node.attributes
-    )
+def _unseeded(model: ir.Model) -> list[ir.Node]:
+    return [n for n in walk.model_nodes(model) if is_random(n) and "seed" not in n.attributes]
 
 
 def choose_seeds(model: ir.Model) -> Seeds:
@@ -30,7 +25,7 @@ def choose_seeds(model: ir.Model) -> Seeds:
 
 def apply_seeds(model: ir.Model, seeds: Seeds) -> None:
     """Seed each random node like the original's that has its name, output or place in the order."""
-    left, nodes = dict(seeds), list(_unseeded(model))
+    left, nodes = dict(seeds), _unseeded(model)
     for part in (0, 1, None):
         for node in nodes:
             own = node.name, node.outputs[0].name
@@ -45,5 +40,5 @@ def apply_seeds(model: ir.Model, seeds: Seeds) -> None:
 
 def count(path: Path) -> int:
     """How many nodes of the model at `path` can draw random numbers."""
-    nodes = (node for body in protos.bodies(read_proto(path)) for node in body.node)
+    nodes = protos.nodes(read_proto(path))
     return sum(node.op_type in RANDOM_OPERATORS or node.op_type == "Dropout" for node in nodes)

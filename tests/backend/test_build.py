@@ -10,6 +10,7 @@ import graphkiln
 from graphkiln.backend import build
 from graphkiln.backend.native.elementwise import OPERATORS
 from graphkiln.backend.recipe import Recipe
+from graphkiln.ir.load import load
 from graphkiln.ort.session import OrtError
 from tests.graphs import normal, run, write
 from tests.sessions import built
@@ -22,6 +23,12 @@ MODEL = (
 @pytest.fixture
 def model(tmp_path):
     return write(tmp_path / "m.onnx", MODEL)
+
+
+def edited(made):
+    (graph,) = made.graphs
+    graph.model = load(graph.file(), made.scratch).model
+    return graph.model
 
 
 def add_step(monkeypatch, step):
@@ -44,7 +51,7 @@ def test_the_key_covers_attributes_and_options_that_act_on_load(model, monkeypat
     assert built(model, Recipe(prepack=False)).key != key
 
     def steeper(made):
-        made.graphs[0].edit().graph[1].attributes["alpha"] = ir.AttrFloat32("alpha", 0.75)
+        edited(made).graph[1].attributes["alpha"] = ir.AttrFloat32("alpha", 0.75)
 
     add_step(monkeypatch, steeper)
     assert built(model, Recipe()).key != key
@@ -61,7 +68,7 @@ def test_the_key_covers_the_library(model):
 
 def test_a_step_is_timed_and_dumped(model, monkeypatch):
     def note(made):
-        made.dumps["note.txt"] = " ".join(node.op_type for node in made.graphs[0].edit().graph)
+        made.dumps["note.txt"] = " ".join(node.op_type for node in edited(made).graph)
 
     add_step(monkeypatch, note)
     report = graphkiln.compile(model, out := model.with_name("out"), dump_ir=True)

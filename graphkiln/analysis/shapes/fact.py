@@ -45,6 +45,12 @@ class Fact(NamedTuple):
         return self.rank_floor if self.shape is None else len(self.shape)
 
     @property
+    def spelled_shape(self) -> str:
+        """The shape for a message, as in `[?, 3]`; empty if it is not known."""
+        sizes = (str(size) if isinstance(size, int) else "?" for size in self.shape or ())
+        return "" if self.shape is None else f"[{', '.join(sizes)}]"
+
+    @property
     def can_hold_content(self) -> bool:
         """Whether the value is a small tensor of integers."""
         shape = self.shape

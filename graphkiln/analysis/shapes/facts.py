@@ -29,9 +29,20 @@ class Facts:
         self._inferred_from: dict[ir.Node, tuple[Fact, ...]] = {}
 
     @classmethod
-    def of_model(cls, model: ir.Model) -> Facts:
-        """Start on the main graph. Nothing is inferred yet."""
-        return cls(model, model.graph, [of_input(value) for value in model.graph.inputs])
+    def of_model(cls, model: ir.Model, shapes: Mapping[str, Sequence[int]] = {}) -> Facts:
+        """Start on the main graph, with the inputs in `shapes` fixed. Nothing is inferred yet."""
+        inputs = []
+        for value in model.graph.inputs:
+            fact, shape = of_input(value), shapes.get(value.name or "")
+            inputs.append(fact if shape is None else fact._replace(shape=tuple(shape)))
+        return cls(model, model.graph, inputs)
+
+    @classmethod
+    def inferred(cls, model: ir.Model) -> Facts:
+        """All that is known in the main graph."""
+        facts = cls.of_model(model)
+        facts.infer_graph(model.graph)
+        return facts
 
     @classmethod
     def of_function(cls, function: ir.Function, callers: Sequence[Facts]) -> Facts:

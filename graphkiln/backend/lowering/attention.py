@@ -175,9 +175,9 @@ def use_attention_kernel(
     g: Builder,
 ) -> ir.Value | None:
     """Run scaled dot-product attention as MultiHeadAttention."""
-    return (
-        _attend(node, q, keys, v, mask, _scale((on_q, on_k, on_s)), g) if axis in (-1, 3) else None
-    )
+    if axis not in (-1, 3):
+        return None
+    return _attend(node, q, keys, v, mask, _scale((on_q, on_k, on_s)), g)
 
 
 @rule(op.MatMul(op.Softmax(_scores, axis=Var("axis")), Var("v")))

@@ -11,7 +11,6 @@ import onnx_ir as ir
 from graphkiln.backend.lowering import upsampling
 from graphkiln.backend.lowering.blocked import BLOCK, as_depthwise, can_block
 from graphkiln.backend.lowering.fused import is_float
-from graphkiln.ir import walk
 from graphkiln.ir.operators import UNARY, constant
 from graphkiln.rewrite import Builder, Const, Var, any_op, op, rule
 
@@ -64,8 +63,7 @@ def lift_conv_transpose(
 
 def _lifted(value: ir.Value | None, g: Builder) -> ir.Value | None:
     """The 2-D tensor of which `value` is the only row, if there is one."""
-    node = walk.producer(value)
-    if node is None or node.op_type != "Squeeze" or not g.opset.is_plain(node):
+    if (node := g.made_by(value, "Squeeze")) is None:
         return None
     is_row = g.opset.attribute(node, "axes") == [_HEIGHT] and g.fact(node.inputs[0]).rank == 4
     return node.inputs[0] if is_row else None

@@ -3,7 +3,6 @@
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.ir import walk
 from graphkiln.ir.operators import UNARY, constant
 from graphkiln.rewrite import Builder, Const, Var, any_op, op, rule
 
@@ -30,8 +29,7 @@ def one_hot_matmul_to_gather(
 
 
 def _lookup(value: ir.Value | None, g: Builder) -> ir.Node | None:
-    node = walk.producer(value)
-    if node is None or node.op_type != "Gather" or not g.opset.is_plain(node):
+    if (node := g.made_by(value, "Gather")) is None:
         return None
     table = constant(node.inputs[0])
     is_small = table is not None and len(table.shape) == 2 and table.nbytes <= _MAX_TABLE_BYTES

@@ -20,6 +20,7 @@ from graphkiln.analysis.shapes.site import Undecided
 from graphkiln.backend.lowering.fused import is_float
 from graphkiln.ir import walk
 from graphkiln.ir.operators import UNARY, constant, operand
+from graphkiln.passes.gemm import is_scaled
 from graphkiln.rewrite import Builder, Const, Var, any_op, op, rule
 
 OPSET = 14
@@ -80,7 +81,7 @@ def product_to_conv(node: ir.Node, x: ir.Value, w: ir.Value, g: Builder) -> ir.V
         return None
     filters = g.array(w).T
     if node.op_type == "Gemm":
-        if [g.attribute(node, name) for name in ("alpha", "beta", "transA")] != [1, 1, 0]:
+        if is_scaled(node, g.opset):
             return None
         filters = filters.T if g.attribute(node, "transB") else filters
     outputs, inputs = filters.shape

@@ -9,7 +9,14 @@ import contextlib
 from graphkiln.errors import GraphkilnError
 from graphkiln.ir import walk
 from graphkiln.ir.load import Loaded
-from graphkiln.ir.operators import BROADCASTING, REDUCTIONS, UNARY, VIEWS, find_signature
+from graphkiln.ir.operators import (
+    BROADCASTING,
+    REDUCTIONS,
+    UNARY,
+    VIEWS,
+    find_signature,
+    is_same_in,
+)
 from graphkiln.rewrite import prepare
 
 # Since opset 7 these have only gained types and attributes, or had an attribute become an input.
@@ -31,10 +38,7 @@ def raised(loaded: Loaded, opset: int) -> Loaded:
     if not 0 < own < opset or loaded.model.functions:
         return loaded
     for op_type in {node.op_type for node in walk.model_nodes(loaded.model) if not node.domain}:
-        before, after = (find_signature("", op_type, each) for each in (own, opset))
-        is_untouched = (
-            before and after and before.schema.since_version == after.schema.since_version
-        )
+        is_untouched = find_signature("", op_type, own) and is_same_in("", op_type, own, opset)
         is_listed = op_type in _SAME_MEANING or own >= _SAME_MEANING_SINCE.get(op_type, opset)
         if not is_untouched and not is_listed:
             return loaded

@@ -14,8 +14,8 @@ from graphkiln.analysis.shapes.site import DECLINED
 from graphkiln.ir import walk
 from graphkiln.ir.operators import constant, operand
 from graphkiln.ir.tensors import Array
+from graphkiln.passes.gemm import is_scaled
 from graphkiln.rewrite import Builder, Editor, sweep
-from graphkiln.rewrite.links import sole_consumer
 
 
 class _Branch(NamedTuple):
@@ -49,19 +49,13 @@ def _branch(node: ir.Node, editor: Editor) -> tuple[Hashable, _Branch] | None:
     attributes: Hashable = None
     if node.op_type == "Conv":
         names = ("auto_pad", "dilations", "pads", "strides")
-        attributes = (
-            repr([opset.attribute(node, name) for name in names]),
-            weights.shape.numpy()[1:],
-        )
+        window = [opset.attribute(node, name) for name in names]
+        attributes = repr(window), weights.shape.numpy()[1:]
         is_plain = opset.attribute(node, "group") == 1
     elif node.op_type == "Gemm":
-        is_plain = [opset.attribute(node, name) for name in ("alpha", "beta", "transA")] == [
-            1,
-            1,
-            0,
-        ]
+        is_plain = not is_scaled(node, opset)
     else:
-        is_plain, consumer = len(weights.shape) == 2, sole_consumer(node.outputs[0])
+        is_plain, consumer = len(weights.shape) == 2, walk.sole_consumer(node.outputs[0])
         if consumer is not None and consumer.op_type == "Add" and opset.is_plain(consumer):
             added = consumer.inputs[consumer.inputs[0] is node.outputs[0]]
             if (tensor := constant(added)) is not None and tensor.shape == weights.shape[1:]:

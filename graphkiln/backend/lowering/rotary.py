@@ -4,19 +4,19 @@ import numpy as np
 import onnx_ir as ir
 
 from graphkiln.backend.lowering.fused import MICROSOFT, is_float
-from graphkiln.ir import walk
 from graphkiln.ir.operators import UNARY, constant
 from graphkiln.rewrite import Builder, Var, op, rule
 
 x = Var("x")
 _turned = op.Concat(op.Neg(Var("high")), Var("low"), axis=Var("axis"))
+_KEEPING_ROWS = UNARY | {"Cast", "Expand", "Reshape", "Squeeze", "Unsqueeze"}
 _MAX_STEPS = 12
 
 
 def _half(part: ir.Value, x: ir.Value, width: int, g: Builder) -> int | None:
     """Which half of the last axis of `x` this is: 0 or 1."""
-    node = part.producer()
-    if node is None or not g.opset.is_plain(node) or not node.inputs or node.inputs[0] is not x:
+    node = g.made_by(part, "Slice", "Split")
+    if node is None or node.inputs[0] is not x:
         return None
     if g.shape(part) != (*g.shape(x)[:-1], width // 2):
         return None
@@ -37,8 +37,7 @@ def _repeats(value: ir.Value | None, width: int, g: Builder) -> bool:
         if constant(value) is not None:
             low, high = np.split(g.array(value), 2, -1)
             return np.array_equal(low, high)
-        node = walk.producer(value)
-        if node is None or not g.opset.is_plain(node):
+        if (node := g.made_by(value)) is None:
             return False
         first, *others = node.inputs
         if node.op_type == "Concat":
@@ -52,13 +51,7 @@ def _repeats(value: ir.Value | None, width: int, g: Builder) -> bool:
         elif node.op_type == "Mul":
             keeps_rows = set(g.shape(others[0])) <= {1}
         else:
-            keeps_rows = node.op_type in UNARY | {
-                "Cast",
-                "Expand",
-                "Reshape",
-                "Squeeze",
-                "Unsqueeze",
-            }
+            keeps_rows = node.op_type in _KEEPING_ROWS
         if not keeps_rows:
             return False
         value = first

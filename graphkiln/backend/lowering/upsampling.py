@@ -19,11 +19,8 @@ TRANSPOSED = op.ConvTranspose(
 
 def is_dense(node: ir.Node, g: Builder) -> bool:
     """Whether a ConvTranspose has no dilation and no further output."""
-    dilations, extra = (
-        g.attribute(node, "dilations") or (),
-        g.attribute(node, "output_padding") or (),
-    )
-    return set(dilations) <= {1} and not any(extra)
+    is_dilated = not set(g.attribute(node, "dilations") or ()) <= {1}
+    return not is_dilated and not any(g.attribute(node, "output_padding") or ())
 
 
 @rule(TRANSPOSED)

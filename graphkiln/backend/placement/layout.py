@@ -26,7 +26,7 @@ from graphkiln.ir.load import load
 from graphkiln.ort.session import OrtError, open_recording
 from graphkiln.report import BackOff, Memory, Placement, SegmentRecord
 from graphkiln.runtime.manifest import Interface, SegmentSpec, SessionSpec
-from graphkiln.targets import CPU
+from graphkiln.targets.target import CPU
 
 
 class Layout:
@@ -87,10 +87,8 @@ class Layout:
         nodes = _with_inner([n for piece, each in pairs if source in (None, each) for n in piece])
 
         def back_off(node: ir.Node) -> BackOff:
-            reason, origin = (
-                saved.marked_reason(node) or self._probe.why(node),
-                self._origins.get(node),
-            )
+            reason = saved.marked_reason(node) or self._probe.why(node)
+            origin = self._origins.get(node)
             output = origin.output if origin else node.outputs[0].name or ""
             return BackOff(
                 node=origin.name if origin else node.name or "",

@@ -40,12 +40,10 @@ def _name_nodes(graph: ir.Graph) -> None:
     names, seen = Names(graph), set[str]()
     for node in walk.nodes(graph):
         if not node.name or node.name in seen:
-            node.name = names.claim(node.name or _output(node) or node.op_type, is_node=True)
+            node.name = names.claim(
+                node.name or walk.first_output(node) or node.op_type, is_node=True
+            )
         seen.add(node.name)
-
-
-def _output(node: ir.Node) -> str:
-    return next((value.name for value in node.outputs if value.name), "")
 
 
 def with_ours_alone(loaded: Loaded) -> Loaded:
@@ -92,7 +90,9 @@ class Origins:
     ) -> None:
         for node in graph:
             composite, call = members.get(node, (None, None))
-            origin = Origin(node.name or "", node.op_type, _output(node), composite, call, parent)
+            origin = Origin(
+                node.name or "", node.op_type, walk.first_output(node), composite, call, parent
+            )
             defaults = (v for v in node.inputs if v and v.is_initializer() and v.is_graph_input())
             origin = origin._replace(default=next((value.name for value in defaults), None))
             self.nodes[origin.name] = origin

@@ -87,7 +87,7 @@ def _index(origins: Origins, original: ir.Graph) -> Index:
         if origin.composite is not None:
             index["composite"][origin.composite].append(origin)
     for node in walk.nodes(original):
-        label = node.name or next((value.name for value in node.outputs if value.name), "")
+        label = node.name or walk.first_output(node)
         if label not in origins.nodes:
             heirs = _heirs(node, origins)
             index["name"][label] += heirs

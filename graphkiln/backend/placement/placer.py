@@ -35,9 +35,6 @@ from graphkiln.runtime.manifest import SessionSpec
 from graphkiln.targets import support
 from graphkiln.targets.target import CPU, Target
 
-ForcedToCpu = dict[str, Reason]
-"""The nodes, by the names of their origins, that must be on the CPU."""
-
 _ISLAND = Reason("island", "between nodes on the CPU, it is too small to pay for its copies")
 _APART = "apart"
 
@@ -79,8 +76,8 @@ class Placer:
         with tempfile.TemporaryDirectory(dir=self.work) as scratch:
             return _Job(self, folder, recipe, Path(scratch)).run(source, name, workload)
 
-    def forced_to_cpu(self, recipe: Recipe) -> ForcedToCpu:
-        """What must be on the CPU, whatever the provider takes."""
+    def forced_to_cpu(self, recipe: Recipe) -> dict[str, Reason]:
+        """The nodes that must be on the CPU whatever the provider takes, by origin."""
         forced, target = {}, self.target
         for name, origin in self.origins.nodes.items():
             if (pin := self.pins.get(name)) is not None:
@@ -197,13 +194,9 @@ class _Job:
 
         def side(node: ir.Node) -> str | None:
             name = traced[node].name if node in traced else ""
-            return (
-                CPU
-                if name in self._forced
-                else pin.device
-                if (pin := self._pins.get(name))
-                else None
-            )
+            if name in self._forced:
+                return CPU
+            return self._pins[name].device if name in self._pins else None
 
         crossing = (
             value
@@ -230,8 +223,7 @@ class _Job:
         if len(segments) == 1:
             yield self._session(model, name, on_device=segments[0].device != CPU)
             return
-        place, facts = {node: i for i, node in enumerate(model.graph)}, Facts.of_model(model)
-        facts.infer_graph(model.graph)
+        place, facts = {node: i for i, node in enumerate(model.graph)}, Facts.inferred(model)
         groups = [[place[node] for node in segment.nodes] for segment in segments]
         for index, piece in enumerate(cut_model(model, groups, facts)):
             save_proto(piece, part := self._scratch / f"part-{index}.onnx", external=True)

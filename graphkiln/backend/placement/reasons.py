@@ -115,9 +115,7 @@ class SupportProbe:
 
     @functools.cached_property
     def _facts(self) -> Facts:
-        facts = Facts.of_model(self._model)
-        facts.infer_graph(self._model.graph)
-        return facts
+        return Facts.inferred(self._model)
 
     def _dtype(self, value: ir.Value | None) -> ir.DataType | None:
         fact = self._facts.of(value)

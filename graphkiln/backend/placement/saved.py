@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from graphkiln.backend.placement.reasons import Reason
 from graphkiln.ir import protos, slicing
-from graphkiln.ir.operators import find_signature
+from graphkiln.ir.operators import is_same_in
 from graphkiln.ir.read import read_proto
 from graphkiln.runtime.manifest import Interface
 from graphkiln.targets.support import HOST_LAYER, LAYER
@@ -26,8 +26,7 @@ def tidy(path: Path, barriers: Collection[str]) -> None:
     with protos.editing(path) as model:
         graph = model.graph
         graph.value_info.extend(value for value in graph.output if value.name in barriers)
-        outputs = [value for value in graph.output if value.name not in barriers]
-        kept = onnx.GraphProto(output=outputs)
+        kept = onnx.GraphProto(output=[v for v in graph.output if v.name not in barriers])
         del graph.output[:]
         graph.output.extend(kept.output)
         taken: set[str] = set()
@@ -72,7 +71,7 @@ def _distinct(name: str, taken: set[str]) -> str:
 def mark_for_cpu(path: Path, reasons: Mapping[str, Reason]) -> None:
     """Put the nodes of these names on the CPU, and no others."""
     with protos.editing(path) as model:
-        for node in (node for body in protos.bodies(model) for node in body.node):
+        for node in protos.nodes(model):
             entries = {entry.key: entry.value for entry in node.metadata_props}
             entries = {key: text for key, text in entries.items() if key not in (LAYER, _WHY)}
             if node.name in reasons:
@@ -116,10 +115,7 @@ def separate_random_streams(paths: Sequence[Path]) -> None:
     taken: set[int] = set()
     for path in paths if len(paths) > 1 else ():
         # Editing would read the weights that are within a file.
-        bodies = protos.bodies(read_proto(path))
-        if not protos.RANDOM_OPERATORS.isdisjoint(
-            node.op_type for body in bodies for node in body.node
-        ):
+        if any(node.op_type in protos.RANDOM_OPERATORS for node in protos.nodes(read_proto(path))):
             with protos.editing(path) as model:
                 slicing.separate_random_streams(model, taken)
 
@@ -127,11 +123,9 @@ def separate_random_streams(paths: Sequence[Path]) -> None:
 def _hide_other_versions(model: onnx.ModelProto, version: int) -> None:
     """Move the operators that are others in opset `version` to a domain that nothing knows."""
     own = next((entry.version for entry in model.opset_import if not entry.domain), version)
-    for body in protos.bodies(model) if own != version else ():
-        for node in body.node:
-            signatures = [find_signature(node.domain, node.op_type, v) for v in (own, version)]
-            if not node.domain and len({s and s.schema.since_version for s in signatures}) > 1:
-                node.domain = f"opset{own}"
+    for node in protos.nodes(model) if own != version else ():
+        if not node.domain and not is_same_in("", node.op_type, own, version):
+            node.domain = f"opset{own}"
 
 
 def stitch(paths: Sequence[Path], interface: Interface) -> onnx.ModelProto:

@@ -37,8 +37,7 @@ def write_stages(
     if (split := _with_ifs_split(model, sizes.facts, count)) is not None:
         model = from_proto(split, loaded.scratch)
         sizes = Sizes(model, workload.shapes, seen)
-    nodes, general = list(model.graph), Facts.of_model(model)
-    general.infer_graph(model.graph)
+    nodes, general = list(model.graph), Facts.inferred(model)
     costs = [cost(node, sizes.facts) for node in nodes]
     prices = cuts.cut_costs(nodes, (), sizes.facts, general)
     ends = cuts.choose(costs, prices, count) if nodes else [0]
@@ -49,12 +48,8 @@ def write_stages(
         warnings.append(
             f"segments: {count} were asked for, but the graph allows only {len(groups)}"
         )
-    passed = (value for stage in stages for value in stage.inputs if value.producer())
-    if vague := [
-        value.name
-        for value in passed
-        if general.of(value).is_tensor and general.of(value).rank is None
-    ]:
+    passed = {v.name: general.of(v) for stage in stages for v in stage.inputs if v.producer()}
+    if vague := [name for name, fact in passed.items() if fact.is_tensor and fact.rank is None]:
         warnings.append(f"segments: onnx's checker wants a rank for {vague[0]!r}, which is unknown")
 
     (folder / STAGES).mkdir()
@@ -105,8 +100,7 @@ def _with_ifs_split(model: ir.Model, facts: Facts, count: int) -> onnx.ModelProt
     }
     if not parts:
         return None
-    proto, names, general = to_proto(model), Names(model.graph), Facts.of_model(model)
-    general.infer_graph(model.graph)
+    proto, names, general = to_proto(model), Names(model.graph), Facts.inferred(model)
     nodes: list[onnx.NodeProto] = []
     for node, own in zip(model.graph, proto.graph.node, strict=True):
         is_split = node in parts

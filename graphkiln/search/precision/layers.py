@@ -10,13 +10,13 @@ import numpy as np
 import onnx_ir as ir
 
 from graphkiln.analysis.shapes import Facts, Shape
+from graphkiln.ir import walk
 from graphkiln.ir.load import Loaded
 from graphkiln.ir.operators import constant
 from graphkiln.ir.save import save
 from graphkiln.ir.tensors import Array
 from graphkiln.ort.session import Feed, open_plain
 from graphkiln.rewrite import Builder, prepare
-from graphkiln.rewrite.links import sole_consumer
 
 MATMULS, CONVOLUTIONS = "matmuls", "convolutions"
 _MIN_WEIGHTS = 256
@@ -90,8 +90,7 @@ def _kind(node: ir.Node, facts: Facts) -> str | None:
 
 def find_layers(model: ir.Model) -> list[Layer]:
     """The float32 layers of the main graph, in order."""
-    facts = Facts.of_model(model)
-    facts.infer_graph(model.graph)
+    facts = Facts.inferred(model)
     groups: dict[tuple[str, ir.Value | None], list[ir.Node]] = {}
     for node in model.graph:
         if kind := _kind(node, facts):
@@ -115,7 +114,7 @@ def _name(value: ir.Value | None) -> str:
 
 def after_relu(value: ir.Value) -> ir.Value:
     """What a Relu makes of `value` if nothing else reads it; otherwise `value` itself."""
-    consumer = sole_consumer(value)
+    consumer = walk.sole_consumer(value)
     is_relu = consumer is not None and consumer.op_type == "Relu" and not consumer.domain
     return consumer.outputs[0] if consumer is not None and is_relu else value
 
@@ -151,9 +150,7 @@ def _ranges(
             width = array.shape[-1] if name in by_channel else 1
             rows = array.reshape(math.prod(array.shape) // width, width)
             low, high = found.get(name, (0, 0))
-            low, high = (
-                np.minimum(rows.min(0, initial=0), low),
-                np.maximum(rows.max(0, initial=0), high),
-            )
+            low = np.minimum(rows.min(0, initial=0), low)
+            high = np.maximum(rows.max(0, initial=0), high)
             found[name] = Range(low, high)
     return {name: each for name, each in found.items() if np.isfinite(each).all()}

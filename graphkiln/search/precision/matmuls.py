@@ -10,11 +10,11 @@ import onnx_ir as ir
 
 from graphkiln.analysis.shapes import Fact
 from graphkiln.backend.lowering.fused import MICROSOFT
+from graphkiln.ir import walk
 from graphkiln.ir.operators import operand
 from graphkiln.ir.tensors import Array
 from graphkiln.rewrite import Builder, Const, Var, op, rule
 from graphkiln.rewrite.builder import Operand
-from graphkiln.rewrite.links import sole_consumer
 from graphkiln.search.precision.layers import Calibration, Scheme, matrix
 
 _TINY = np.float32(1e-30)
@@ -100,7 +100,7 @@ def bias_into_int8_product(matmul: ir.Value, bias: ir.Value, g: Builder) -> ir.V
     if node is None or node.domain != MICROSOFT or node.op_type not in _BIAS_POSITION:
         return None
     position = _BIAS_POSITION[node.op_type]
-    if sole_consumer(matmul) is None or operand(node, position):
+    if walk.sole_consumer(matmul) is None or operand(node, position):
         return None
     if g.shape(bias) != g.shape(matmul)[-1:]:
         return None

@@ -11,7 +11,7 @@ from graphkiln.rewrite import Builder, Rule, Sweep, Var, any_op, rule, rules_in
 from graphkiln.runtime.host import VNNI
 from graphkiln.search.precision import convolutions, half, matmuls
 from graphkiln.search.precision.layers import CONVOLUTIONS, MATMULS, Calibration, Layer, Scheme
-from graphkiln.targets import Target
+from graphkiln.targets.target import Target
 
 LAYER = any_op("Conv", "Gemm", "MatMul")(Var("x"))
 

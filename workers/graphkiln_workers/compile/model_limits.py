@@ -26,7 +26,7 @@ def check(path: Path, options: Options, limits: ModelLimits) -> None:
         count, depth = _extent(model.graph.node, _functions(model))
     except (GraphkilnError, graphlib.CycleError):
         return
-    if any(node.op_type == "EPContext" for body in protos.bodies(model) for node in body.node):
+    if any(node.op_type == "EPContext" for node in protos.nodes(model)):
         reason = "an EPContext node makes a provider load compiled code; send the original model"
         raise GraphkilnError(Code.UNSUPPORTED_MODEL, reason)
     if count > limits.nodes:
