@@ -1,8 +1,9 @@
 """The one error type, and its stable codes."""
 
+import contextlib
 import difflib
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class Code(enum.StrEnum):
@@ -93,6 +94,34 @@ class GraphkilnError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+def invalid_options(message: str) -> GraphkilnError:
+    """The error for an option or an argument that cannot be used."""
+    return GraphkilnError(Code.INVALID_OPTIONS, message)
+
+
+def invalid_request(message: str) -> GraphkilnError:
+    """The error for a malformed request to a service."""
+    return GraphkilnError(Code.INVALID_REQUEST, message)
+
+
+@contextlib.contextmanager
+def explaining(code: Code, what: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turn another library's errors of these `kinds` into ours, which says `what` and then why."""
+    try:
+        yield
+    except kinds as error:
+        raise GraphkilnError(code, f"{what}: {one_line(error)}") from None
+
+
+@contextlib.contextmanager
+def explaining_os(code: Code, what: str) -> Iterator[None]:
+    """The same for the system's errors, without the path that they quote: `what` names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise GraphkilnError(code, f"{what}: {error.strerror or error}") from None
 
 
 def one_line(error: BaseException, limit: int = 400) -> str:

@@ -8,7 +8,6 @@ import typer
 
 from graphkiln_cli.arguments import AsJson, Bundle, repeatable
 from graphkiln_cli.shapes import parse_shapes
-from graphkiln_cli.startup import prepare_short_run
 from graphkiln_cli.terminal import counted, say, say_rows, spell_time, spell_timing
 
 _NOT_FOUND = "not found, so the bundle's portable graph raced in its place; give --original"
@@ -36,7 +35,6 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Race a bundle's session against ONNX Runtime's default session of the original, here."""
-    prepare_short_run()
     import graphkiln.tools.bench
 
     shapes = parse_shapes("--test-shape", test_shape, bundle)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import graphkiln
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import invalid_options
 from graphkiln_cli.arguments import ApiKey, AsJson, CaFile, Server, Timeout
 from graphkiln_cli.terminal import counted, say_rows, spell_size
 
@@ -42,9 +42,9 @@ def cache(
     Purging removes the model's uploads, samples and results. Without a server it is this host's.
     """
     if (model is not None) != (action is Action.PURGE):
-        raise GraphkilnError(Code.INVALID_OPTIONS, "purge takes a model, and no other action does")
+        raise invalid_options("purge takes a model, and no other action does")
     if action is not Action.PRUNE and (max_size is not None or max_age is not None):
-        raise GraphkilnError(Code.INVALID_OPTIONS, "--max-size and --max-age are for prune")
+        raise invalid_options("--max-size and --max-age are for prune")
     with graphkiln.Client(
         server or _LOCAL, api_key=api_key, ca_file=ca_file, timeout=timeout
     ) as client:

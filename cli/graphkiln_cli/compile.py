@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import graphkiln
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import invalid_options
 from graphkiln_cli import progress
 from graphkiln_cli.arguments import (
     ApiKey,
@@ -19,7 +19,6 @@ from graphkiln_cli.arguments import (
     read_options,
 )
 from graphkiln_cli.flags import given_options, with_option_flags
-from graphkiln_cli.startup import prepare_short_run
 from graphkiln_cli.terminal import say_rows, summary_rows
 
 
@@ -53,11 +52,9 @@ def compile(
     **flags: Any,
 ) -> None:
     """Optimise a model, build a session for it, and verify both."""
-    prepare_short_run()
     options = (read_options(options_file) if options_file else {}) | given_options(flags)
     if not server and (api_key or ca_file or timeout is not None or name):
-        message = "--api-key, --ca-file, --timeout and --name need --server"
-        raise GraphkilnError(Code.INVALID_OPTIONS, message)
+        raise invalid_options("--api-key, --ca-file, --timeout and --name need --server")
     _check(out, options, name)
     rows = [("wrote", str(out))]
     with progress.shown() as on_progress:
@@ -86,4 +83,4 @@ def _check(out: Path, options: dict[str, Any], name: str | None) -> None:
         check_name(name)
     options |= output.with_patterns_read(options)  # A pipe can be read only once.
     if output.options_for(out, options).emit == "graph" and name:
-        raise GraphkilnError(Code.INVALID_OPTIONS, "--name hosts a session: make -o a folder")
+        raise invalid_options("--name hosts a session: make -o a folder")

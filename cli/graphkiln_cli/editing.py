@@ -10,7 +10,6 @@ import graphkiln
 from graphkiln_cli.arguments import AsJson, Model, repeatable
 from graphkiln_cli.flags import flag
 from graphkiln_cli.shapes import parse_shapes
-from graphkiln_cli.startup import prepare_short_run
 from graphkiln_cli.terminal import counted, outline_rows, say_rows
 
 Out = Annotated[Path, typer.Option("--output", "-o", help="The ONNX file to write.")]
@@ -28,7 +27,6 @@ def fuse(
     as_json: AsJson = False,
 ) -> None:
     """Make a local function of each fusion group, and change nothing else."""
-    prepare_short_run()
     limit = {} if max_group_size is None else {"max_group_size": max_group_size}
     shapes = parse_shapes("--test-shape", test_shape, model)
     made = graphkiln.fuse(model, out, patterns=patterns or (), test_shapes=shapes, **limit)
@@ -46,7 +44,6 @@ def defuse(
     ] = False,
 ) -> None:
     """Inline fusion groups and composites: the inverse of fuse."""
-    prepare_short_run()
     calls = graphkiln.defuse(model, out, all=everything)
     say_rows([("inlined", counted(calls, "call")), ("wrote", str(out))])
 
@@ -64,7 +61,6 @@ def extract(
     ] = None,
 ) -> None:
     """Write the part of a model between named tensors as a model of its own."""
-    prepare_short_run()
     with warnings.catch_warnings(record=True) as caught:
         graphkiln.extract(model, out, inputs=inputs or (), outputs=outputs or ())
     say_rows([*(("warning", str(each.message)) for each in caught), ("wrote", str(out))])

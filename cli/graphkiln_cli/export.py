@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from graphkiln_cli.arguments import Bundle
-from graphkiln_cli.startup import prepare_short_run
 from graphkiln_cli.terminal import say_rows
 
 
@@ -28,7 +27,6 @@ def export(
     ] = None,
 ) -> None:
     """Write a bundle's graph as the next version of a model for Triton."""
-    prepare_short_run()
     import graphkiln.tools.triton
     from graphkiln.ir import sources
 

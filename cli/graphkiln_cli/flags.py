@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import invalid_options
 from graphkiln.options import DECLARED, Kind, Option
 from graphkiln_cli.arguments import repeatable
 from graphkiln_cli.shapes import parse_shapes
@@ -71,5 +71,5 @@ def _parse_pairs(option: Option, entries: Sequence[str]) -> dict[str, str]:
             fault = f"{name!r} is given twice"
         else:
             continue
-        raise GraphkilnError(Code.INVALID_OPTIONS, f"{option.flags[0]}: {fault}")
+        raise invalid_options(f"{option.flags[0]}: {fault}")
     return pairs

@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import Code, GraphkilnError, explaining_os
 from graphkiln_cli.arguments import AsJson
-from graphkiln_cli.startup import prepare_short_run
 from graphkiln_cli.terminal import say_rows, spell_size, summary_rows
 
 if TYPE_CHECKING:
@@ -24,7 +23,6 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Summarise a model, or a bundle and its report."""
-    prepare_short_run()
     from graphkiln.tools import inspection, page
 
     if html and html.is_file() and html.suffix.lower() not in (".html", ".htm"):
@@ -32,12 +30,9 @@ def inspect(
         raise GraphkilnError(Code.INVALID_OUTPUT, message)
     found = inspection.inspect(path, drawn=html is not None)
     if html:
-        try:
+        with explaining_os(Code.INVALID_OUTPUT, f"cannot write {str(html)!r}"):
             html.parent.mkdir(parents=True, exist_ok=True)
             html.write_text(page.render(found), encoding="utf-8")
-        except OSError as error:
-            message = f"cannot write {str(html)!r}: {error.strerror}"
-            raise GraphkilnError(Code.INVALID_OUTPUT, message) from None
     if as_json:
         print(found.model_dump_json(indent=2, ensure_ascii=True, include={"model", "report"}))
         return

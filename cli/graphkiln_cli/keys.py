@@ -59,12 +59,10 @@ def list_keys(data_dir: DataDir = None, store_url: StoreUrl = None) -> None:
     """List the keys' ids, tenants and ends."""
 
     def describe(key: "Key") -> str:
-        end = (
-            f", {'ends' if key.is_valid else 'ended'} {key.expires_at:%F %T} UTC"
-            if key.expires_at
-            else ""
-        )
-        return f"{key.tenant}, made {key.created_at:%F}{end}"
+        made = f"{key.tenant}, made {key.created_at:%F}"
+        if key.expires_at is None:
+            return made
+        return f"{made}, {'ends' if key.is_valid else 'ended'} {key.expires_at:%F %T} UTC"
 
     found = _with_keys(data_dir, store_url, lambda keys: keys.all())
     say_rows((id, describe(key)) for id, key in found.items())

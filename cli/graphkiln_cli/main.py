@@ -15,13 +15,11 @@ from graphkiln_cli.compile import compile
 from graphkiln_cli.editing import defuse, extract, fuse
 from graphkiln_cli.export import export
 from graphkiln_cli.inspect import inspect
-from graphkiln_cli.rules import rules
-from graphkiln_cli.serve import serve
-from graphkiln_cli.startup import prepare_process
-from graphkiln_cli.targets import targets
+from graphkiln_cli.listing import rules, targets
+from graphkiln_cli.serve import serve, worker
+from graphkiln_cli.startup import prepare_process, prepare_short_run
 from graphkiln_cli.terminal import say
 from graphkiln_cli.verify import verify
-from graphkiln_cli.worker import worker
 
 _USAGE_ERRORS = (Code.INVALID_OPTIONS, Code.INVALID_SETTINGS, Code.UNKNOWN_TARGET)
 
@@ -32,10 +30,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (
-    *(compile, inspect, bench, verify, export, fuse, defuse, extract),
-    *(rules, targets, cache, serve, worker),
-):
+_SHORT_RUNS = (compile, inspect, bench, verify, export, fuse, defuse, extract)
+for _command in (*_SHORT_RUNS, rules, targets, cache, serve, worker):
     app.command()(_command)
 app.add_typer(keys.app, name="keys")
 
@@ -48,6 +44,7 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _graphkiln(
+    context: typer.Context,
     version: Annotated[
         bool,
         typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
@@ -57,6 +54,8 @@ def _graphkiln(
 
     Exit status: 0 done, 1 failed or different, 2 wrong usage, 130 interrupted.
     """
+    if context.invoked_subcommand in {command.__name__ for command in _SHORT_RUNS}:
+        prepare_short_run()
 
 
 def main() -> None:

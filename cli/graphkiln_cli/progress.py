@@ -8,11 +8,11 @@ from graphkiln.options import OnProgress
 from graphkiln_cli.terminal import printable, say, spell_size
 
 _TRANSFERS = ("upload", "download")
-# In order. A stage that is not here leaves the bar where it is.
-_STAGES = (
+# In order. A phase that is not here leaves the bar where it is.
+_PHASES = (
     *("queued", "fetch", "load", "run original", "simplify", "recognise", "fuse", "save"),
     *("verify graph", "partition", "build session", "verify session", "tune", "precision"),
-    *("plan memory", "segments", "measure", "describe", "store"),
+    *("plan memory", "segments", "portable session", "measure", "describe", "store"),
 )
 
 
@@ -41,12 +41,12 @@ def _bars() -> Iterator[OnProgress]:
         if step in _TRANSFERS:
             row, text = step, spell_size(done) + (f" of {spell_size(total)}" if total else "")
         else:
-            row, text, total = "compile", printable(step), len(_STAGES)
+            row, text, total = "compile", printable(step), len(_PHASES)
         if row not in tasks:
             for task in bars.tasks:
                 bars.update(task.id, completed=task.total, note="done")
             tasks[row] = bars.add_task(row, total=total, note=text)
-        reached = done if step in _TRANSFERS else _STAGES.index(step) if step in _STAGES else None
+        reached = done if step in _TRANSFERS else _PHASES.index(step) if step in _PHASES else None
         bars.update(tasks[row], completed=reached, total=total, note=text)
 
     with bars:

@@ -1,4 +1,4 @@
-"""`graphkiln serve`."""
+"""`graphkiln serve` and `worker`."""
 
 import gc
 import ipaddress
@@ -102,3 +102,22 @@ def _greet(ready: "Ready", data_dir: Path) -> None:
         f"  curl {key}-F model=@{model} '{rest}/v1/compilations?wait=600'",
     ]
     typer.echo("\n".join(lines))
+
+
+def worker(
+    redis_url: Annotated[
+        str | None, typer.Option(help="The service's Redis. Required, or GRAPHKILN_REDIS_URL.")
+    ] = None,
+    data_dir: DataDir = None,
+    store_url: StoreUrl = None,
+    target: Annotated[
+        list[str] | None,
+        typer.Option(help="A target to offer; repeat for more.", show_default="all of this host's"),
+    ] = None,
+) -> None:
+    """Compile jobs for a service, one at a time."""
+    from graphkiln_workers import standalone
+    from graphkiln_workers.settings import Settings
+
+    settings = Settings.load(redis_url=redis_url, data_dir=data_dir, store_url=store_url)
+    standalone.run(settings, standalone.new_name(), target or ())

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import invalid_options
 from graphkiln.options import DECLARED
 
 FLAGS = [flag for option in DECLARED.values() if option.kind == "shapes" for flag in option.flags]
@@ -41,10 +41,10 @@ def parse_shapes(
         name, _, sizes = entry.strip().rpartition(":")
         if not entry.strip() or not _SIZES.fullmatch(sizes.strip()):
             message = f"{flag}: expected NAME:SIZES, such as x:1,3,224,224, not {entry!r}"
-            raise GraphkilnError(Code.INVALID_OPTIONS, message)
+            raise invalid_options(message)
         name = _sole_input(flag, model) if model and not name else name
         if name in shapes:
-            raise GraphkilnError(Code.INVALID_OPTIONS, f"{flag}: {name!r} is given twice")
+            raise invalid_options(f"{flag}: {name!r} is given twice")
         shapes[name] = [int(size) for size in re.findall(r"-?[0-9]+", sizes)]
     return shapes
 

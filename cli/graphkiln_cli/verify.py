@@ -7,7 +7,6 @@ import typer
 
 import graphkiln
 from graphkiln_cli.arguments import AsJson, Samples
-from graphkiln_cli.startup import prepare_short_run
 from graphkiln_cli.terminal import output_rows, say, say_rows
 
 
@@ -25,7 +24,6 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check that B gives the outputs of A. The exit status is 0 only if that is verified."""
-    prepare_short_run()
     result = graphkiln.verify(a, b, samples=sample or (), num_tests=num_tests, rtol=rtol, atol=atol)
     if as_json:
         print(result.model_dump_json(indent=2, ensure_ascii=True))

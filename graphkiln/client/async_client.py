@@ -2,24 +2,34 @@
 
 import asyncio
 import functools
+import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Self, TypeVar, Unpack
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from graphkiln.client.client import Client, RemoteReport
-from graphkiln.files.samples import Sample
-from graphkiln.options import File, OnProgress, OptionValues
-from graphkiln.protocol.wire import CacheUsage, NamedModel, Pruned, Target
-
-if TYPE_CHECKING:
-    from onnxruntime import InferenceSession
-
-    from graphkiln.runtime.chain import Chain
+from graphkiln.client.client import Client
+from graphkiln.options import OnProgress
 
 T = TypeVar("T")
 
+P = ParamSpec("P")
 _MAX_CALLS = 64
+
+
+def _awaitable(
+    method: Callable[Concatenate[Client, P], T],
+) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
+    """A method of `Client` as one of `AsyncClient`, with the same signature and docstring."""
+    reports_progress = "on_progress" in inspect.signature(method).parameters
+
+    @functools.wraps(method)
+    async def call(self: "AsyncClient", /, *args: P.args, **keywords: P.kwargs) -> T:
+        if reports_progress:
+            keywords["on_progress"] = _on_the_loop(keywords.get("on_progress"))
+        return await self._run(lambda client: method(client, *args, **keywords))
+
+    return call
 
 
 class AsyncClient:
@@ -44,62 +54,13 @@ class AsyncClient:
         self._idle = [self._connect()]
         self._slots = asyncio.Semaphore(_MAX_CALLS)
 
-    async def compile(
-        self,
-        model: File,
-        out: File,
-        *,
-        samples: Sequence[Sample] = (),
-        no_cache: bool = False,
-        on_progress: OnProgress | None = None,
-        **options: Unpack[OptionValues],
-    ) -> RemoteReport:
-        """As `Client.compile`."""
-        tell = _on_the_loop(on_progress)
-        return await self._run(
-            lambda client: client.compile(
-                model, out, samples=samples, no_cache=no_cache, on_progress=tell, **options
-            )
-        )
-
-    async def session(
-        self,
-        model: File,
-        *,
-        samples: Sequence[Sample] = (),
-        no_cache: bool = False,
-        on_progress: OnProgress | None = None,
-        **options: Unpack[OptionValues],
-    ) -> "InferenceSession | Chain":
-        """As `Client.session`."""
-        tell = _on_the_loop(on_progress)
-        return await self._run(
-            lambda client: client.session(
-                model, samples=samples, no_cache=no_cache, on_progress=tell, **options
-            )
-        )
-
-    async def bind(self, name: str, compilation: str) -> NamedModel:
-        """As `Client.bind`."""
-        return await self._run(lambda client: client.bind(name, compilation))
-
-    async def targets(self) -> list[Target]:
-        """As `Client.targets`."""
-        return await self._run(Client.targets)
-
-    async def cache(self) -> CacheUsage:
-        """As `Client.cache`."""
-        return await self._run(Client.cache)
-
-    async def prune(
-        self, *, max_bytes: int | str | None = None, max_age: float | None = None
-    ) -> Pruned:
-        """As `Client.prune`."""
-        return await self._run(lambda client: client.prune(max_bytes=max_bytes, max_age=max_age))
-
-    async def purge(self, model: File) -> Pruned:
-        """As `Client.purge`."""
-        return await self._run(lambda client: client.purge(model))
+    compile = _awaitable(Client.compile)
+    session = _awaitable(Client.session)
+    bind = _awaitable(Client.bind)
+    targets = _awaitable(Client.targets)
+    cache = _awaitable(Client.cache)
+    prune = _awaitable(Client.prune)
+    purge = _awaitable(Client.purge)
 
     async def close(self) -> None:
         """Wait for the calls that are under way, and close the connections."""
@@ -136,7 +97,7 @@ class AsyncClient:
                     self._idle.append(client)
 
 
-def _on_the_loop(on_progress: OnProgress | None) -> OnProgress:
+def _on_the_loop(on_progress: Any) -> OnProgress:
     """With any callback a client waits in short steps, and so notices soon that it is cancelled."""
     loop = asyncio.get_running_loop()
 

@@ -17,8 +17,12 @@ from pydantic import TypeAdapter
 
 from graphkiln.client.connect import connect
 from graphkiln.client.exchange import Exchange
-from graphkiln.client.retries import retrying
-from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.errors import (
+    Code,
+    explaining,
+    explaining_os,
+    invalid_options,
+)
 from graphkiln.files import output
 from graphkiln.files.samples import Sample, pack
 from graphkiln.ir import sources
@@ -87,7 +91,7 @@ class Client:
 
         Only files that the service lacks are uploaded. With `no_cache` it compiles even if it has
         the result, which it then replaces. `on_progress` gets `upload`, `queued`, `running`, the
-        stages and `download`, each perhaps many times. Raises `GraphkilnError`.
+        phases and `download`, each perhaps many times. Raises `GraphkilnError`.
         """
         parsed = output.options_for(destination := Path(out), options)
         with (
@@ -130,13 +134,12 @@ class Client:
         from graphkiln.runtime.session import load_session
 
         if options.get("emit") == "graph":
-            raise GraphkilnError(Code.INVALID_OPTIONS, "emit='graph' makes no session: use compile")
+            raise invalid_options("emit='graph' makes no session: use compile")
         if options.get("target", "cpu") == "cpu":
             options["target"] = _suited(self.targets())
         with contextlib.ExitStack() as cleanup:
-            bundle = Path(
-                cleanup.enter_context(tempfile.TemporaryDirectory(prefix="graphkiln-")), "b"
-            )
+            scratch = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="graphkiln-"))
+            bundle = Path(scratch, "b")
             self.compile(
                 model,
                 bundle,
@@ -200,7 +203,7 @@ class Client:
 
     def _call(self, action: Callable[[], T]) -> T:
         with self._timed():
-            return retrying(self._link, action)
+            return self._link.retrying(action)
 
 
 def _suited(targets: Sequence[Target]) -> str:
@@ -217,17 +220,12 @@ def _suited(targets: Sequence[Target]) -> str:
 
 
 def _digest(path: Path) -> str:
-    try:
+    with explaining_os(Code.INVALID_MODEL, f"cannot read {path.name!r}"):
         return digest_of(path)
-    except OSError as error:
-        message = f"cannot read {path.name!r}: {error.strerror}"
-        raise GraphkilnError(Code.INVALID_MODEL, message) from None
 
 
 def _read_report(folder: Path, compilation: Compilation) -> RemoteReport:
-    try:
+    what = "the result has no readable report.json"
+    with explaining(Code.INVALID_RESPONSE, what, OSError, ValueError):
         fields = TypeAdapter(dict[str, Any]).validate_json((folder / "report.json").read_bytes())
         return RemoteReport.model_validate({**fields, "compilation": compilation})
-    except (OSError, ValueError) as error:
-        message = f"the result has no readable report.json: {one_line(error)}"
-        raise GraphkilnError(Code.INVALID_RESPONSE, message) from None

@@ -7,13 +7,9 @@ import ssl
 from urllib.parse import urlsplit
 
 from graphkiln.client.transport import Link, Transport
-from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.errors import Code, explaining, invalid_options
 
 _DEFAULT_GRPC_PORT = 50051
-
-
-def _refuse(message: str) -> GraphkilnError:
-    return GraphkilnError(Code.INVALID_OPTIONS, message)
 
 
 def _variable(name: str) -> str | None:
@@ -29,22 +25,19 @@ def connect(
     """The transport, what it goes by, and the timeout of a call."""
     key = (api_key or _variable("API_KEY") or "").strip()
     if not re.fullmatch("[!-~]*", key):
-        raise _refuse("the API key has spaces or other characters that no key has")
+        raise invalid_options("the API key has spaces or other characters that no key has")
     link = Link(key or None, os.fspath(ca_file) if ca_file else _variable("CA_FILE"))
-    try:
-        if link.ca_file is not None:
+    if link.ca_file is not None:
+        what = f"cannot read certificates from {link.ca_file!r}"
+        with explaining(Code.INVALID_OPTIONS, what, OSError):
             ssl.create_default_context(cafile=link.ca_file)
-    except OSError as error:
-        raise _refuse(
-            f"cannot read certificates from {link.ca_file!r}: {one_line(error)}"
-        ) from None
     given = _variable("TIMEOUT") if timeout is None else timeout
     try:
         seconds = None if given is None else float(given)
     except ValueError:
         seconds = math.nan
     if seconds is not None and not 0 < seconds < math.inf:
-        raise _refuse(f"the timeout must be a number of seconds above 0, not {given!r}")
+        raise invalid_options(f"the timeout must be a number of seconds above 0, not {given!r}")
     return _transport(url or _variable("SERVER") or "", link), link, seconds
 
 
@@ -67,4 +60,4 @@ def _transport(url: str, link: Link) -> Transport:
                 host, port or _DEFAULT_GRPC_PORT, link, tls=parts.scheme == "grpcs"
             )
     cause = f"{url!r} is not a server URL" if url else "no server is given or in GRAPHKILN_SERVER"
-    raise _refuse(f"{cause}: write http://HOST:PORT, or https://, grpc:// or grpcs://")
+    raise invalid_options(f"{cause}: write http://HOST:PORT, or https://, grpc:// or grpcs://")

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphkiln.client import transfers
-from graphkiln.client.retries import retrying
 from graphkiln.client.transport import Link, Transport
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.options import OnProgress
@@ -69,18 +68,18 @@ class Exchange:
         # Asking first means that neither a cache hit nor a refused request costs an upload.
         for _ in range(_MAX_SUBMISSIONS - 1):
             try:
-                return retrying(self._link, submit)
+                return self._link.retrying(submit)
             except GraphkilnError as error:
                 if error.code != Code.MISSING_BLOB:
                     raise
-            missing = retrying(self._link, lambda: self._transport.find_missing(request.blobs()))
+            missing = self._link.retrying(lambda: self._transport.find_missing(request.blobs()))
             sizes = {digest: files[digest].stat().st_size for digest in missing if digest in files}
             done = 0
             for digest, size in sizes.items():
                 tell = functools.partial(self._tell, "upload", sum(sizes.values()), done)
                 transfers.upload(self._transport, self._link, digest, files[digest], tell)
                 done += size
-        return retrying(self._link, submit)
+        return self._link.retrying(submit)
 
     def _finish(self, compilation: Compilation) -> Compilation:
         id = compilation.id
@@ -92,7 +91,7 @@ class Exchange:
         try:
             while not compilation.state.finished:
                 self._tell(compilation.stage or compilation.state.value)
-                compilation = retrying(self._link, news)
+                compilation = self._link.retrying(news)
         except BaseException as error:
             if not isinstance(error, GraphkilnError) or error.code == Code.DEADLINE_EXCEEDED:
                 self._link.deadline = time.monotonic() + _CANCEL_SECONDS

@@ -10,7 +10,6 @@ from urllib.parse import quote
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from graphkiln.client.retries import retrying
 from graphkiln.client.transport import LONG_SECONDS, PATIENCE_SECONDS, Link, is_loopback, no_answer
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.protocol.digests import CHUNK_SIZE
@@ -53,7 +52,7 @@ class RestTransport:
                 return response.status_code == 404
 
         # Each is retried alone, or a long list would never get past a rate limit.
-        return [d for d in digests if retrying(self._link, functools.partial(is_missing, d))]
+        return [d for d in digests if self._link.retrying(functools.partial(is_missing, d))]
 
     def upload(self, digest: str, chunks: Iterable[bytes]) -> None:
         with self._request("PUT", f"/v1/blobs/{digest}", content=chunks) as response:

@@ -1,10 +1,9 @@
 """The client's transport over gRPC."""
 
 import contextlib
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import grpc
 
@@ -31,6 +30,7 @@ from graphkiln.protocol.wire import (
     Upload,
 )
 
+T = TypeVar("T")
 _NO_ANSWER = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -38,10 +38,13 @@ _NO_ANSWER = (
 )
 
 
-def _until_late(chunks: Iterable[bytes]) -> Iterator[bytes]:
+def _stream(
+    first: pb.UploadBlobRequest | pb.UploadPartRequest, chunks: Iterable[bytes]
+) -> Iterator[object]:
     """gRPC reads these on a thread of its own, and would print an error that they raise."""
+    yield first
     with contextlib.suppress(GraphkilnError):
-        yield from chunks
+        yield from (type(first)(data=chunk) for chunk in chunks)
 
 
 class GrpcTransport:
@@ -71,32 +74,31 @@ class GrpcTransport:
         metadata = (("authorization", f"Bearer {key}"),) if key else ()
         return {"timeout": self._link.seconds(seconds), "metadata": metadata}
 
+    def _call(
+        self, method: Callable[..., T], request: object, seconds: float = PATIENCE_SECONDS
+    ) -> T:
+        with self._errors():
+            return method(request, **self._terms(seconds))
+
     def find_missing(self, digests: Sequence[str]) -> list[str]:
         request = pb.FindMissingBlobsRequest(digests=digests)
-        with self._errors():
-            return list(self._stub.FindMissingBlobs(request, **self._terms()).digests)
+        return list(self._call(self._stub.FindMissingBlobs, request).digests)
 
     def upload(self, digest: str, chunks: Iterable[bytes]) -> None:
         first = pb.UploadBlobRequest(digest=digest)
-        rest = (pb.UploadBlobRequest(data=chunk) for chunk in _until_late(chunks))
-        with self._errors():
-            self._stub.UploadBlob(itertools.chain([first], rest), **self._terms(LONG_SECONDS))
+        self._call(self._stub.UploadBlob, _stream(first, chunks), LONG_SECONDS)
 
     def upload_status(self, digest: str) -> Upload:
-        with self._errors():
-            found = self._stub.GetUpload(pb.GetUploadRequest(digest=digest), **self._terms())
+        found = self._call(self._stub.GetUpload, pb.GetUploadRequest(digest=digest))
         return Upload(parts=dict(found.parts))
 
     def upload_part(self, digest: str, part: int, size: int, chunks: Iterable[bytes]) -> None:
         first = pb.UploadPartRequest(digest=digest, part=part, size=size)
-        rest = (pb.UploadPartRequest(data=chunk) for chunk in _until_late(chunks))
-        with self._errors():
-            self._stub.UploadPart(itertools.chain([first], rest), **self._terms(LONG_SECONDS))
+        self._call(self._stub.UploadPart, _stream(first, chunks), LONG_SECONDS)
 
     def finish_upload(self, digest: str, parts: int) -> None:
         request = pb.FinishUploadRequest(digest=digest, parts=parts)
-        with self._errors():
-            self._stub.FinishUpload(request, **self._terms(LONG_SECONDS))
+        self._call(self._stub.FinishUpload, request, LONG_SECONDS)
 
     def download(self, digest: str, offset: int = 0) -> Iterator[bytes]:
         request = pb.DownloadBlobRequest(digest=digest, offset=offset)
@@ -110,46 +112,39 @@ class GrpcTransport:
         message = messages.encode_request(request)
         message.wait_seconds = wait
         message.idempotency_key = idempotency_key or ""
-        with self._errors():
-            return self._decode(self._stub.Compile(message, **self._terms(wait + PATIENCE_SECONDS)))
+        return self._compilation(self._stub.Compile, message, wait)
 
     def get(self, id: str, wait: float = 0) -> Compilation:
         request = pb.GetCompilationRequest(id=id, wait_seconds=wait)
-        with self._errors():
-            return self._decode(
-                self._stub.GetCompilation(request, **self._terms(wait + PATIENCE_SECONDS))
-            )
+        return self._compilation(self._stub.GetCompilation, request, wait)
 
     def cancel(self, id: str) -> Compilation:
-        request = pb.CancelCompilationRequest(id=id)
-        with self._errors():
-            return self._decode(self._stub.CancelCompilation(request, **self._terms()))
+        return self._compilation(self._stub.CancelCompilation, pb.CancelCompilationRequest(id=id))
 
     def targets(self) -> list[Target]:
-        with self._errors():
-            listed = self._stub.ListTargets(pb.ListTargetsRequest(), **self._terms())
+        listed = self._call(self._stub.ListTargets, pb.ListTargetsRequest())
         return [Target.model_validate(messages.fields_of(each)) for each in listed.targets]
 
     def cache(self) -> CacheUsage:
-        with self._errors():
-            usage = self._stub.GetCache(pb.GetCacheRequest(), **self._terms(LONG_SECONDS))
+        usage = self._call(self._stub.GetCache, pb.GetCacheRequest(), LONG_SECONDS)
         return CacheUsage.model_validate(messages.fields_of(usage))
 
     def prune(self, request: PruneRequest) -> Pruned:
         message = pb.PruneCacheRequest(**request.model_dump(exclude_none=True))
-        with self._errors():
-            removed = self._stub.PruneCache(message, **self._terms(LONG_SECONDS))
+        removed = self._call(self._stub.PruneCache, message, LONG_SECONDS)
         return Pruned.model_validate(messages.fields_of(removed))
 
     def bind(self, name: str, compilation: str) -> NamedModel:
         request = pb.BindModelRequest(name=name, compilation=compilation)
-        with self._errors():
-            return messages.decode_named(self._stub.BindModel(request, **self._terms()))
+        return messages.decode_named(self._call(self._stub.BindModel, request))
 
     def close(self) -> None:
         self._channel.close()
 
-    def _decode(self, message: pb.Compilation) -> Compilation:
+    def _compilation(
+        self, method: Callable[..., pb.Compilation], request: object, wait: float = 0
+    ) -> Compilation:
+        message = self._call(method, request, wait + PATIENCE_SECONDS)
         try:
             return messages.decode_compilation(message)
         except ValueError as error:

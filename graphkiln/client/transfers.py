@@ -4,9 +4,8 @@ import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from graphkiln.client.retries import retrying
 from graphkiln.client.transport import Link, Transport
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import Code, GraphkilnError, explaining_os
 from graphkiln.protocol import digests
 
 PART_BYTES = 64 << 20
@@ -19,18 +18,18 @@ OnBytes = Callable[[int], None]
 def upload(transport: Transport, link: Link, digest: str, path: Path, tell: OnBytes) -> None:
     size = path.stat().st_size
     if size <= PART_BYTES:
-        retrying(link, lambda: transport.upload(digest, _chunks(link, path, 0, size, tell)))
+        link.retrying(lambda: transport.upload(digest, _chunks(link, path, 0, size, tell)))
         return
 
     def send(part: int, start: int, length: int) -> None:
         transport.upload_part(digest, part, length, _chunks(link, path, start, length, tell))
 
-    stored = retrying(link, lambda: transport.upload_status(digest)).parts
+    stored = link.retrying(lambda: transport.upload_status(digest)).parts
     starts = range(0, size, PART_BYTES)
     for part, start in enumerate(starts):
         if stored.get(part) != (length := min(PART_BYTES, size - start)):
-            retrying(link, functools.partial(send, part, start, length))
-    retrying(link, lambda: transport.finish_upload(digest, len(starts)))
+            link.retrying(functools.partial(send, part, start, length))
+    link.retrying(lambda: transport.finish_upload(digest, len(starts)))
 
 
 def _chunks(link: Link, path: Path, start: int, length: int, tell: OnBytes) -> Iterator[bytes]:
@@ -51,13 +50,9 @@ def download(
     mends the file or makes the service drop a damaged blob.
     """
     for _ in range(2):
-        try:
+        with explaining_os(Code.INVALID_OUTPUT, f"cannot write {name!r}"):
             path.parent.mkdir(parents=True, exist_ok=True)
             found = _receive(transport, link, digest, path, tell)
-        except OSError as error:
-            raise GraphkilnError(
-                Code.INVALID_OUTPUT, f"cannot write {name!r}: {error.strerror}"
-            ) from None
         if found == digest:
             return
     message = f"{name!r} arrived damaged: its digest is {found}, not {digest}"
@@ -77,5 +72,5 @@ def _receive(transport: Transport, link: Link, digest: str, path: Path, tell: On
                 file.write(chunk)
                 tell(hasher.size)
 
-        retrying(link, rest, lambda: hasher.size)
+        link.retrying(rest, lambda: hasher.size)
     return hasher.digest

@@ -3,10 +3,11 @@
 import functools
 import ipaddress
 import math
+import random
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.protocol.wire import (
@@ -24,6 +25,12 @@ from graphkiln.protocol.wire import (
 PATIENCE_SECONDS = 60.0
 # Joining the parts of a very large upload is silent too.
 LONG_SECONDS = 3600.0
+_PASSING = (Code.UNAVAILABLE, Code.RATE_LIMITED, Code.QUEUE_FULL)
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0
+# Without a timeout. A service that has never answered is more likely a wrong address than away.
+_OUTAGE_SECONDS, _FIRST_CONTACT_SECONDS = 60.0, 2.0
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -42,6 +49,28 @@ class Link:
         if (left := self.deadline - time.monotonic()) <= 0 or self.is_abandoned:
             raise GraphkilnError(Code.DEADLINE_EXCEEDED, "the timeout has passed")
         return min(wanted, left)
+
+    def retrying(self, action: Callable[[], T], progress: Callable[[], object] = int) -> T:
+        """Run `action` until it works. An outage is over whenever `progress` changes."""
+        pause, since, done = _FIRST_PAUSE, None, progress()
+        while True:
+            try:
+                return action()
+            except GraphkilnError as error:
+                if error.code not in _PASSING:
+                    raise
+                now = time.monotonic()
+                if since is None or progress() != done:
+                    pause, since, done = _FIRST_PAUSE, now, progress()
+                patience = _OUTAGE_SECONDS if self.has_answered else _FIRST_CONTACT_SECONDS
+                if self.deadline == math.inf and now - since > patience:
+                    raise
+                # Random, so that callers who were cut off together do not come back together.
+                time.sleep(max(min(pause * random.uniform(0.5, 1), self.deadline - now), 0))
+                if time.monotonic() >= self.deadline:
+                    message = f"the timeout has passed; the last error: {error.message}"
+                    raise GraphkilnError(Code.DEADLINE_EXCEEDED, message) from None
+                pause = min(2 * pause, _LONGEST_PAUSE)
 
 
 class Transport(Protocol):

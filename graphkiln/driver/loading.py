@@ -6,7 +6,7 @@ from graphkiln.analysis import workload
 from graphkiln.backend.build import rule_names
 from graphkiln.backend.placement import pins
 from graphkiln.driver.context import Context
-from graphkiln.errors import Code, GraphkilnError, suggest
+from graphkiln.errors import invalid_options, suggest
 from graphkiln.ir import walk
 from graphkiln.ir.load import Loaded, load
 from graphkiln.ir.read import sole_input
@@ -35,10 +35,10 @@ def check_options(c: Context) -> None:
     for name in options.skip:
         if name not in known:
             hint = suggest(name, known, "`graphkiln rules` lists them")
-            raise GraphkilnError(Code.INVALID_OPTIONS, f"skip: there is no rule {name!r}; {hint}")
+            raise invalid_options(f"skip: there is no rule {name!r}; {hint}")
     if options.memory_budget is not None and target.compiles:
         message = f"memory_budget: {target.device} decides the order and the memory by itself"
-        raise GraphkilnError(Code.INVALID_OPTIONS, message)
+        raise invalid_options(message)
     if options.precision is not None:
         PRECISIONS[options.precision].check(target)
     pins.check_devices(options.place, target)
@@ -82,8 +82,7 @@ def choose_workload(c: Context) -> None:
     generated = c.reference.feeds[len(c.samples) :] if c.reference else []
     c.workload = workload.choose(c.original.model, c.samples, generated, c.options.test_shapes)
     if c.options.memory_budget is not None and c.workload.is_assumed:
-        raise GraphkilnError(
-            Code.INVALID_OPTIONS,
+        raise invalid_options(
             "memory_budget: the model's inputs have free axes, and memory depends on their sizes; "
             "give a sample, or test_shapes or input_shapes for each",
         )

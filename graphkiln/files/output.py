@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import Code, GraphkilnError, explaining_os, invalid_options
 from graphkiln.options import Options
 from graphkiln.pattern_format.files import load as load_patterns
 from graphkiln.runtime.manifest import (
@@ -42,8 +42,7 @@ def options_for(out: Path, values: Mapping[str, Any]) -> Options:
     options = Options.parse({"emit": emit, **with_patterns_read(values)})
     if options.emit != emit:
         need = "must end" if options.emit == "graph" else "must not end"
-        message = f"with emit={options.emit!r} the output path {need} in .onnx"
-        raise GraphkilnError(Code.INVALID_OPTIONS, message)
+        raise invalid_options(f"with emit={options.emit!r} the output path {need} in .onnx")
     return options
 
 
@@ -51,7 +50,7 @@ def options_for(out: Path, values: Mapping[str, Any]) -> Options:
 def installed(out: Path, options: Options, source: Path | None = None) -> Iterator[Path]:
     """Yield an empty folder for a result, and move that to `out` if no error is raised."""
     is_graph = options.emit == "graph"
-    with _explained(out):
+    with explaining_os(Code.INVALID_OUTPUT, f"cannot write {str(out)!r}"):
         place = out.resolve()
         if is_graph:
             _check_graph_path(out, source)
@@ -64,7 +63,7 @@ def installed(out: Path, options: Options, source: Path | None = None) -> Iterat
         folder = scratch / "result"
         folder.mkdir()
         yield folder
-        with _explained(out):
+        with explaining_os(Code.INVALID_OUTPUT, f"cannot write {str(out)!r}"):
             place.parent.mkdir(parents=True, exist_ok=True)
             if is_graph:
                 _install_graph(folder, place, source)
@@ -77,14 +76,6 @@ def installed(out: Path, options: Options, source: Path | None = None) -> Iterat
 
 def _refuse(out: Path, reason: str) -> GraphkilnError:
     return GraphkilnError(Code.INVALID_OUTPUT, f"cannot write {str(out)!r}: {reason}")
-
-
-@contextlib.contextmanager
-def _explained(out: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise _refuse(out, error.strerror or str(error)) from None
 
 
 def _is_source(path: Path, source: Path | None) -> bool:

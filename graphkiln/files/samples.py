@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.errors import Code, GraphkilnError, explaining, one_line
 
 Sample = str | os.PathLike[str] | Mapping[str, Any]
 """An `.npz` file, `name:file.npy`, an ONNX `test_data_set` folder, or arrays by input name."""
@@ -68,12 +68,9 @@ def _named_array(text: str) -> tuple[str, Path] | None:
 
 
 def _load_npy(path: Path) -> Any:
-    try:
+    what = f"sample {path.name!r}: not a readable .npy file"
+    with explaining(Code.INVALID_SAMPLE, what, OSError, ValueError, EOFError):
         return np.load(path, allow_pickle=False)
-    except (OSError, ValueError, EOFError) as error:
-        raise invalid_sample(
-            repr(path.name), f"not a readable .npy file: {one_line(error)}"
-        ) from None
 
 
 def _read_test_data_set(folder: Path) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import onnx
 
+from graphkiln.errors import Code, explaining_os
 from graphkiln.ir import protos
 from graphkiln.ir.read import LFS_POINTER, OWN_FILE, invalid, read_proto, text_syntax
 
@@ -49,11 +50,9 @@ def _confine(model: Path, location: str, tensor: str) -> Path:
         raise invalid(model, f"{what} links to a place outside the model's folder")
     if not file.is_file():
         raise invalid(model, f"{what} is not a regular file")
-    try:
-        with file.open("rb") as data:
-            head = data.read(len(LFS_POINTER))
-    except OSError as error:
-        raise invalid(model, f"{what} cannot be read: {error.strerror}") from None
+    unreadable = f"{model.name}: {what} cannot be read"
+    with explaining_os(Code.INVALID_MODEL, unreadable), file.open("rb") as data:
+        head = data.read(len(LFS_POINTER))
     if head == LFS_POINTER:
         raise invalid(model, f"{what} is a Git LFS pointer; run `git lfs pull`")
     return file

@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.errors import Code, GraphkilnError, explaining_os, invalid_options, one_line
 from graphkiln.ir import foreign, protos, wire
 
 LARGE_BYTES = 1024
@@ -42,31 +42,27 @@ def sole_input(path: Path, option: str) -> str:
     stored = {tensor.name for tensor in graph.initializer}
     if len(names := [value.name for value in graph.input if value.name not in stored]) != 1:
         listed = f"the inputs are {', '.join(map(repr, names)) or 'none'}"
-        raise GraphkilnError(Code.INVALID_OPTIONS, f"{option}: a shape needs a name; {listed}")
+        raise invalid_options(f"{option}: a shape needs a name; {listed}")
     return str(names[0])
 
 
 def read_proto(path: Path) -> onnx.ModelProto:
     """Read `path`. Large tensors inside it come back as external data located at `OWN_FILE`."""
-    try:
-        with path.open("rb") as file:
-            head = file.read(64)
-            if not head:
-                raise invalid(path, "the file is empty")
-            if head.startswith(LFS_POINTER):
-                raise invalid(path, "this is a Git LFS pointer, not the model; run `git lfs pull`")
-            if syntax := text_syntax(path):
-                return _parse_text(path, syntax)
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
-                try:
-                    return _parse_binary(path, buffer)
-                except GraphkilnError:
-                    if hint := foreign.explain(path):
-                        raise invalid(path, hint) from None
-                    raise
-    except OSError as error:
-        reason = f"cannot read {str(path)!r}: {error.strerror or error}"
-        raise GraphkilnError(Code.INVALID_MODEL, reason) from None
+    with explaining_os(Code.INVALID_MODEL, f"cannot read {str(path)!r}"), path.open("rb") as file:
+        head = file.read(64)
+        if not head:
+            raise invalid(path, "the file is empty")
+        if head.startswith(LFS_POINTER):
+            raise invalid(path, "this is a Git LFS pointer, not the model; run `git lfs pull`")
+        if syntax := text_syntax(path):
+            return _parse_text(path, syntax)
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
+            try:
+                return _parse_binary(path, buffer)
+            except GraphkilnError:
+                if hint := foreign.explain(path):
+                    raise invalid(path, hint) from None
+                raise
 
 
 def text_syntax(path: Path) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import Code, GraphkilnError, explaining_os, invalid_options
 
 MAX_FILE_BYTES = 256 << 10
 
@@ -48,18 +48,15 @@ _Loader.add_implicit_resolver(_FLOAT, re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$")
 
 def read(path: Path, what: str) -> bytes:
     """Enough of a file of `what` to parse it, or to see that it is too large."""
-    try:
-        with path.open("rb") as file:
-            return file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        message = f"cannot read the {what} in {str(path)!r}: {error.strerror}"
-        raise GraphkilnError(Code.INVALID_OPTIONS, message) from None
+    unreadable = f"cannot read the {what} in {str(path)!r}"
+    with explaining_os(Code.INVALID_OPTIONS, unreadable), path.open("rb") as file:
+        return file.read(MAX_FILE_BYTES + 1)
 
 
 def fault(name: str, reason: str, line: int | None = None) -> GraphkilnError:
     """The error for the file `name`, whose lines are counted from 0."""
     where = name if line is None else f"{name}, line {line + 1}"
-    return GraphkilnError(Code.INVALID_OPTIONS, f"{where}: {reason}")
+    return invalid_options(f"{where}: {reason}")
 
 
 def parse(content: bytes, name: str) -> tuple[Any, yaml.Node]:

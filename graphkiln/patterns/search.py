@@ -9,7 +9,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from graphkiln.analysis.shapes import Facts
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import invalid_options
 from graphkiln.ir import walk
 from graphkiln.ir.operators import is_random
 from graphkiln.pattern_format import data
@@ -82,7 +82,7 @@ class Search:
                 f"pattern {pattern.name!r}: matching it takes too many steps, at "
                 f"{walk.describe(node)}; give it fewer alternatives and commutative operators"
             )
-            raise GraphkilnError(Code.INVALID_OPTIONS, message) from None
+            raise invalid_options(message) from None
         self._steps -= given - matcher.steps_left
 
     def _try(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import invalid_options
 from graphkiln.pattern_format.check import PatternFault, parse
 from graphkiln.pattern_format.data import Pattern
 
@@ -114,8 +114,7 @@ def optional(term: Term) -> Term:
 def pattern(name: str, result: Term) -> Pattern:
     """Name the pattern that ends in `result`, raising `invalid_options` if it is malformed."""
     if not isinstance(result, Term):
-        message = f"pattern {name!r}: expected a term, not {type(result).__name__}"
-        raise GraphkilnError(Code.INVALID_OPTIONS, message)
+        raise invalid_options(f"pattern {name!r}: expected a term, not {type(result).__name__}")
     terms, names, nodes = [result], {result: f"{result._stem}_0"}, {}
 
     def spell(operand: object) -> object:
@@ -135,4 +134,4 @@ def pattern(name: str, result: Term) -> Pattern:
         return parse({"name": name, "nodes": nodes})[0]
     except PatternFault as fault:
         message = f"pattern {name!r}: {str(fault).removeprefix('patterns[0].')}"
-        raise GraphkilnError(Code.INVALID_OPTIONS, message) from None
+        raise invalid_options(message) from None

@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import invalid_request
 
 PATTERN = r"^sha256:[0-9a-f]{64}$"
 EXPECTED = "a digest is 'sha256:' and 64 lower-case hexadecimal digits"
@@ -31,5 +31,5 @@ class Hasher:
 def check(digest: str) -> str:
     """Return `digest`, or raise `invalid_request` if it is not one."""
     if not re.fullmatch(PATTERN, digest):
-        raise GraphkilnError(Code.INVALID_REQUEST, f"bad digest {digest[:100]!r}: {EXPECTED}")
+        raise invalid_request(f"bad digest {digest[:100]!r}: {EXPECTED}")
     return digest

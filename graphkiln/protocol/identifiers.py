@@ -2,7 +2,7 @@
 
 import re
 
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import invalid_request
 
 
 def is_id(text: str) -> bool:
@@ -16,4 +16,4 @@ def is_name(text: str) -> bool:
 def check_name(text: str) -> None:
     if not is_name(text):
         rule = "up to 128 letters, digits, '_', '.' and '-', and not like a compilation's id"
-        raise GraphkilnError(Code.INVALID_REQUEST, f"a name is {rule}; not {text[:200]!r}")
+        raise invalid_request(f"a name is {rule}; not {text[:200]!r}")

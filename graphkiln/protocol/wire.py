@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, ValidationError, model_validator
 
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import GraphkilnError, invalid_request
 from graphkiln.protocol import digests
 from graphkiln.report import Summary
 
@@ -48,7 +48,7 @@ class _Request(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            raise invalid_request(error.errors(), cls.model_fields) from None
+            raise malformed(error.errors(), cls.model_fields) from None
 
 
 class CompileRequest(_Request):
@@ -202,9 +202,7 @@ class Problem(BaseModel):
     code: str = Field(description="A stable name for the cause.")
 
 
-def invalid_request(
-    faults: Iterable[Mapping[str, Any]], fields: Iterable[str] = ()
-) -> GraphkilnError:
+def malformed(faults: Iterable[Mapping[str, Any]], fields: Iterable[str] = ()) -> GraphkilnError:
     """Turn pydantic's account of a malformed request into our error."""
 
     def explain(fault: Mapping[str, Any]) -> str:
@@ -216,4 +214,4 @@ def invalid_request(
         }.get(fault["type"], fault["msg"])
         return f"{place!r}: {reason}" if place else reason
 
-    return GraphkilnError(Code.INVALID_REQUEST, "; ".join(map(explain, list(faults)[:5])))
+    return invalid_request("; ".join(map(explain, list(faults)[:5])))

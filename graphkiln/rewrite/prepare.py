@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from graphkiln.analysis.shapes import Facts
 from graphkiln.analysis.shapes.annotate import Annotator
-from graphkiln.errors import Code, GraphkilnError, one_line, suggest
+from graphkiln.errors import Code, GraphkilnError, explaining, invalid_options, suggest
 from graphkiln.ir import protos, walk
 from graphkiln.ir.inline import inline
 from graphkiln.ir.load import Loaded, from_proto
@@ -16,10 +16,6 @@ from graphkiln.ir.operators import constant
 from graphkiln.ir.save import to_proto
 from graphkiln.ir.validate import GraphError
 from graphkiln.ort import kernels
-
-
-def _refuse(message: str) -> GraphkilnError:
-    return GraphkilnError(Code.INVALID_OPTIONS, message)
 
 
 def spell_shape(shape: Sequence[object] | ir.Shape) -> str:
@@ -44,13 +40,13 @@ def check_shapes(graph: ir.Graph, shapes: Mapping[str, Sequence[int]], option: s
     for name, sizes in shapes.items():
         if name not in inputs:
             hint = suggest(name, inputs, f"the inputs are {', '.join(map(repr, inputs))}")
-            raise _refuse(f"{option}: the model has no input {name!r}; {hint}")
+            raise invalid_options(f"{option}: the model has no input {name!r}; {hint}")
         declared = inputs[name].shape
         if not isinstance(inputs[name].type, ir.TensorType):
-            raise _refuse(f"{option}: input {name!r} is not a tensor")
+            raise invalid_options(f"{option}: input {name!r} is not a tensor")
         if declared is not None and not fits(declared, sizes):
             shown = f"{spell_shape(sizes)} does not fit input {name!r}"
-            raise _refuse(f"{option}: {shown}, which is {spell_shape(declared)}")
+            raise invalid_options(f"{option}: {shown}, which is {spell_shape(declared)}")
 
 
 def pin_inputs(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:
@@ -64,7 +60,9 @@ def pin_inputs(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:
             value.shape = ir.Shape(o if n < 0 else n for o, n in zip(old, sizes, strict=True))
             default = value.const_value
             if default is not None and not fits(value.shape, default.shape.numpy()):
-                raise _refuse(f"input_shapes: the default of {value.name!r} has another shape")
+                raise invalid_options(
+                    f"input_shapes: the default of {value.name!r} has another shape"
+                )
 
 
 def declare_fixed_outputs(facts: Facts) -> None:
@@ -83,9 +81,11 @@ def find_tensors(model: ir.Model, names: Sequence[str], option: str) -> list[ir.
         if name not in values:
             graphs = (graph for root in walk.roots(model) for graph in walk.graphs(root))
             if any(value.name == name for graph in graphs for value in walk.defined(graph)):
-                raise _refuse(f"{option}: {name!r} is inside a subgraph or function, out of reach")
+                raise invalid_options(
+                    f"{option}: {name!r} is inside a subgraph or function, out of reach"
+                )
             hint = suggest(name, values, "check the name")
-            raise _refuse(f"{option}: there is no tensor {name!r}; {hint}")
+            raise invalid_options(f"{option}: there is no tensor {name!r}; {hint}")
     return [values[name] for name in names]
 
 
@@ -107,11 +107,9 @@ def flatten(loaded: Loaded, wanted: Callable[[ir.Function], bool] = lambda _: Tr
     """Replace the calls of local functions with their bodies. This uses `loaded` up."""
     if not any(map(wanted, loaded.model.functions.values())):
         return loaded
-    try:
+    what = f"{loaded.path.name}: cannot inline its functions"
+    with explaining(Code.UNSUPPORTED_MODEL, what, GraphError):
         inline(loaded.model, wanted)
-    except GraphError as error:
-        message = f"{loaded.path.name}: cannot inline its functions: {error}"
-        raise GraphkilnError(Code.UNSUPPORTED_MODEL, message) from None
     # A Constant whose value came from a call can now be an initializer.
     return replace(loaded, model=from_proto(to_proto(loaded.model), loaded.scratch))
 
@@ -151,19 +149,16 @@ def upgrade(loaded: Loaded, opset: int | None) -> Loaded:
         return loaded
     if not current < opset <= kernels.newest_opset():
         span = f"from the model's own, {current}, to {kernels.newest_opset()}"
-        raise _refuse(f"opset: cannot convert to {opset}; it must be {span}")
+        raise invalid_options(f"opset: cannot convert to {opset}; it must be {span}")
+    what = f"{name}: cannot convert opset {current} to {opset}"
     if current < 11 <= opset and (node := next(_shrinking_resizes(model), None)):
         reason = f"{walk.describe(node)} would pick other elements wherever it shrinks an axis"
-        message = f"{name}: cannot convert opset {current} to {opset}: {reason}"
-        raise GraphkilnError(Code.UNSUPPORTED_MODEL, message)
+        raise GraphkilnError(Code.UNSUPPORTED_MODEL, f"{what}: {reason}")
     # The converter skips functions, whose bodies must share the model's opset.
     model = flatten(loaded).model
     proto = to_proto(model)
-    try:
+    with explaining(Code.UNSUPPORTED_MODEL, what, Exception):  # Its errors have many types.
         converted = onnx.version_converter.convert_version(proto, opset)
-    except Exception as error:  # It reports what it cannot convert with errors of many types.
-        message = f"{name}: cannot convert opset {current} to {opset}: {one_line(error)}"
-        raise GraphkilnError(Code.UNSUPPORTED_MODEL, message) from None
     if opset >= 14:
         _let_added_reshapes_be_empty(proto, converted)
     # Only the nodes and their constants are taken: the converter drops or rewrites the rest.

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from graphkiln.analysis.shapes import Fact, Facts
 from graphkiln.analysis.shapes.annotate import Annotator
 from graphkiln.analysis.shapes.fact import is_static
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import Code, explaining, invalid_options
 from graphkiln.ir import inline, walk
 from graphkiln.ir.names import Names
 from graphkiln.ir.validate import GraphError, validate
@@ -17,13 +17,9 @@ from graphkiln.rewrite import prepare
 _REPLACEMENT = "graphkiln.replacement"
 
 
-def _refuse(message: str) -> GraphkilnError:
-    return GraphkilnError(Code.INVALID_OPTIONS, message)
-
-
 def _find(model: ir.Model, names: Sequence[str], what: str) -> list[ir.Value]:
     if len(set(names)) < len(names):
-        raise _refuse(f"{what}: {max(names, key=list(names).count)!r} is given twice")
+        raise invalid_options(f"{what}: {max(names, key=list(names).count)!r} is given twice")
     return prepare.find_tensors(model, names, what)
 
 
@@ -83,7 +79,7 @@ def extract(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> N
     others = [value for value in graph.inputs if value in needed and value not in starts]
     if starts and (missing := [value.name for value in others if not value.is_initializer()]):
         listed = ", ".join(map(repr, missing))
-        raise _refuse(
+        raise invalid_options(
             f"inputs: the outputs also depend on {listed}; add that, or a tensor after it"
         )
     facts = Facts.inferred(model)
@@ -93,7 +89,9 @@ def extract(model: ir.Model, inputs: Sequence[str], outputs: Sequence[str]) -> N
         if not is_declared and (value.shape is None or facts.of(value).shape is not None):
             annotator.declare(value)
         if value.type is None and value in starts:
-            raise _refuse(f"inputs: the type of {value.name!r} is not known; start elsewhere")
+            raise invalid_options(
+                f"inputs: the type of {value.name!r} is not known; start elsewhere"
+            )
         if value.type is None or (value.shape is None and isinstance(value.type, ir.TensorType)):
             unknown = f"the {'type' if value.type is None else 'rank'} of {value.name!r} is unknown"
             warnings.warn(f"{unknown}: ONNX Runtime accepts that, onnx's checker not", stacklevel=3)
@@ -129,14 +127,16 @@ def replace(
     _check_fit(model, other, {"inputs": starts, "outputs": ends}, own)
     for value in ends:
         if value.producer() is None or value in starts:
-            raise _refuse(f"outputs: {value.name!r} is an input or a constant, not a result")
+            raise invalid_options(
+                f"outputs: {value.name!r} is an input or a constant, not a result"
+            )
     names = Names(graph)
     region, read = _upstream(ends, starts)
     kept = {node for node in graph if node not in region}
     for value in ends:
         _detach(value, names)
     graph.append(ir.Node(_REPLACEMENT, "replacement", starts, outputs=ends, name=""))
-    try:
+    with explaining(Code.INVALID_OPTIONS, "the replacement does not fit", GraphError):
         inline.inline(other)
         function = ir.Function(_REPLACEMENT, "replacement", graph=body, attributes=[])
         model.functions[function.identifier()] = function
@@ -146,8 +146,6 @@ def replace(
                 _remove(node)
         inline.inline(model, lambda each: each is function)
         validate(model)
-    except GraphError as error:
-        raise _refuse(f"the replacement does not fit: {error}") from None
     _drop_unread_constants(graph, read)
     inline.drop_unused_functions(model)
     if model.ir_version >= 4:
@@ -175,13 +173,13 @@ def _check_fit(
     for what in ours:
         if len(ours[what]) != len(theirs[what]):
             counts = f"{len(ours[what])} are given, but the replacement has {len(theirs[what])}"
-            raise _refuse(f"{what}: {counts}")
+            raise invalid_options(f"{what}: {counts}")
         for a, b in zip(ours[what], theirs[what], strict=True):
             if _conflict(x := outer.of(a), y := inner.of(b)):
                 shown = (
                     f"{a.name!r} is {_spell(x)}, but the replacement's {b.name!r} is {_spell(y)}"
                 )
-                raise _refuse(f"{what}: {shown}")
+                raise invalid_options(f"{what}: {shown}")
 
 
 def _conflict(a: Fact, b: Fact) -> bool:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from graphkiln.errors import Code, GraphkilnError, suggest
+from graphkiln.errors import invalid_options, suggest
 from graphkiln.runtime.host import Fingerprint
 from graphkiln.runtime.manifest import SessionSpec
 from graphkiln.runtime.providers import CPU_PROVIDER
@@ -67,7 +67,7 @@ class Target:
                 fault = f"{name} must match {self.settable[name]}, not {value!r}"
             else:
                 continue
-            raise GraphkilnError(Code.INVALID_OPTIONS, f"provider_options: {fault}")
+            raise invalid_options(f"provider_options: {fault}")
         return replace(self, provider_options={**self.provider_options, **options})
 
     @property

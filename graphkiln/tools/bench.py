@@ -11,7 +11,7 @@ from typing import TypeVar
 from pydantic import BaseModel
 
 from graphkiln.analysis import workload
-from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.errors import Code, GraphkilnError, explaining, invalid_options
 from graphkiln.files.samples import Sample, pack
 from graphkiln.ir import sources
 from graphkiln.ir.external import data_files, is_plain
@@ -87,7 +87,8 @@ def bench(
         session, compiled_open = _timed(lambda: open_bundle(bundle, threads, takes_turns=True))
         has_device = not manifest.fingerprint.differences()
         provider = manifest.fingerprint.provider if has_device else CPU_PROVIDER
-        try:
+        unlike = "the original and the bundle do not run alike"
+        with explaining(Code.INVALID_MODEL, unlike, OrtError):
             providers = list(dict.fromkeys([provider, CPU_PROVIDER]))
             plain, opening = _timed(lambda: open_default(path, threads, providers))
             names = [each.name for each in plain.outputs]
@@ -96,9 +97,6 @@ def bench(
                 for each in (plain, Session(session))
             ]
             error = relative_error(runs[0](), runs[1]())
-        except OrtError as cause:
-            message = f"the original and the bundle do not run alike: {one_line(cause)}"
-            raise GraphkilnError(Code.INVALID_MODEL, message) from None
         allowed = 2 * report.precision.max_error if report.precision else _ROUNDING
         if is_stranger and error > allowed:
             message = f"the bundle was not compiled from {str(original)!r}, and its outputs differ"
@@ -129,7 +127,7 @@ def _inputs(
 ) -> tuple[workload.Workload, bool]:
     """The largest sample; or inputs generated at `shapes`, or at those of the compile's samples."""
     if samples and shapes:
-        raise GraphkilnError(Code.INVALID_OPTIONS, "give samples or test shapes, not both")
+        raise invalid_options("give samples or test shapes, not both")
     loaded = load(bundle / PORTABLE, work)
     check_shapes(loaded.model.graph, shapes, "test_shapes")
     feeds = read_samples(pack(samples, work), loaded.model.graph)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import invalid_options
 from graphkiln.ir.load import load
 from graphkiln.ort import kernels
 from graphkiln.ort.session import Session
@@ -24,10 +24,10 @@ def verify_pair(
 ) -> Verification:
     """Check that `b`, a model or a bundle, can stand in for the model `a`."""
     if tests is not None and tests < 1:
-        raise GraphkilnError(Code.INVALID_OPTIONS, f"num_tests must be 1 or more, not {tests}")
+        raise invalid_options(f"num_tests must be 1 or more, not {tests}")
     for name, value in vars(tolerance).items():
         if value is not None and not 0 <= value < math.inf:
-            raise GraphkilnError(Code.INVALID_OPTIONS, f"{name} must be 0 or more, not {value}")
+            raise invalid_options(f"{name} must be 0 or more, not {value}")
     session = load_session(b) if b.is_dir() else None
     original, other = load(a, work), load(b / PORTABLE if session else b, work)
     for loaded in (original, other):

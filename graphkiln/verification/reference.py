@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.errors import Code, GraphkilnError, invalid_options, one_line
 from graphkiln.ir.external import is_plain
 from graphkiln.ir.load import Loaded, load
 from graphkiln.ir.read import text_syntax
@@ -87,7 +87,7 @@ class Reference:
             generator.generate(tests)
             if test_shapes and len(self.feeds) == len(samples):
                 message = f"test_shapes: the original model fails on them: {self._obstacle}"
-                raise GraphkilnError(Code.INVALID_OPTIONS, message)
+                raise invalid_options(message)
         if not self.feeds:
             self._obstacle = (
                 f"no generated input runs; give a sample. The last error: {self._obstacle}"

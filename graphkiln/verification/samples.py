@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.errors import Code, explaining, invalid_options
 from graphkiln.files.samples import invalid_sample
 from graphkiln.ort.session import Feed
 from graphkiln.rewrite.prepare import fits, spell_shape
@@ -22,8 +22,7 @@ _POSITIONAL = re.compile(r"arr_(\d+)")
 def check_can_hold_out(feeds: Sequence[Feed]) -> None:
     """Raise unless an error can be measured on samples that a search has not seen."""
     if len(feeds) < 2:
-        raise GraphkilnError(
-            Code.INVALID_OPTIONS,
+        raise invalid_options(
             f"precision needs at least two samples, not {len(feeds)}: some to search on, and "
             "others to measure the error on",
         )
@@ -52,11 +51,10 @@ def read_npz(path: Path, number: int) -> Feed:
         raise invalid_sample(
             number, "not an .npz file; save it with numpy.savez, one array an input"
         )
-    try:
-        with np.load(path, allow_pickle=False) as archive:
-            return {name: np.asarray(archive[name]) for name in archive.files}
-    except Exception as error:  # zipfile, zlib and numpy each have their own.
-        raise invalid_sample(number, f"the .npz file cannot be read: {one_line(error)}") from None
+    what = f"sample {number}: the .npz file cannot be read"
+    # zipfile, zlib and numpy each have errors of their own.
+    with explaining(Code.INVALID_SAMPLE, what, Exception), np.load(path, allow_pickle=False) as npz:
+        return {name: np.asarray(npz[name]) for name in npz.files}
 
 
 def _fitted(arrays: Feed, graph: ir.Graph, number: int) -> Feed:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from obstore.exceptions import BaseError as StoreError
 from redis.exceptions import RedisError
 
-from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.errors import Code, GraphkilnError, explaining
 from graphkiln_workers.jobs import queue
 from graphkiln_workers.jobs.records import Jobs
 from graphkiln_workers.jobs.registry import Registry
@@ -38,10 +38,8 @@ async def open_backend(settings: Settings, url: str) -> AsyncIterator[Backend]:
         await blobs.probe()
     async with queue.connect(url) as redis:
         jobs = Jobs(redis, settings.record_ttl, settings.max_queue)
-        try:
+        with explaining(Code.UNAVAILABLE, "cannot use Redis", RedisError):
             await jobs.counts()
-        except RedisError as error:
-            raise GraphkilnError(Code.UNAVAILABLE, f"cannot use Redis: {one_line(error)}") from None
         cache = ResultCache(redis, blobs, settings.record_ttl)
         yield Backend(url, redis, blobs, cache, jobs, Registry(redis, settings.worker_grace))
 

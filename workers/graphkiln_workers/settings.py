@@ -8,7 +8,7 @@ from pydantic import ByteSize, Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 from redis.asyncio.connection import parse_url
 
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import Code, GraphkilnError, explaining_os
 
 EMBEDDED_URL = "memory://"
 _PREFIX = "GRAPHKILN_"
@@ -79,10 +79,8 @@ class Settings(BaseSettings):
 
     def folder(self, name: str = "") -> Path:
         """Return a folder of the data folder, which is made private to this user if it is new."""
-        try:
+        what = f"cannot use {str(self.data_dir)!r} as the data folder"
+        with explaining_os(Code.INVALID_SETTINGS, what):
             self.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
             (self.data_dir / name).mkdir(exist_ok=True)
-        except OSError as error:
-            message = f"cannot use {str(self.data_dir)!r} as the data folder: {error.strerror}"
-            raise GraphkilnError(Code.INVALID_SETTINGS, message) from None
         return self.data_dir / name

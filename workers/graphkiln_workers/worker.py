@@ -193,7 +193,7 @@ class _WorkerLoop:
         async def on_phase(phase: str) -> None:
             starts.append((phase, time.monotonic()))
             with contextlib.suppress(RedisError):
-                await self._backend.jobs.set_stage(job.tenant, job.id, phase)
+                await self._backend.jobs.set_phase(job.tenant, job.id, phase)
 
         try:
             result = await attempt(job, self._resources, on_phase)

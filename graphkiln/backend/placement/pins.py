@@ -9,7 +9,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from graphkiln.backend.placement.origins import Origin, Origins
-from graphkiln.errors import Code, GraphkilnError, suggest
+from graphkiln.errors import GraphkilnError, invalid_options, suggest
 from graphkiln.ir import walk
 from graphkiln.targets.target import CPU, Target
 
@@ -26,7 +26,7 @@ class Pin(NamedTuple):
 
 
 def _refuse(message: str) -> GraphkilnError:
-    return GraphkilnError(Code.INVALID_OPTIONS, f"place: {message}")
+    return invalid_options(f"place: {message}")
 
 
 def check_devices(place: Mapping[str, str], target: Target) -> None:

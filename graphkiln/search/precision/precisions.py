@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from graphkiln.backend.recipe import Recipe
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import invalid_options
 from graphkiln.rewrite import Builder, Rule, Sweep, Var, any_op, rule, rules_in
 from graphkiln.runtime.host import VNNI
 from graphkiln.search.precision import convolutions, half, matmuls
@@ -39,8 +39,7 @@ class Precision:
         """Raise `invalid_options` unless `target` has fast kernels for it."""
         if self.name not in target.precisions:
             offer = f"{target.name} offers {', '.join(target.precisions) or 'none'}"
-            message = f"precision: {self.name} is for {self.hardware} targets; {offer}"
-            raise GraphkilnError(Code.INVALID_OPTIONS, message)
+            raise invalid_options(f"precision: {self.name} is for {self.hardware} targets; {offer}")
 
     def applied(self, recipe: Recipe, mix: Mix, known: Calibration, target: Target) -> Recipe:
         """`recipe`, with the rules that give a graph this mix."""

@@ -9,9 +9,9 @@ import secrets
 import time
 from datetime import UTC, datetime, timedelta
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import Code, GraphkilnError, invalid_options
 from graphkiln_workers.store.blobs import BlobStore, Stored
 from graphkiln_workers.store.names import EVERYONE, store_path
 
@@ -67,13 +67,12 @@ class Keys:
 
     async def _read_one(self, place: Stored) -> Key:
         """A damaged record counts as a revoked key, so that the service stays closed."""
-        try:
-            return Key.model_validate_json(await self._blobs.read_record(place.path) or b"")
-        except ValidationError:
-            log.warning("the key record %s is damaged, and admits nobody", place.path)
-            id = place.path.rpartition("/")[2].removesuffix(".json")
-            when = datetime.fromtimestamp(0, UTC)
-            return Key(id=id, tenant="(damaged)", sha256="", created_at=when, expires_at=when)
+        if key := await self._blobs.load(place.path, Key):
+            return key
+        log.warning("the key record %s is damaged, and admits nobody", place.path)
+        id = place.path.rpartition("/")[2].removesuffix(".json")
+        when = datetime.fromtimestamp(0, UTC)
+        return Key(id=id, tenant="(damaged)", sha256="", created_at=when, expires_at=when)
 
     async def tenant_of(self, text: str) -> str | None:
         """Whose key this is, if it is a valid one."""
@@ -86,7 +85,7 @@ class Keys:
         """Make a key. Its text is not kept."""
         if not _TENANT.fullmatch(tenant):
             message = f"a tenant's name is lower-case letters, digits and '-', not {tenant!r}"
-            raise GraphkilnError(Code.INVALID_OPTIONS, message)
+            raise invalid_options(message)
         id = secrets.token_hex(6)
         text = f"gk_{id}_{secrets.token_hex(24)}"
         key = Key(id=id, tenant=tenant, sha256=_hashed(text), created_at=datetime.now(UTC))
@@ -105,5 +104,4 @@ class Keys:
         return key
 
     async def _write(self, key: Key) -> None:
-        record = key.model_dump_json().encode()
-        await self._blobs.write_record(f"{_FOLDER}/{key.id}.json", record, overwrite=True)
+        await self._blobs.save(f"{_FOLDER}/{key.id}.json", key)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import grpc
 
-from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.errors import Code, GraphkilnError, explaining
 from graphkiln_service.settings import ServiceSettings
 
 
@@ -22,15 +22,11 @@ class Certificate:
             return None
         if settings.tls_cert is None or settings.tls_key is None:
             raise GraphkilnError(Code.INVALID_SETTINGS, "TLS needs both --tls-cert and --tls-key")
-        try:
+        files = f"{str(settings.tls_cert)!r} and {str(settings.tls_key)!r}"
+        what = f"{files} must be a PEM certificate and its unencrypted key"
+        with explaining(Code.INVALID_SETTINGS, what, OSError):
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(settings.tls_cert, settings.tls_key, password=b"")
-        except OSError as error:
-            files = f"{str(settings.tls_cert)!r} and {str(settings.tls_key)!r}"
-            message = (
-                f"{files} must be a PEM certificate and its unencrypted key: {one_line(error)}"
-            )
-            raise GraphkilnError(Code.INVALID_SETTINGS, message) from None
         return cls(settings.tls_cert, settings.tls_key)
 
     def for_grpc(self) -> grpc.ServerCredentials:

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.protocol.wire import Target
@@ -40,8 +40,8 @@ class Catalogue:
         self._read_at = float("-inf")
 
     async def resolve(self, name: str) -> Offer:
-        """Find what `name` means. A refusal always rests on a fresh reading."""
-        if offer := _first(await self._recent(), name) or _first(await self._fresh(), name):
+        """Find what `name` means."""
+        if offer := await self._first(lambda o: name in (o.target, o.target.partition(":")[0])):
             return offer
         if not self._offers:
             message = "no worker is running: start one with `graphkiln worker`"
@@ -52,12 +52,10 @@ class Catalogue:
 
     async def is_served(self, queue: str) -> bool:
         """Whether a worker takes jobs from `queue`, or did within the grace period."""
-        if any(offer.queue == queue for offer in await self._recent()):
-            return True
-        return any(offer.queue == queue for offer in await self._fresh())
+        return await self._first(lambda offer: offer.queue == queue) is not None
 
     async def running(self, *, fresh: bool) -> list[Announcement]:
-        await (self._fresh() if fresh else self._recent())
+        await self._read(fresh=fresh)
         return [member.announcement for member in self._members if member.alive]
 
     async def targets(self) -> list[Target]:
@@ -73,16 +71,15 @@ class Catalogue:
             for offer in ranked(running)
         ]
 
-    async def _recent(self) -> list[Offer]:
-        fresh_enough = time.monotonic() - self._read_at < _FRESH_SECONDS
-        return self._offers if fresh_enough else await self._fresh()
-
-    async def _fresh(self) -> list[Offer]:
-        self._members = await self._registry.members()
-        self._offers = ranked(self._members)
-        self._read_at = time.monotonic()
+    async def _read(self, *, fresh: bool) -> list[Offer]:
+        if fresh or time.monotonic() - self._read_at >= _FRESH_SECONDS:
+            self._members = await self._registry.members()
+            self._offers, self._read_at = ranked(self._members), time.monotonic()
         return self._offers
 
-
-def _first(offers: Sequence[Offer], name: str) -> Offer | None:
-    return next((o for o in offers if name in (o.target, o.target.partition(":")[0])), None)
+    async def _first(self, fits: Callable[[Offer], bool]) -> Offer | None:
+        """That there is no such offer always rests on a fresh reading."""
+        for fresh in (False, True):
+            if offer := next(filter(fits, await self._read(fresh=fresh)), None):
+                return offer
+        return None

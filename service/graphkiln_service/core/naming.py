@@ -28,9 +28,8 @@ class Names:
         named = NamedModel(
             name=name, compilation=compilation.id, bound_at=datetime.now(UTC), **fields
         )
-        record = named.model_dump_json().encode()
         await self._let_go(tenant, name)
-        await self._blobs.write_record(bindings.path(tenant, name), record, overwrite=True)
+        await self._blobs.save(bindings.path(tenant, name), named)
         # A sweep that has listed the store by now does not know of the name.
         await inventory.touch(self._redis, tenant, named.files.values())
         await self._changed(tenant)

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 
 from redis.exceptions import RedisError
 
-from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.errors import Code, GraphkilnError, invalid_request, one_line
 from graphkiln.options import Options
 from graphkiln.protocol import paths
 from graphkiln.protocol.wire import (
@@ -138,8 +138,7 @@ class Core:
 
     async def page(self, tenant: str, size: int, token: str | None) -> CompilationPage:
         if not 1 <= size <= MAX_PAGE_SIZE:
-            message = f"page_size must be from 1 to {MAX_PAGE_SIZE}, not {size}"
-            raise GraphkilnError(Code.INVALID_REQUEST, message)
+            raise invalid_request(f"page_size must be from 1 to {MAX_PAGE_SIZE}, not {size}")
         ids = await self._jobs.newest(tenant, size + 1, token or None)
         records = [await self._jobs.read(tenant, id) for id in ids[:size]]
         return CompilationPage(
@@ -309,21 +308,19 @@ def check_data_paths(places: Sequence[str]) -> None:
     if not fault and any(place.partition("/")[0] == MODEL_NAME for place in places):
         fault = f"the name {MODEL_NAME!r} is kept for the model itself"
     if fault:
-        raise GraphkilnError(Code.INVALID_REQUEST, f"files: {fault}")
+        raise invalid_request(f"files: {fault}")
 
 
 def _check_wait(seconds: float) -> None:
     if not 0 <= seconds <= MAX_WAIT_SECONDS:
-        message = f"wait must be from 0 to {MAX_WAIT_SECONDS} seconds, not {seconds:g}"
-        raise GraphkilnError(Code.INVALID_REQUEST, message)
+        raise invalid_request(f"wait must be from 0 to {MAX_WAIT_SECONDS} seconds, not {seconds:g}")
 
 
 def _idempotency(key: str | None, request: CompileRequest, options: Options) -> Idempotency | None:
     if not key:
         return None
     if len(key) > _MAX_IDEMPOTENCY_KEY:
-        message = f"an idempotency key has at most {_MAX_IDEMPOTENCY_KEY} characters"
-        raise GraphkilnError(Code.INVALID_REQUEST, message)
+        raise invalid_request(f"an idempotency key has at most {_MAX_IDEMPOTENCY_KEY} characters")
     # The target is as the caller wrote it: a retry is the same request whoever is working now.
     asked = names.hashed(
         request.model,

@@ -6,7 +6,7 @@ import shutil
 import time
 from collections.abc import Iterator
 
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import Code, GraphkilnError, explaining_os
 from graphkiln_workers.settings import Settings
 from graphkiln_workers.store.blobs import INCOMING
 from graphkiln_workers.store.names import store_path
@@ -23,11 +23,8 @@ def locked(settings: Settings, *, shared: bool) -> Iterator[int]:
     Services that coordinate through an outside Redis may share the folder with each other.
     """
     folder = settings.folder()
-    try:
+    with explaining_os(Code.INVALID_SETTINGS, f"cannot write in the data folder {str(folder)!r}"):
         lock = (folder / "lock").open("a")
-    except OSError as error:
-        message = f"cannot write in the data folder {str(folder)!r}: {error.strerror}"
-        raise GraphkilnError(Code.INVALID_SETTINGS, message) from None
     with lock:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while not _try_lock(lock.fileno(), fcntl.LOCK_SH if shared else fcntl.LOCK_EX):

@@ -8,7 +8,13 @@ from typing import Any
 import pydantic_core
 from fastapi import Request
 
-from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.errors import (
+    Code,
+    GraphkilnError,
+    explaining,
+    invalid_options,
+    invalid_request,
+)
 from graphkiln.options import Options
 from graphkiln.pattern_format import files
 from graphkiln.protocol.wire import (
@@ -48,7 +54,7 @@ async def read_request(core: Core, tenant: str, request: Request) -> CompileRequ
     # Ignored, `?target=...` would quietly give a result for another target.
     if unknown := request.query_params.keys() - {"wait"}:
         hint = "the only one is wait, and options go in the body's field 'options'"
-        raise _invalid(f"unknown query parameter {min(unknown)[:100]!r}: {hint}")
+        raise invalid_request(f"unknown query parameter {min(unknown)[:100]!r}: {hint}")
     content_type = request.headers.get("content-type", "")
     media_type = content_type.partition(";")[0].strip().lower()
     if media_type == "application/json":
@@ -71,24 +77,24 @@ async def _read_form(
     async for part in parts:
         if part.name not in _FIELDS:
             known = ", ".join(_FIELDS)
-            raise _invalid(f"unknown form field {part.name[:100]!r}: the fields are {known}")
+            raise invalid_request(f"unknown form field {part.name[:100]!r}: the fields are {known}")
         if len(found[part.name]) == (limit := _FIELDS[part.name]):
-            raise _invalid(f"the form has more than {limit} of the field {part.name!r}")
+            raise invalid_request(f"the form has more than {limit} of the field {part.name!r}")
         if part.name == "options":
             found["options"].append(await _read_options(part))
         elif part.name == "no_cache":
             found["no_cache"].append(await _read_json(part.chunks, part.name, Code.INVALID_REQUEST))
         elif part.name == "label":
-            content = b"".join([chunk async for chunk in _bounded(part.chunks, part.name)])
-            found["label"].append(content.decode(errors="replace"))
+            found["label"].append((await _read(part.chunks, part.name)).decode(errors="replace"))
         elif part.name == "patterns":
-            content = b"".join([chunk async for chunk in _bounded(part.chunks, part.name)])
-            if content or part.filename:
+            if (content := await _read(part.chunks, part.name)) or part.filename:
                 found["patterns"].append(await asyncio.to_thread(_read_patterns, content))
         elif not part.filename:
             # Browsers send an empty part for a file input that was left blank.
-            if any([chunk.strip() async for chunk in _bounded(part.chunks, part.name)]):
-                raise _invalid(f"{part.name!r} must be a file: with curl, -F {part.name}=@FILE")
+            if (await _read(part.chunks, part.name)).strip():
+                raise invalid_request(
+                    f"{part.name!r} must be a file: with curl, -F {part.name}=@FILE"
+                )
         else:
             if part.name == "model":
                 label = part.filename.encode(errors="replace").decode()[-MAX_LABEL:]
@@ -98,14 +104,14 @@ async def _read_form(
             found[part.name].append((await core.storage.put(tenant, part.chunks)).digest)
 
     if not found["model"]:
-        raise _invalid("the form has no model: with curl, -F model=@FILE")
+        raise invalid_request("the form has no model: with curl, -F model=@FILE")
     if beside := [*found["files"], *found["samples"]]:
         await core.storage.note_uploads(tenant, found["model"][0], beside)
     check_data_paths(places)
     options = found["options"][0] if found["options"] else {}
     if found["patterns"]:
         if "patterns" in options:
-            raise _invalid("patterns are given twice: as a field, and in the options")
+            raise invalid_request("patterns are given twice: as a field, and in the options")
         options["patterns"] = found["patterns"][0]
     data = dict(zip(places, found["files"], strict=True))
     request = {"model": found["model"][0], "files": data, "samples": found["samples"]}
@@ -123,30 +129,24 @@ def _read_patterns(content: bytes) -> list[dict[str, Any]]:
 async def _read_options(part: multipart.Part) -> dict[str, Any]:
     options = await _read_json(part.chunks, "options", Code.INVALID_OPTIONS)
     if not isinstance(options, dict):
-        raise GraphkilnError(Code.INVALID_OPTIONS, "options must be a JSON object")
+        raise invalid_options("options must be a JSON object")
     # Checked now as well, so that a mistake does not cost the upload that follows it.
     Options.parse(options)
     return options
 
 
 async def _read_json(chunks: AsyncIterator[bytes], what: str, code: Code) -> Any:
-    text = b"".join([chunk async for chunk in _bounded(chunks, what)])
-    try:
+    text = await _read(chunks, what)
+    with explaining(code, f"cannot read {what} as JSON", ValueError):
         return pydantic_core.from_json(text.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
-    except ValueError as error:
-        raise GraphkilnError(code, f"cannot read {what} as JSON: {one_line(error)}") from None
 
 
-async def _bounded(chunks: AsyncIterator[bytes], what: str) -> AsyncIterator[bytes]:
-    size = 0
+async def _read(chunks: AsyncIterator[bytes], what: str) -> bytes:
+    content = bytearray()
     async for chunk in chunks:
-        size += len(chunk)
-        if size > MAX_REQUEST_BYTES:
+        content += chunk
+        if len(content) > MAX_REQUEST_BYTES:
             limit = f"{MAX_REQUEST_BYTES >> 20} MiB"
             message = f"{what} is over {limit}, the limit for all but a part with a file name"
             raise GraphkilnError(Code.TOO_LARGE, message)
-        yield chunk
-
-
-def _invalid(message: str) -> GraphkilnError:
-    return GraphkilnError(Code.INVALID_REQUEST, message)
+    return bytes(content)

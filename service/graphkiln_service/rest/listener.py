@@ -1,4 +1,4 @@
-"""Serving the application with uvicorn, on a loop and a socket that belong to someone else."""
+"""The application, served with uvicorn on a loop and a socket that belong to someone else."""
 
 import asyncio
 import contextlib
@@ -6,11 +6,14 @@ import socket
 from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
+from fastapi import FastAPI
 
+from graphkiln.version import __version__
 from graphkiln_service.auth.tls import Certificate
 from graphkiln_service.core.operations import Core
-from graphkiln_service.rest.app import create_app
+from graphkiln_service.rest import hosted, problems, routes, schema, storage
 from graphkiln_service.rest.front import Front
+from graphkiln_service.web import routes as web
 
 
 class _Server(uvicorn.Server):
@@ -20,12 +23,30 @@ class _Server(uvicorn.Server):
         yield
 
 
+def _create_app(core: Core) -> FastAPI:
+    app = FastAPI(
+        title="graphkiln",
+        summary="Compile ONNX models into verified graphs and ONNX Runtime sessions.",
+        version=__version__,
+        # FastAPI's own pages load their scripts from the internet.
+        docs_url=None,
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.core = core
+    for router in (routes.router, storage.router, hosted.names, hosted.server, web.router):
+        app.include_router(router)
+    problems.install(app, core)
+    schema.complete(app)
+    return app
+
+
 @contextlib.asynccontextmanager
 async def serving(
     listener: socket.socket, core: Core, grace: int, certificate: Certificate | None
 ) -> AsyncIterator[None]:
     config = uvicorn.Config(
-        Front(create_app(core), core),
+        Front(_create_app(core), core),
         ssl_certfile=certificate.chain if certificate else None,
         ssl_keyfile=certificate.key if certificate else None,
         proxy_headers=False,

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.errors import Code, GraphkilnError, explaining, invalid_request
+
+_MALFORMED = "the multipart form is malformed"
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,8 @@ class Part:
 
 
 async def parts(content_type: str, body: AsyncIterator[bytes]) -> AsyncIterator[Part]:
-    try:
+    with explaining(Code.INVALID_REQUEST, _MALFORMED, FormParserError):
         reader = _Reader(content_type, body)
-    except FormParserError as error:
-        raise _malformed(one_line(error)) from None
     while disposition := await reader.take():
         fields = parse_options_header(disposition)[1]
         name, filename = fields.get(b"name", b""), fields.get(b"filename")
@@ -68,10 +68,8 @@ class _Reader:
         while not self._queue:
             if (data := await anext(self._body, None)) is None:
                 raise _malformed("it ends before its closing boundary")
-            try:
+            with explaining(Code.INVALID_REQUEST, _MALFORMED, FormParserError):
                 self._parser.write(data)
-            except FormParserError as error:
-                raise _malformed(one_line(error)) from None
         return self._queue.popleft()
 
     def _end_header(self) -> None:
@@ -92,4 +90,4 @@ def _text(name: bytes) -> str:
 
 
 def _malformed(cause: str) -> GraphkilnError:
-    return GraphkilnError(Code.INVALID_REQUEST, f"the multipart form is malformed: {cause}")
+    return invalid_request(f"{_MALFORMED}: {cause}")

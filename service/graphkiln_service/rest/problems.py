@@ -11,8 +11,8 @@ from redis.exceptions import RedisError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from graphkiln.errors import Code, GraphkilnError
-from graphkiln.protocol.wire import Problem, invalid_request
+from graphkiln.errors import Code, GraphkilnError, invalid_request
+from graphkiln.protocol.wire import Problem, malformed
 from graphkiln_service.core.operations import Core
 from graphkiln_service.status import RETRY_SECONDS, status_of
 
@@ -52,9 +52,9 @@ def _translate(request: Request, error: Exception) -> Exception:
     if isinstance(error, RuntimeError) and isinstance(error.__cause__, Exception):
         return error.__cause__  # Starlette wraps what is raised once an answer has begun.
     if isinstance(error, RequestValidationError):
-        return invalid_request(error.errors())
+        return malformed(error.errors())
     if isinstance(error, ClientDisconnect):
-        return GraphkilnError(Code.INVALID_REQUEST, "the request ended before its body did")
+        return invalid_request("the request ended before its body did")
     if not isinstance(error, HTTPException):
         return error
     path = request.scope["path"][:200]
@@ -62,7 +62,7 @@ def _translate(request: Request, error: Exception) -> Exception:
         return GraphkilnError(Code.NOT_FOUND, f"no route {path!r}: they are listed at /docs")
     if error.status_code == HTTPStatus.METHOD_NOT_ALLOWED:
         return GraphkilnError(Code.METHOD_NOT_ALLOWED, f"{path!r} does not take {request.method}")
-    return GraphkilnError(Code.INVALID_REQUEST, error.detail)
+    return invalid_request(error.detail)
 
 
 def respond(error: GraphkilnError, path: str, headers: Mapping[str, str] = {}) -> Response:

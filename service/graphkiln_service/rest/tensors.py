@@ -2,14 +2,14 @@
 
 import json
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.errors import Code, GraphkilnError, explaining, invalid_request
 from graphkiln.protocol.stubs import inference_pb2 as pb
-from graphkiln.protocol.wire import invalid_request
+from graphkiln.protocol.wire import malformed
 from graphkiln_workers.hosting import tensors
 
 JSON_LENGTH = "Inference-Header-Content-Length"
@@ -47,10 +47,6 @@ class InferRequest(BaseModel):
         return bool(own.get("binary_data", (self.parameters or {}).get("binary_data_output")))
 
 
-def _invalid(message: str) -> GraphkilnError:
-    return GraphkilnError(Code.INVALID_REQUEST, message)
-
-
 def decompressed(body: bytes, encoding: str, limit: int) -> bytes:
     """At most one byte over `limit` is made."""
     if encoding in ("", "identity"):
@@ -58,27 +54,26 @@ def decompressed(body: bytes, encoding: str, limit: int) -> bytes:
     if encoding not in ("gzip", "deflate"):
         message = f"the Content-Encoding is {encoding[:50]!r}: use gzip, deflate or none"
         raise GraphkilnError(Code.UNSUPPORTED_MEDIA_TYPE, message)
-    try:
+    with explaining(Code.INVALID_REQUEST, f"the body is not {encoding}", zlib.error):
         return zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(body, limit + 1)
-    except zlib.error as error:
-        raise _invalid(f"the body is not {encoding}: {one_line(error)}") from None
 
 
 def decode(body: bytes, json_length: str | None) -> tuple[pb.ModelInferRequest, InferRequest]:
     if json_length is not None and not (
         json_length.isdecimal() and len(json_length) < 19 and int(json_length) <= len(body)
     ):
-        raise _invalid(f"{JSON_LENGTH} must be a number up to the body's {len(body)} bytes")
+        raise invalid_request(f"{JSON_LENGTH} must be a number up to the body's {len(body)} bytes")
     at = len(body) if json_length is None else int(json_length)
     try:
         asked = InferRequest.model_validate_json(body[:at])
     except ValidationError as error:
-        raise invalid_request(error.errors(include_input=False)) from None
+        raise malformed(error.errors(include_input=False)) from None
     request = pb.ModelInferRequest(id=asked.id or "")
     for given in asked.inputs:
         name, size = given.name, (given.parameters or {}).get(_SIZE)
         tensor = request.inputs.add(name=name, datatype=given.datatype, shape=given.shape)
-        _name_parameters(given.parameters, tensor.parameters.get_or_create)
+        for parameter in given.parameters or ():  # The session only looks for some, to refuse them.
+            tensor.parameters.get_or_create(parameter)
         if size is None:
             request.raw_input_contents.append(_raw(given))
         elif type(size) is int and 0 <= size <= len(body) - at:
@@ -88,10 +83,11 @@ def decode(body: bytes, json_length: str | None) -> tuple[pb.ModelInferRequest, 
                 name, f"has a {_SIZE} beyond the {len(body) - at} bytes that are left"
             )
     if at != len(body):
-        raise _invalid(f"{len(body) - at} bytes of the body belong to no input")
+        raise invalid_request(f"{len(body) - at} bytes of the body belong to no input")
     for wanted in asked.outputs or ():
         output = request.outputs.add(name=wanted.name)
-        _name_parameters(wanted.parameters, output.parameters.get_or_create)
+        for parameter in wanted.parameters or ():
+            output.parameters.get_or_create(parameter)
     return request, asked
 
 
@@ -131,12 +127,6 @@ def _raw(given: InferInput) -> bytes:
         return b""
     array = tensors.from_values(given.name, given.datatype, given.shape, list(_flat(given.data)))
     return tensors.to_raw(given.datatype, array)
-
-
-def _name_parameters(given: dict[str, Any] | None, add: Callable[[str], object]) -> None:
-    """The session only asks which parameters there are, to refuse some."""
-    for name in given or ():
-        add(name)
 
 
 def _flat(data: Any) -> Iterator[Any]:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 from google.protobuf.empty_pb2 import Empty
 
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import Code, GraphkilnError, invalid_request
 from graphkiln.protocol import messages
 from graphkiln.protocol.stubs import compiler_pb2 as pb
 from graphkiln.protocol.stubs import compiler_pb2_grpc
@@ -31,8 +31,7 @@ class Compiler(Servicer, compiler_pb2_grpc.CompilerServicer):
             first = await anext(request_iterator, None)
             # A cancelled stream looks like one that ended, so only a digest shows that it is whole.
             if first is None or not first.digest:
-                message = "the first message of an upload must hold its digest"
-                raise GraphkilnError(Code.INVALID_REQUEST, message)
+                raise invalid_request("the first message of an upload must hold its digest")
 
             async def chunks() -> AsyncIterator[bytes]:
                 yield first.data
@@ -61,7 +60,7 @@ class Compiler(Servicer, compiler_pb2_grpc.CompilerServicer):
                     yield request.data
                 if size != first.size:
                     message = f"the part has {size} bytes, and its first message says {first.size}"
-                    raise GraphkilnError(Code.INVALID_REQUEST, message)
+                    raise invalid_request(message)
 
             await self._core.storage.put_part(tenant, first.digest, first.part, chunks())
             return Empty()

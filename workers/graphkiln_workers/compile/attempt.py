@@ -74,11 +74,9 @@ async def attempt(job: Job, resources: Resources, on_phase: OnPhase) -> Result:
         if key is not None and may_reuse:
             earlier = await tunings.recall(backend.blobs, tenant, key, options.tune_seconds)
         graph_key = graphs.key(tenant, request, options, job.offer.compiler_version)
-        cached = (
-            await graphs.fetch(backend.blobs, tenant, graph_key, root / "cached")
-            if may_reuse
-            else None
-        )
+        cached = None
+        if may_reuse:
+            cached = await graphs.fetch(backend.blobs, tenant, graph_key, root / "cached")
         asked = messages.Compile(
             submission=submission, folder=folder, earlier_tuning=earlier, cached_graph=cached
         )

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 import onnxruntime as ort
 
-from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.errors import Code, GraphkilnError, explaining, invalid_request
 from graphkiln.protocol.stubs import inference_pb2 as pb
 from graphkiln.runtime.manifest import Manifest
 from graphkiln.runtime.session import load_session
@@ -24,10 +24,6 @@ from graphkiln_workers.hosting import protocol, tensors
 # A protobuf message holds little more.
 _MAX_OUTPUT_BYTES = 2 * 10**9
 _UNSUPPORTED_PARAMETERS = ("classification", "shared_memory_region")
-
-
-def _invalid(message: str) -> GraphkilnError:
-    return GraphkilnError(Code.INVALID_REQUEST, message)
 
 
 def _shape(arg: Any) -> list[int]:
@@ -72,20 +68,19 @@ class Model:
         return pb.ModelMetadataResponse(platform="onnxruntime_onnx", inputs=inputs, outputs=outputs)
 
     def infer(self, request: pb.ModelInferRequest) -> pb.ModelInferResponse:
-        for parameters in [each.parameters for each in request.inputs] + [
-            each.parameters for each in request.outputs
-        ]:
-            if asked := set(parameters).intersection(_UNSUPPORTED_PARAMETERS):
-                raise _invalid(f"the parameter {min(asked)!r} is not supported")
+        for each in (*request.inputs, *request.outputs):
+            if asked := set(each.parameters).intersection(_UNSUPPORTED_PARAMETERS):
+                raise invalid_request(f"the parameter {min(asked)!r} is not supported")
         names = [each.name for each in request.outputs] or list(self._outputs)
         if unknown := [name for name in names if name not in self._outputs]:
             known = ", ".join(map(_spelled, self._outputs.values()))
-            raise _invalid(f"there is no output {unknown[0][:200]!r}; the outputs are {known}")
+            raise invalid_request(
+                f"there is no output {unknown[0][:200]!r}; the outputs are {known}"
+            )
         feed, distinct = self._feed(request), list(dict.fromkeys(names))
-        try:
+        # ONNX Runtime's errors share no base class.
+        with explaining(Code.INVALID_REQUEST, "the model fails on these inputs", Exception):
             results = dict(zip(distinct, self._session.run(distinct, feed), strict=True))
-        except Exception as error:  # ONNX Runtime's errors share no base class.
-            raise _invalid(f"the model fails on these inputs: {one_line(error)}") from None
         if sum(getattr(results[name], "nbytes", 0) for name in names) > _MAX_OUTPUT_BYTES:
             raise GraphkilnError(Code.TOO_LARGE, "the outputs are over 2 GB: send a smaller batch")
         response = pb.ModelInferResponse(id=request.id)
@@ -99,13 +94,13 @@ class Model:
     def _feed(self, request: pb.ModelInferRequest) -> dict[str, Any]:
         raws, feed = request.raw_input_contents, {}
         if raws and len(raws) != len(request.inputs):
-            raise _invalid(
+            raise invalid_request(
                 f"{len(request.inputs)} inputs need as many raw contents, not {len(raws)}"
             )
         for index, given in enumerate(request.inputs):
             name, datatype, shape = given.name, given.datatype, list(given.shape)
             if name not in self._accepted:
-                raise _invalid(f"there is no input {name[:200]!r}; {self._listing}")
+                raise invalid_request(f"there is no input {name[:200]!r}; {self._listing}")
             if name in feed:
                 raise tensors.refuse(name, "is given twice")
             _check(self._accepted[name], datatype, shape)

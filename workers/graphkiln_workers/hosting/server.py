@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 
 from graphkiln.client.transport import authority
-from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.errors import Code, GraphkilnError, explaining
 from graphkiln_workers.hosting import protocol
 from graphkiln_workers.hosting.pool import Pool
 from graphkiln_workers.jobs.registry import Endpoint
@@ -49,13 +49,12 @@ async def hosting(pool: Pool, settings: Settings) -> AsyncIterator[Endpoint]:
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(protocol.SERVICE, methods)]
     )
-    try:
+    where = f"{authority(host, settings.session_port)} (GRAPHKILN_SESSION_HOST and _PORT)"
+    with explaining(
+        Code.INVALID_SETTINGS, f"cannot host sessions at {where}", RuntimeError, OSError
+    ):
         port = server.add_insecure_port(authority(host, settings.session_port))
         reached = socket.gethostbyname(socket.gethostname()) if host in _EVERYWHERE else host
-    except (RuntimeError, OSError) as error:
-        where = f"{authority(host, settings.session_port)} (GRAPHKILN_SESSION_HOST and _PORT)"
-        message = f"cannot host sessions at {where}: {one_line(error)}"
-        raise GraphkilnError(Code.INVALID_SETTINGS, message) from None
     async with in_background([pool.supervise(), pool.audit()]):
         await server.start()
         try:

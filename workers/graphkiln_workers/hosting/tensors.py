@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import GraphkilnError, invalid_request
 
 BYTES = "BYTES"
 
@@ -42,7 +42,7 @@ def datatype_of(declared: str) -> str:
 
 
 def refuse(name: str, fault: str) -> GraphkilnError:
-    return GraphkilnError(Code.INVALID_REQUEST, f"input {name[:200]!r} {fault}")
+    return invalid_request(f"input {name[:200]!r} {fault}")
 
 
 def from_raw(name: str, datatype: str, shape: Sequence[int], raw: bytes) -> Any:

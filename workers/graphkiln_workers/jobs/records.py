@@ -19,7 +19,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import Code, GraphkilnError, invalid_request
 from graphkiln.protocol.identifiers import is_id
 from graphkiln.protocol.wire import Cache, Compilation, CompileRequest, Failure, State
 from graphkiln.report import Summary
@@ -165,7 +165,7 @@ class Jobs:
             older = await page(least=score + 1, most="+inf", count=count)
             ids = [id for id in ties if id.decode() > after] + older
         else:
-            raise GraphkilnError(Code.INVALID_REQUEST, f"{after[:100]!r} is not a page token")
+            raise invalid_request(f"{after[:100]!r} is not a page token")
         return [id.decode() for id in ids[:count]]
 
     async def leave(self, tenant: str, id: str, *, delete: bool) -> bool:
@@ -204,9 +204,9 @@ class Jobs:
             bool(worker) and await self._redis.get(scripts.ALIVE + worker.decode()) == job.encode()
         )
 
-    async def set_stage(self, tenant: str, job: str, stage: str) -> None:
+    async def set_phase(self, tenant: str, job: str, phase: str) -> None:
         await self._on_job(
-            scripts.PROGRESS, tenant, job, state=State.RUNNING, stage=stage, deaths=0
+            scripts.PROGRESS, tenant, job, state=State.RUNNING, stage=phase, deaths=0
         )
 
     async def give_back(self, tenant: str, job: str, *, as_death: bool = False) -> None:

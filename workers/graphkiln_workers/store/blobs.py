@@ -14,6 +14,7 @@ import obstore
 from obstore.exceptions import AlreadyExistsError
 from obstore.exceptions import BaseError as StoreError
 from obstore.store import ObjectStore
+from pydantic import BaseModel, ValidationError
 
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.protocol import digests
@@ -29,6 +30,7 @@ _PIECE_BYTES = 8 << 20
 _PATIENCE_SECONDS = 10
 
 T = TypeVar("T")
+M = TypeVar("M", bound=BaseModel)
 
 log = logging.getLogger(__name__)
 
@@ -193,6 +195,16 @@ class BlobStore:
         except AlreadyExistsError:
             return False
         return True
+
+    async def load(self, path: str, kind: type[M]) -> M | None:
+        """The record at `path`; None if it is missing or damaged."""
+        try:
+            return kind.model_validate_json(await self.read_record(path) or b"")
+        except ValidationError:
+            return None
+
+    async def save(self, path: str, record: BaseModel) -> None:
+        await self.write_record(path, record.model_dump_json().encode(), overwrite=True)
 
     async def under(self, prefix: str) -> list[Stored]:
         batches, found = aiter(obstore.list(self._store, prefix, chunk_size=1000)), list[Stored]()

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from graphkiln.errors import GraphkilnError
 from graphkiln.options import Options
@@ -24,17 +24,18 @@ def key(tenant: str, request: CompileRequest, options: Options, compiler_version
     """Name all that decides the portable graph and its part of the report."""
     # Fusion groups count their bytes on the first sample.
     samples = request.samples[:1] if options.fuse_groups else []
-    settings = options.for_graph().canonical()
-    return hashed(tenant, request.model, request.files, samples, settings, compiler_version)
+    spelled = options.for_graph().canonical()
+    return hashed(tenant, request.model, request.files, samples, spelled, compiler_version)
 
 
 async def fetch(blobs: BlobStore, tenant: str, key: str, folder: Path) -> Path | None:
     """Copy the graph into the new `folder` and return that, if all of it is still stored."""
+    if (record := await blobs.load(path(tenant, key), _Record)) is None:
+        return None
     try:
-        record = _Record.model_validate_json(await blobs.read_record(path(tenant, key)) or b"")
         for place, digest in record.files.items():
             await blobs.get_file(tenant, digest, folder / place)
-    except (ValidationError, GraphkilnError):
+    except GraphkilnError:
         shutil.rmtree(folder, ignore_errors=True)
         return None
     return folder
@@ -43,8 +44,7 @@ async def fetch(blobs: BlobStore, tenant: str, key: str, folder: Path) -> Path |
 async def remember(blobs: BlobStore, tenant: str, key: str, result: Mapping[str, str]) -> None:
     """Note which of a result's files, which are stored, make the graph."""
     own = {p: d for p, d in result.items() if p.startswith((PORTABLE, REPORT, f"{DUMPS}/"))}
-    record = _Record(files=own).model_dump_json().encode()
-    await blobs.write_record(path(tenant, key), record, overwrite=True)
+    await blobs.save(path(tenant, key), _Record(files=own))
 
 
 def path(tenant: str, key: str) -> str:

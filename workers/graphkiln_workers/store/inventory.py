@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from graphkiln.protocol.wire import Digest
 from graphkiln_workers.store import bindings
@@ -66,9 +66,9 @@ async def note(
 
     Notes add up. So a result that was replaced, or never published, still goes with its model.
     """
-    record = _Request(model=model, blobs=list(digests), hints=list(hints)).model_dump_json()
-    path = store_path(tenant, _REQUESTS, key[:2], f"{key}.{hashed(record)[:16]}.json")
-    await blobs.write_record(path, record.encode(), overwrite=True)
+    record = _Request(model=model, blobs=list(digests), hints=list(hints))
+    name = f"{key}.{hashed(record.model_dump_json())[:16]}.json"
+    await blobs.save(store_path(tenant, _REQUESTS, key[:2], name), record)
 
 
 class Inventory:
@@ -113,12 +113,6 @@ class Inventory:
         kinds: dict[str, type[_Request | Result]] = {_REQUESTS: _Request, RESULTS: Result}
         for folder, kind in kinds.items():
             for place in await self._blobs.under(store_path(tenant, folder)):
-                found[place] = known.get(place) or await self._read(place, kind)
+                found[place] = known.get(place) or await self._blobs.load(place.path, kind)
         self._known[tenant] = found
         return found
-
-    async def _read(self, place: Stored, kind: type[_Request | Result]) -> _Request | Result | None:
-        try:
-            return kind.model_validate_json(await self._blobs.read_record(place.path) or b"")
-        except ValidationError:
-            return None

@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 
 from obstore.exceptions import BaseError as StoreError
 from obstore.store import LocalStore, ObjectStore, S3Store
 
-from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.errors import Code, explaining
 from graphkiln_workers.settings import Settings
 
 STORE_FOLDER = "store"
@@ -20,7 +19,8 @@ def open_store(settings: Settings) -> tuple[ObjectStore, Path | None]:
     if settings.store_url is None:
         folder = settings.folder(STORE_FOLDER)
         return LocalStore(folder), folder
-    try:
+    what = "setting store_url (GRAPHKILN_STORE_URL)"
+    with explaining(Code.INVALID_SETTINGS, what, StoreError, ValueError):
         store = S3Store.from_url(
             settings.store_url,
             client_options={
@@ -33,16 +33,9 @@ def open_store(settings: Settings) -> tuple[ObjectStore, Path | None]:
             },
             retry_config={"max_retries": 4, "retry_timeout": timedelta(seconds=20)},
         )
-    except (StoreError, ValueError) as error:
-        message = f"setting store_url (GRAPHKILN_STORE_URL): {one_line(error)}"
-        raise GraphkilnError(Code.INVALID_SETTINGS, message) from None
     return store, None
 
 
-@contextlib.contextmanager
-def explaining_store() -> Iterator[None]:
+def explaining_store() -> contextlib.AbstractContextManager[None]:
     """For the operator, who unlike a caller may see the store's own error."""
-    try:
-        yield
-    except (StoreError, OSError) as error:
-        raise GraphkilnError(Code.UNAVAILABLE, f"cannot use the store: {one_line(error)}") from None
+    return explaining(Code.UNAVAILABLE, "cannot use the store", StoreError, OSError)

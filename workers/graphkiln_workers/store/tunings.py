@@ -1,6 +1,6 @@
 """What tuning chose for a graph, kept in the blob store for the same graph with new weights."""
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from graphkiln.report import Tuning
 from graphkiln_workers.store.blobs import BlobStore
@@ -14,16 +14,13 @@ class _Record(BaseModel):
 
 async def recall(blobs: BlobStore, tenant: str, key: str, seconds: float) -> Tuning | None:
     """The earlier tuning, unless it ran out of a budget that was smaller than `seconds`."""
-    try:
-        record = _Record.model_validate_json(await blobs.read_record(path(tenant, key)) or b"")
-    except ValidationError:
+    if (record := await blobs.load(path(tenant, key), _Record)) is None:
         return None
     return None if record.tuning.untried and record.seconds < seconds else record.tuning
 
 
 async def remember(blobs: BlobStore, tenant: str, key: str, seconds: float, tuning: Tuning) -> None:
-    record = _Record(tuning=tuning, seconds=seconds).model_dump_json().encode()
-    await blobs.write_record(path(tenant, key), record, overwrite=True)
+    await blobs.save(path(tenant, key), _Record(tuning=tuning, seconds=seconds))
 
 
 def path(tenant: str, key: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterable, AsyncIterator
 
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import Code, GraphkilnError, invalid_request
 from graphkiln.protocol import digests
 from graphkiln.protocol.wire import Blob, Upload
 from graphkiln_workers.store.blobs import BlobStore
@@ -60,4 +60,4 @@ async def discard(blobs: BlobStore, tenant: str, digest: str) -> None:
 def _check_index(number: int, most: int) -> None:
     if not 0 <= number <= most:
         message = f"an upload has up to {MAX_PARTS} parts, numbered from 0; not {number}"
-        raise GraphkilnError(Code.INVALID_REQUEST, message)
+        raise invalid_request(message)
