@@ -39,7 +39,7 @@ T = TypeVar("T")
 
 
 class Affects(enum.Enum):
-    """The first of a compile's products that an option can change."""
+    """The first of a compile's results that an option can change."""
 
     GRAPH = enum.auto()
     SESSION = enum.auto()

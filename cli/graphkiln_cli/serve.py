@@ -16,6 +16,7 @@ _EXAMPLE = "digits.onnx"
 
 
 def serve(
+    context: typer.Context,
     host: Annotated[
         str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")
     ] = None,
@@ -34,8 +35,8 @@ def serve(
         str | None, typer.Option(help="A Redis to use, instead of starting one.")
     ] = None,
     no_auth: Annotated[
-        bool, typer.Option("--no-auth", help="Let in anyone who can reach the address.")
-    ] = False,
+        bool | None, typer.Option("--no-auth", help="Let in anyone who can reach the address.")
+    ] = None,
     tls_cert: Annotated[
         Path | None, typer.Option(help="A PEM certificate chain, for REST and gRPC.")
     ] = None,
@@ -49,18 +50,7 @@ def serve(
     from graphkiln_service.settings import ServiceSettings
     from graphkiln_workers.process.signals import run_until_signalled
 
-    settings = ServiceSettings.load(
-        host=host,
-        port=port,
-        grpc_port=grpc_port,
-        workers=workers,
-        data_dir=data_dir,
-        store_url=store_url,
-        redis_url=redis_url,
-        no_auth=no_auth or None,
-        tls_cert=tls_cert,
-        tls_key=tls_key,
-    )
+    settings = ServiceSettings.load(**context.params)  # Each flag is named after its setting.
     # Requests make many short-lived objects, and the modules that are loaded by now stay.
     gc.freeze()
     gc.set_threshold(50_000)

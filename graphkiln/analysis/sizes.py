@@ -14,7 +14,7 @@ import onnx_ir as ir
 from graphkiln.analysis.shapes import Fact, Facts
 from graphkiln.analysis.shapes.fact import is_static, of_input
 from graphkiln.ir import native, walk
-from graphkiln.ir.operators import MEASURING, REDUCTIONS, is_random
+from graphkiln.ir.operators import KERNEL_DOMAINS, MEASURING, REDUCTIONS, is_random
 
 _ALL, _FIRST, _REST = slice(None), slice(1), slice(1, None)
 _DECIDING = {
@@ -31,16 +31,7 @@ _DECIDING = {
 }
 """The operands whose values, not only their shapes, decide an operator's sizes."""
 
-_OWN_DOMAINS = frozenset(
-    {
-        "",
-        "ai.onnx.ml",
-        "com.microsoft",
-        "com.microsoft.nchwc",
-        "com.ms.internal.nhwc",
-        native.DOMAIN,
-    }
-)
+_OWN_DOMAINS = KERNEL_DOMAINS | {"ai.onnx.ml"}
 # ONNX Runtime's other operators may take a length as an integer tensor.
 _TAKE_INDICES = frozenset(
     {"Attention", "EmbedLayerNormalization", "GatherBlockQuantized", "MultiHeadAttention"}

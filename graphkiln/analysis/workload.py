@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from graphkiln.analysis.shapes.fact import is_static, of_input
+from graphkiln.analysis.sizes import likely_shape
 from graphkiln.ir import walk
 from graphkiln.ort import kernels
 from graphkiln.ort.session import Feed, OrtError, open_session, shape_of
@@ -59,11 +60,7 @@ def choose(
         return Workload.of(
             max(generated, key=_elements), is_assumed=bool(free - test_shapes.keys())
         )
-    shapes = {
-        name: [size if isinstance(size, int) else 1 for size in fact.shape]
-        for name, fact in inputs.items()
-        if fact.shape is not None
-    }
+    shapes = {name: list(likely_shape(f)) for name, f in inputs.items() if f.shape is not None}
     types = {
         name: f.dtype for name, f in inputs.items() if f.dtype and kernels.is_numpy_type(f.dtype)
     }

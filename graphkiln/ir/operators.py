@@ -9,7 +9,7 @@ from typing import Any, Final, cast
 import onnx
 import onnx_ir as ir
 
-from graphkiln.ir import walk
+from graphkiln.ir import native, walk
 from graphkiln.ir.protos import RANDOM_OPERATORS
 
 UNARY = frozenset(
@@ -44,6 +44,11 @@ REDUCTIONS = frozenset(
     {"ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax", "ReduceMean"}
     | {"ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare"}
 )
+
+KERNEL_DOMAINS = frozenset(
+    {"", "com.microsoft", "com.microsoft.nchwc", "com.ms.internal.nhwc", native.DOMAIN}
+)
+"""The domains of a session graph's tensor operators: the standard's, ONNX Runtime's and ours."""
 
 # Operands that were renamed when they changed from attribute to input: (operator, new) -> old.
 FORMER_NAMES = {("Pad", "constant_value"): "value", ("TopK", "K"): "k"}

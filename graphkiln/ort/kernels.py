@@ -37,8 +37,8 @@ def check_readable(model: ir.Model, name: str) -> None:
     """Raise `unsupported_model` if the model's IR version or an opset is too new."""
 
     def refuse(what: str, newest: int) -> GraphkilnError:
-        reader = f"ONNX Runtime {VERSION} reads up to {newest}"
-        message = f"{name}: {what}, but {reader}; export the model for an older one"
+        limit = f"ONNX Runtime {VERSION} reads up to {newest}"
+        message = f"{name}: {what}, but {limit}; export the model for an older one"
         return GraphkilnError(Code.UNSUPPORTED_MODEL, message)
 
     for imports in (model.opset_imports, *(f.opset_imports for f in model.functions.values())):

@@ -23,9 +23,8 @@ def _total_pads(
         raise Undecided
     if min(extra, default=-1) < 0 or g.attribute(node, "auto_pad") not in ("NOTSET", "VALID"):
         raise Undecided
-    own = (g.attribute(node, "auto_pad") == "NOTSET" and g.attribute(node, "pads")) or [0] * len(
-        extra
-    )
+    is_explicit = g.attribute(node, "auto_pad") == "NOTSET"
+    own = (is_explicit and g.attribute(node, "pads")) or [0] * len(extra)
     return [a + f * b for a, f, b in zip(own, factors or [1] * len(extra), extra, strict=True)]
 
 

@@ -22,30 +22,9 @@ DEFAULT_TESTS = 4
 _STYLES = (Style.SIGNED, Style.POSITIVE, Style.WIDE, Style.SIGNED)
 _BATCHES = (2, 1, 3, 1)
 _FIRST_LENGTHS = (7, 12, 5, 1)
-_LADDER = (
-    16,
-    28,
-    32,
-    48,
-    64,
-    96,
-    128,
-    224,
-    256,
-    288,
-    384,
-    512,
-    576,
-    1024,
-    3000,
-    4096,
-    16000,
-    8,
-    4,
-    3,
-    2,
-    1,
-)
+_IMAGE_SIDES = (16, 28, 32, 48, 64, 96, 128, 224, 256, 288, 384, 512, 576, 1024)
+_SIGNAL_LENGTHS = (3000, 4096, 16000)
+_LADDER = (*_IMAGE_SIDES, *_SIGNAL_LENGTHS, 8, 4, 3, 2, 1)
 _MAX_ELEMENTS = 1 << 22
 _MAX_ATTEMPTS = 400
 _MAX_DECISIONS = 16

@@ -135,10 +135,7 @@ def is_moderate(dim: Dim) -> bool:
 
 def product(dims: Iterable[Dim]) -> Dim:
     """The number of elements in a shape."""
-    total: Dim = 1
-    for dim in dims:
-        total = total * dim
-    return total
+    return math.prod(dims)
 
 
 def quotient(dividend: Dim, divisor: Dim) -> Dim:

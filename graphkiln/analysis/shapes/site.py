@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
@@ -28,15 +29,13 @@ A valid model may hold such a node, in a branch that its inputs never take.
 """
 
 
+@dataclass(slots=True)
 class Site:
     """One node, with the facts about its inputs."""
 
-    __slots__ = ("facts", "inputs", "node")
-
-    def __init__(self, facts: Facts, node: ir.Node, inputs: tuple[Fact, ...]) -> None:
-        self.facts = facts
-        self.node = node
-        self.inputs = inputs
+    facts: Facts
+    node: ir.Node
+    inputs: tuple[Fact, ...]
 
     @property
     def dtype(self) -> ir.DataType | None:

@@ -63,10 +63,8 @@ def _conv(site: Site) -> Fact:
 def _conv_transpose(site: Site) -> Fact:
     weights = site.shape(1)
     sizes = site.unknown_shape(len(weights))[2:]
-    is_plain = site.attribute("auto_pad") in ("NOTSET", "VALID") and not site.attribute(
-        "output_shape"
-    )
-    if is_plain and site.inputs[0].shape is not None:
+    is_explicit = site.attribute("auto_pad") in ("NOTSET", "VALID")
+    if is_explicit and not site.attribute("output_shape") and site.inputs[0].shape is not None:
         extras = site.attribute("output_padding") or [0] * len(sizes)
         axes = zip(_axes(site, weights[2:]), extras, strict=True)
         sizes = tuple((n - 1) * step + span - pad + extra for (n, span, step, pad), extra in axes)

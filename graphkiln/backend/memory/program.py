@@ -8,7 +8,7 @@ import onnx_ir as ir
 from graphkiln.analysis.cost import cost
 from graphkiln.analysis.sizes import Sizes
 from graphkiln.ir import native, walk
-from graphkiln.ir.operators import BROADCASTING, MEASURING, UNARY, VIEWS, is_random
+from graphkiln.ir.operators import BROADCASTING, KERNEL_DOMAINS, MEASURING, UNARY, VIEWS, is_random
 
 # Kernels for these commonly write a partial result, and then read their input again.
 _IN_PASSES = {"Gelu", "HardSwish", "Mish", "Swish"}
@@ -20,13 +20,6 @@ ELEMENTWISE = frozenset(
 _ACTIVATIONS = frozenset(
     {"Celu", "Clip", "Elu", "HardSigmoid", "LeakyRelu", "Relu", "Selu", "Sigmoid", "Softplus"}
     | {"Softsign", "Tanh", "ThresholdedRelu"}
-)
-_REPEATABLE_DOMAINS = (
-    "",
-    "com.microsoft",
-    "com.microsoft.nchwc",
-    "com.ms.internal.nhwc",
-    native.DOMAIN,
 )
 
 
@@ -83,7 +76,7 @@ def _step(node: ir.Node, sizes: Sizes, counted: dict[str, int | None], device: s
         cost(node, sizes.facts),
         is_activation=operator in _ACTIVATIONS,
         is_measuring=operator in MEASURING,
-        can_repeat=node.domain in _REPEATABLE_DOMAINS
+        can_repeat=node.domain in KERNEL_DOMAINS
         and not (is_random(node) or walk.subgraphs(node) or "Dropout" in node.op_type),
     )
     if (operator in VIEWS or operator == "Identity") and node.inputs[0] is not None:

@@ -62,24 +62,19 @@ class Origins:
         inline.inline(
             model, lambda f: inline.is_ours(f) and composites.COMPOSITE not in f.metadata_props
         )
-        calls = [
-            (
-                function.metadata_props[composites.COMPOSITE],
-                node.name,
-                {*node.inputs},
-                [*node.outputs],
-            )
-            for node in walk.nodes(model.graph)
-            if (function := model.functions.get(node.op_identifier())) and inline.is_ours(function)
-        ]
+        calls = []
+        for call in walk.nodes(model.graph):
+            if (function := model.functions.get(call.op_identifier())) and inline.is_ours(function):
+                composite = function.metadata_props[composites.COMPOSITE]
+                calls.append((composite, call.name, {*call.inputs}, [*call.outputs]))
         inline.inline(model, inline.is_ours)
         _name_nodes(model.graph)
         members: dict[ir.Node, tuple[str, str | None]] = {}
-        for composite, call, operands, pending in calls:
+        for composite, name, operands, pending in calls:
             while pending:
                 value = pending.pop()
                 if value not in operands and (node := value.producer()) and node not in members:
-                    members[node] = composite, call
+                    members[node] = composite, name
                     pending += walk.reads(node)
         self.nodes: dict[str, Origin] = {}
         self._tensors: dict[str | None, Origin] = {}

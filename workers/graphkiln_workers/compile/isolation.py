@@ -6,7 +6,6 @@ import json
 import math
 import os
 import signal
-import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -21,7 +20,6 @@ from graphkiln_workers.jobs.registry import Offer
 from graphkiln_workers.process import children
 
 _WATCH_SECONDS = 0.05
-_MAX_MESSAGE_BYTES = 64 << 20
 
 OnPhase = Callable[[str], Awaitable[None]]
 
@@ -120,16 +118,8 @@ class Compiler:
 
 @contextlib.asynccontextmanager
 async def start_compiler(cache_home: Path) -> AsyncIterator[Compiler]:
-    process = await asyncio.create_subprocess_exec(
-        # -P keeps a stray onnx.py in the working folder from being imported.
-        *(sys.executable, "-P", "-m", "graphkiln_workers.compile.forkserver"),
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        env=children.child_environment() | {"XDG_CACHE_HOME": str(cache_home)},
-        limit=_MAX_MESSAGE_BYTES,
-        # Ctrl-C in a terminal must reach only the worker, or it would pass for a crash.
-        start_new_session=True,
-    )
+    module = "graphkiln_workers.compile.forkserver"
+    process = await children.start(module, XDG_CACHE_HOME=str(cache_home))
     try:
         yield Compiler(process)
     finally:

@@ -40,7 +40,7 @@ class Model:
     def __init__(self, folder: Path) -> None:
         # After an upgrade of ONNX Runtime a CPU's bundle still runs. A device's must not move.
         manifest = Manifest.read(folder)
-        self._scalars = manifest.interface.scalars if manifest.interface else []
+        self._scalars = manifest.interface.scalars
         try:
             session = self._session = load_session(folder, fallback=manifest.is_for_cpu)
         except GraphkilnError as error:
@@ -68,9 +68,10 @@ class Model:
         return pb.ModelMetadataResponse(platform="onnxruntime_onnx", inputs=inputs, outputs=outputs)
 
     def infer(self, request: pb.ModelInferRequest) -> pb.ModelInferResponse:
-        for each in (*request.inputs, *request.outputs):
-            if asked := set(each.parameters).intersection(_UNSUPPORTED_PARAMETERS):
-                raise invalid_request(f"the parameter {min(asked)!r} is not supported")
+        given = {name for each in request.inputs for name in each.parameters}
+        given |= {name for each in request.outputs for name in each.parameters}
+        if asked := given.intersection(_UNSUPPORTED_PARAMETERS):
+            raise invalid_request(f"the parameter {min(asked)!r} is not supported")
         names = [each.name for each in request.outputs] or list(self._outputs)
         if unknown := [name for name in names if name not in self._outputs]:
             known = ", ".join(map(_spelled, self._outputs.values()))

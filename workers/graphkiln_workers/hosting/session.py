@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import shutil
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -13,7 +12,7 @@ import psutil
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.runtime.manifest import MANIFEST, Manifest
 from graphkiln_workers.hosting import protocol
-from graphkiln_workers.process.children import child_environment, describe_exit
+from graphkiln_workers.process import children
 from graphkiln_workers.store.blobs import BlobStore
 
 
@@ -61,14 +60,7 @@ class Session:
             message = "the bundle is no longer stored whole: compile the model again"
             raise GraphkilnError(Code.NOT_FOUND, message) from None
         self._verdict = None
-        self._process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "graphkiln_workers.hosting.runner", folder),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            env=child_environment(),
-            limit=1 << 22,
-            start_new_session=True,
-        )
+        self._process = await children.start("graphkiln_workers.hosting.runner", folder)
         protocol.opened(reply := await self._reply())
         self.description = reply
 
@@ -101,7 +93,7 @@ class Session:
             (size,) = protocol.LENGTH.unpack(await process.stdout.readexactly(protocol.LENGTH.size))
             return await process.stdout.readexactly(size)
         except asyncio.IncompleteReadError:
-            fate = describe_exit(await process.wait(), "")
+            fate = children.describe_exit(await process.wait(), "")
             self.has_crashed = self._verdict is None
             message = f"the session's process {fate}; the next request starts another"
             raise self._verdict or GraphkilnError(Code.UNAVAILABLE, message) from None

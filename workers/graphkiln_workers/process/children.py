@@ -1,5 +1,6 @@
 """The processes that run models: what they inherit, what they use, and how they end."""
 
+import asyncio
 import contextlib
 import ctypes
 import logging
@@ -13,16 +14,28 @@ import psutil
 from graphkiln_workers.settings import Settings
 
 _PR_SET_CHILD_SUBREAPER = 36
+_MAX_LINE_BYTES = 64 << 20
 
 log = logging.getLogger(__name__)
 
 
-def child_environment() -> dict[str, str]:
-    """What runs a model needs no credentials, and a model must not choose its session options."""
+async def start(module: str, *arguments: Path, **variables: str) -> asyncio.subprocess.Process:
+    """Run one of our modules, with pipes for its standard input and output."""
+    # What runs a model needs no credentials, and a model must not choose its session options.
     withheld = ("AWS_", "GRAPHKILN_", "ORT_LOAD_CONFIG_FROM_MODEL")
     inherited = {name: text for name, text in os.environ.items() if not name.startswith(withheld)}
-    # Importing numpy would otherwise start threads, which a process that forks must not have.
-    return {**inherited, "ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"}
+    return await asyncio.create_subprocess_exec(
+        # -P keeps a stray onnx.py in the working folder from being imported.
+        *(sys.executable, "-P", "-m", module),
+        *arguments,
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        # Importing numpy would otherwise start threads, which a process that forks must not have.
+        env={**inherited, "ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1", **variables},
+        limit=_MAX_LINE_BYTES,
+        # Ctrl-C in a terminal must reach only the worker, or it would pass for a crash.
+        start_new_session=True,
+    )
 
 
 def cache_home(settings: Settings) -> Path:
