@@ -23,7 +23,7 @@ from tests.bundles import assert_runs_like
 from tests.cli.test_commands import graphkiln as command
 from tests.cli.test_tools import rows
 from tests.conformance.judge import assert_same_values
-from tests.graphs import run
+from tests.graphs import normal, parse, run
 from tests.runtime.test_session import open_plainly
 from tests.transformer import LAYERS, sentences, transformer
 
@@ -218,3 +218,32 @@ def test_a_deployment_host_needs_only_numpy_and_onnx_runtime(bundle, model, tmp_
     line = [sys.executable, "-S", "-E", "-c", DEPLOYED, bundle, model.with_name("sample.npz")]
     printed = subprocess.check_output(line, cwd=host, env={"ORT_DISABLE_TELEMETRY": "1"})
     assert_same_values(EXPECTED, [np.float32(json.loads(printed))])
+
+
+def test_two_sizes_of_a_session_never_share_a_name(tmp_path):
+    """ONNX Runtime gives a tensor the buffer of another whose declared shape is the same."""
+    text = """<ir_version: 10, opset_import: ["" : 18]>
+        g (float[n,8] x) => (float[a,8] y, float[b,8] z) {
+        twice = Concat<axis=0>(x, x) y = CumSum(twice, axis)
+        minus = Neg(x) thrice = Concat<axis=0>(x, minus, x) z = CumSum(thrice, axis) }"""
+    onnx.save(parse(text, axis=np.array(0)), tmp_path / "m.onnx")
+    report = graphkiln.compile(tmp_path / "m.onnx", tmp_path / "out", verify=False)
+    assert [each.operators for each in report.native.kernels] == [["Neg", "Concat"]]
+    declared = onnx.load(tmp_path / "out/session/model.onnx").graph.value_info
+    rows = {
+        each.name: each.type.tensor_type.shape.dim[0].dim_param
+        for each in declared
+        if each.name != "axis"
+    }
+    assert "" != rows["twice"] != rows["thrice"] != ""
+
+
+def test_a_node_that_no_kernel_takes_does_not_cost_its_neighbours_theirs(tmp_path):
+    text = """<ir_version: 10, opset_import: ["" : 18]> g (float[n,8] x) => (float[n,8] y) {
+        wide = Pad<mode="reflect">(x, pads) bent = Tanh(wide) y = MatMul(bent, w) }"""
+    onnx.save(parse(text, pads=np.array([0, 1, 0, 1]), w=normal(10, 8)), tmp_path / "m.onnx")
+    native = graphkiln.compile(tmp_path / "m.onnx", tmp_path / "out", measure=False).native
+    assert [each.operators for each in native.kernels] == [["Tanh", "MatMul"]]
+    assert [(each.operator, each.reason) for each in native.others] == [
+        ("Pad", "it pads with other than a constant")
+    ]

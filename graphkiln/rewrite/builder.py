@@ -158,7 +158,7 @@ class Builder:
         while inputs[-1] is None:
             inputs.pop()
         node = ir.Node(domain, op_type, inputs, ir.convenience.convert_attributes(attributes))
-        self._facts.promised[node] = result
+        self._facts.promised[node] = [result]
         return self._add(node, op_type).outputs[0]
 
     def _value_of(self, operand: Operand) -> ir.Value | None:

@@ -59,7 +59,9 @@ class PassManager:
         facts.infer_graph(facts.root)
         annotator = Annotator(facts)
         for node in facts.root:
-            if facts.opset.signature(node) is not None or node.domain == composites.DOMAIN:
+            # ONNX Runtime shares buffers by the names of sizes, so one annotator gives them all.
+            is_ours = node.domain == composites.DOMAIN or node in facts.promised
+            if is_ours or facts.opset.signature(node) is not None:
                 for value in node.outputs:
                     if value.name and not value.is_graph_output():
                         annotator.declare(value)

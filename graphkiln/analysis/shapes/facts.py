@@ -23,8 +23,8 @@ class Facts:
         self.loop_depth = 0
         self.calls: dict[ir.Node, Facts] = {}
         """For each call of a local function, the facts inside that call."""
-        self.promised: dict[ir.Node, Fact] = {}
-        """For operators outside the standard, what the rule that made them knows of the output."""
+        self.promised: dict[ir.Node, list[Fact]] = {}
+        """For operators outside the standard, what was known of their outputs as they were made."""
         self._facts: dict[ir.Value, Fact] = dict(zip(root.inputs, inputs, strict=True))
         self._inferred_from: dict[ir.Node, tuple[Fact, ...]] = {}
 
@@ -104,7 +104,7 @@ class Facts:
     def _transfer(self, site: Site) -> list[Fact]:
         node = site.node
         if node in self.promised:
-            return [self.promised[node]]
+            return self.promised[node]
         signature = self.opset.signature(node)
         if signature is None:
             function = self.model.functions.get(node.op_identifier())

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from graphkiln.analysis.shapes import Facts
-from graphkiln.analysis.shapes.annotate import Annotator
 from graphkiln.analysis.shapes.fact import is_static
 from graphkiln.analysis.sizes import likely_shape
 from graphkiln.backend.native import matmuls, nests, rows, support
@@ -64,7 +63,7 @@ class Kernels:
 class _Editor:
     def __init__(self, facts: Facts, scratch: Scratch) -> None:
         self._facts, self._scratch, self._graph = facts, scratch, facts.root
-        self._names, self._annotator = Names(facts.root), Annotator(facts)
+        self._names = Names(facts.root)
         self._packed: dict[tuple[ir.Value | None, bool], ir.Value] = {}
 
     def write(self, plan: Plan) -> tuple[Source, Tensors]:
@@ -126,14 +125,10 @@ class _Editor:
             DOMAIN, op_type, list(tensors.inputs), attributes, outputs=tensors.outputs, name=name
         )
         graph.insert_before(last, call)
-        self._facts.promised[call] = self._facts.of(call.outputs[0])
+        self._facts.promised[call] = list(map(self._facts.of, call.outputs))
         graph.opset_imports[DOMAIN] = 1
         for node in plan.nodes:
             walk.unlink(node)
-        # ONNX Runtime cannot infer these, and its own nodes after them gain by knowing.
-        for value in tensors.outputs:
-            if not value.is_graph_output():
-                self._annotator.declare(value)
         for value in used:
             if value.is_initializer() and not value.is_graph_input() and not walk.is_read(value):
                 del graph.initializers[value.name or ""]

@@ -3,13 +3,15 @@
 import onnx_ir as ir
 
 from graphkiln.analysis.shapes import Facts
-from graphkiln.backend.native.elements import name_of
+from graphkiln.backend.native.builder import Builder, DeclinedError
+from graphkiln.backend.native.elements import Elements, name_of
 from graphkiln.backend.native.elementwise import OPERATORS
 from graphkiln.backend.native.index import Type
 from graphkiln.backend.native.matmuls import MATMULS, is_transposed
 from graphkiln.backend.native.movement import MOVEMENTS
 from graphkiln.backend.native.nests import REDUCTIONS
 from graphkiln.backend.native.rows import NORMS, SOFTMAXES
+from graphkiln.backend.native.tensors import Tensors
 from graphkiln.backend.native.vectors import TYPES
 from graphkiln.ir import walk
 from graphkiln.ir.operators import MEASURING, VIEWS, constant, is_random
@@ -76,6 +78,11 @@ def _obstacle(node: ir.Node, facts: Facts) -> str | None:
         columns = right[0 if is_transposed(node, 1) else -1]
         if 0 in right or (isinstance(columns, int) and columns < _MIN_COLUMNS):
             return f"its result has fewer than {_MIN_COLUMNS} columns, or its weights are empty"
+    if name in MOVEMENTS:  # Tried alone, so that a whole group is not lost for its sake.
+        try:
+            Elements(Tensors(Builder(), facts)).add(node)
+        except DeclinedError as reason:
+            return str(reason)
     return None
 
 
