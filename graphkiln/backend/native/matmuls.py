@@ -71,7 +71,8 @@ def is_transposed(node: ir.Node, side: int) -> bool:
 class _Writer:
     """The shapes and the block functions of one matmul."""
 
-    def __init__(self, elements: Elements, matmul: Matmul) -> None:
+    def __init__(self, elements: Elements, matmul: Matmul, tile_axes: int = 2) -> None:
+        self._tile_axes = tile_axes
         self.elements, self.matmul, self.node = elements, matmul, matmul.node
         self.tensors, self.builder = elements.tensors, elements.builder
         self.depth = self._operand_shape(0)[-1]
@@ -87,12 +88,21 @@ class _Writer:
         derived = {own}
         for node in self.matmul.epilogue:
             if derived.intersection(node.inputs):
+                # Only if every path goes through a view do they all lead to one element.
+                if node.op_type in VIEWS and any(
+                    derived.intersection(later.inputs)
+                    for later in self.matmul.epilogue[self.matmul.epilogue.index(node) + 1 :]
+                ):
+                    raise DeclinedError("a view in its epilogue is not on every path")
                 derived.update(node.outputs)
         value = self.matmul.result
         while value is not own and (step := value.producer()) is not None:
             shape = self.tensors.shape(value)
             value = next(each for each in step.inputs if each is not None and each in derived)
             if step.op_type in VIEWS:
+                # A view can get here on behalf of another matmul that the epilogue also reads.
+                if shape[-self._tile_axes :] != self.tensors.shape(value)[-self._tile_axes :]:
+                    raise DeclinedError("a view in its epilogue cuts across its tiles")
                 index = before_view(step, self.tensors, index)
             else:
                 index = self.tensors.repeated(index, shape, self.tensors.shape(value))
@@ -202,7 +212,7 @@ def write_linear(
 ) -> None:
     """Write the kernel of a matmul with constant weights. All leading axes are its rows."""
     add_nodes(elements, nodes)
-    writer, builder, tensors = _Writer(elements, matmul), elements.builder, elements.tensors
+    writer, builder, tensors = _Writer(elements, matmul, 1), elements.builder, elements.tensors
     leading, columns = writer.shape[:-1], writer.shape[-1]
     if columns != tensors.shape(matmul.node.outputs[0])[-1]:
         raise DeclinedError("its epilogue repeats its one column")

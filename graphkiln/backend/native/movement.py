@@ -90,7 +90,10 @@ def _view(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Result]:
         for axis in sorted(axis_of(axis, len(shape) + len(axes)) for axis in axes):
             shape.insert(axis, ONE)
     else:
-        axes = fixed(node, tensors, "axes") or [n for n, size in enumerate(shape) if size == ONE]
+        axes = fixed(node, tensors, "axes")
+        if not axes and any(size.constant is None for size in shape):
+            raise DeclinedError("which axes it drops is decided at run time")
+        axes = axes or [n for n, size in enumerate(shape) if size == ONE]
         for axis in sorted({axis_of(axis, len(shape)) for axis in axes}, reverse=True):
             tensors.builder.check_equal(shape.pop(axis), ONE, error)
     return [(shape, lambda index: at(node.inputs[0], before_view(node, tensors, index)))]
@@ -145,6 +148,8 @@ def _expand(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Result]
 @_movement("Tile")
 def _tile(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Result]:
     source, repeats = tensors.shape(node.inputs[0]), fixed(node, tensors, "repeats")
+    if len(tensors.shape(node.inputs[1])) != 1:
+        raise DeclinedError("its `repeats` are not a list")
     if len(repeats) != len(source) or not all(0 <= each < 2**31 for each in repeats):
         raise DeclinedError("its `repeats` do not fit its input")
     tensors.builder.check(tensors.builder.index("is_shape", ONE, *source, *repeats), error)
@@ -264,17 +269,18 @@ def _concat(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Result]
 def _pad(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Result]:
     builder, source = tensors.builder, tensors.shape(node.inputs[0])
     axes = [axis_of(a, len(source)) for a in fixed(node, tensors, "axes") or range(len(source))]
-    pads, filling = fixed(node, tensors, "pads"), fixed(node, tensors, "constant_value") or 0
+    pads, filling = fixed(node, tensors, "pads"), fixed(node, tensors, "constant_value")
     if fixed(node, tensors, "mode") != "constant" or len(pads) != 2 * len(set(axes)):
         raise DeclinedError("it pads with other than a constant")
     if not all(0 <= each < 2**31 for each in pads) or isinstance(filling, list):
         raise DeclinedError("it crops, or its filling is no scalar")
+    number = 0 if filling is None else filling
     before, after = [ZERO] * len(source), [ZERO] * len(source)
     for axis, first, last in zip(axes, pads, pads[len(axes) :], strict=False):
         before[axis], after[axis] = Index.of(first), Index.of(last)
 
     def element(index: Indices) -> Vector:
-        outside = Vector.literal(builder, filling, tensors.type(node.outputs[0]))
+        outside = Vector.literal(builder, number, tensors.type(node.outputs[0]))
         result = builder.declare("copy", outside.type, outside.operand)
         inner = tuple(place - start for place, start in zip(index, before, strict=True))
         ranges = [(inner[a], ZERO, source[a]) for a in axes if before[a] + after[a] != ZERO]

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from graphkiln.backend.native import loops
+from graphkiln.backend.native.builder import DeclinedError
 from graphkiln.backend.native.index import Index, Type, Variable
 from graphkiln.backend.native.loops import (
     Argument,
@@ -122,6 +123,8 @@ def _operand(operand: Argument) -> str:
         case bool():
             return str(operand).lower()
         case Index(terms=terms):
+            if any(abs(scale) >= 2**63 for _, scale in terms):
+                raise DeclinedError("its sizes do not fit into 64 bits")
             parts = (
                 " * ".join([*map(_operand, monomial), *[str(scale)] * (scale != 1 or not monomial)])
                 for monomial, scale in terms

@@ -68,7 +68,7 @@ def select(graph: ir.Graph, facts: Facts, reasons: dict[ir.Node, str]) -> list[P
     by_result = {each.result: each for each in matmuls.values()}
     plans: list[Plan] = []
     for node in kinds:
-        if (attention := _attention(node, facts, matmuls, by_result)) is not None:
+        if (attention := _attention(node, facts, kinds, matmuls, by_result)) is not None:
             plans.append(attention)
     plans += (
         Plan(Form.LINEAR if has_weights(node) else Form.MATMUL, each.nodes, [each])
@@ -138,6 +138,7 @@ def _views_in_epilogue(
 def _attention(
     softmax: ir.Node,
     facts: Facts,
+    kinds: Mapping[ir.Node, Kind],
     matmuls: dict[ir.Node, Matmul],
     by_result: dict[ir.Value, Matmul],
 ) -> Plan | None:
@@ -147,6 +148,8 @@ def _attention(
     scores, weights = by_result.get(given), softmax.outputs[0]
     is_over_keys = facts.opset.attribute(softmax, "axis") in (-1, facts.of(given).least_rank - 1)
     guard = _guard(weights)
+    if any(node not in kinds for node in guard):
+        return None
     mix = matmuls.get(_sole_consumer(guard[-1].outputs[0] if guard else weights))  # type: ignore[arg-type]
     if scores is None or mix is None or not is_over_keys or _sole_consumer(given) is not softmax:
         return None

@@ -14,7 +14,7 @@ from graphkiln.backend.native.rows import NORMS, SOFTMAXES
 from graphkiln.backend.native.tensors import Tensors
 from graphkiln.backend.native.vectors import TYPES
 from graphkiln.ir import walk
-from graphkiln.ir.operators import MEASURING, VIEWS, constant, is_random
+from graphkiln.ir.operators import MEASURING, VIEWS, constant, is_random, operand
 
 NO_KERNEL = "graphkiln has no kernel for this operator"
 _ARITHMETIC = "it is arithmetic on shapes"
@@ -95,7 +95,7 @@ def _of_constants(graph: ir.Graph) -> list[ir.Node]:
         if not is_random(node) and all(v in computed or constant(v) is not None for v in reads):
             computed.update(node.outputs)
             nodes.append(node)
-        elif node.op_type in MATMULS and node.inputs[1] in computed:
+        elif name_of(node) in MATMULS and operand(node, 1) in computed:
             nodes.append(node)
     return nodes
 
@@ -128,7 +128,9 @@ def _blocked(graph: ir.Graph, facts: Facts, ranks: tuple[int, ...]) -> list[ir.N
     images: set[ir.Value] = set()
     for node in graph:
         is_within = name_of(node) in _KEEP_LAYOUT and images.intersection(node.inputs)
-        if (node.op_type in _CONVOLUTIONS or is_within) and facts.of(node.outputs[0]).rank in ranks:
+        if (name_of(node) in _CONVOLUTIONS or is_within) and facts.of(
+            node.outputs[0]
+        ).rank in ranks:
             images.update(node.outputs)
             nodes.append(node)
     return nodes

@@ -98,13 +98,15 @@ class Tensors:
         signature = self.facts.opset.signature(node)
         assert signature is not None
         given = self.facts.opset.attribute(node, name)
-        if given is None or isinstance(given, list):
+        if given is None or (isinstance(given, list) and all(isinstance(n, int) for n in given)):
             return given and [Index.of(max(-_HUGE, min(each, _HUGE))) for each in given]
         value = node.inputs[signature.inputs[name]] if name in signature.inputs else None
         if value is None or self.facts.of(value).rank != 1:
             raise DeclinedError(f"its {name} is not a list")
         if (count := self.shape(value)[0].constant) is None:
             raise DeclinedError(f"the length of its {name} is not known")
+        if value not in self.inputs:
+            raise DeclinedError(f"its {name} would be computed within the kernel")
         self.size_lists.add(value)
         return [self.builder.index("element", self.input(value), place) for place in range(count)]
 

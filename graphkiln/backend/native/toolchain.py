@@ -4,11 +4,13 @@ The kernel library's objects are the same for every model, so they are cached. G
 compiled afresh: it tells of a user's model, and so must not stay behind in a cache.
 """
 
+import contextlib
 import functools
 import hashlib
 import importlib.util
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -29,6 +31,7 @@ FLAGS = (
 )
 # It must run on any CPU, in order to refuse one.
 _BASELINE_SOURCE = "operators.c"
+_DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 class ToolchainError(Exception):
@@ -79,16 +82,20 @@ def cache_folder() -> Path:
 
 def build_library(code: str, isa: InstructionSet, folder: Path, flags: Sequence[str] = ()) -> Path:
     """Compile `code` with the kernel library, in `folder`. Equal code gives equal bytes."""
-    cache = cache_folder()
-    try:
-        cache.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=cache).close()
-    except OSError:  # A read-only home only costs time.
-        cache = folder
-    objects = _objects(isa, tuple(flags), cache)
     (folder / "kernels.c").write_text(code, encoding="ascii")
-    link: list[str | Path] = ["-shared", "-s", "-o", "kernels.so", "kernels.c", *objects, "-lm"]
-    compile_c([*isa.flags(), *FLAGS, *flags, f"-I{SOURCES}", *link], folder, cache)
+    link = ["-shared", "-s", "-o", "kernels.so", "kernels.c", *objects(isa, flags, folder), "-lm"]
+    arguments, cache = (
+        [*isa.flags(), *FLAGS, *flags, f"-I{SOURCES}", *link],
+        _writable_cache(folder),
+    )
+    try:
+        compile_c(arguments, folder, cache)
+    except ToolchainError:
+        if cache == folder:
+            raise
+        # If it works without the compiler's own cache, then that is damaged.
+        compile_c(arguments, folder, folder)
+        shutil.rmtree(cache / "zig", ignore_errors=True)
     return folder / "kernels.so"
 
 
@@ -128,20 +135,39 @@ def _digest_of_sources() -> str:
     return hashlib.sha256(b"\0".join([metadata.version("ziglang").encode(), *files])).hexdigest()
 
 
-def _objects(isa: InstructionSet, flags: tuple[str, ...], cache: Path) -> list[Path]:
-    """Each object appears whole or not at all, so compiles may share the cache."""
+def _writable_cache(otherwise: Path) -> Path:
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=cache_folder()).close()
+    except OSError:  # A read-only home only costs time.
+        return otherwise
+    return cache_folder()
 
-    def object_of(source: Path) -> Path:
+
+def objects(isa: InstructionSet, flags: Sequence[str], folder: Path) -> list[str]:
+    """Put the kernel library's objects into `folder`, and return their names.
+
+    An entry of the cache starts with its object's digest. One that is damaged, or that another
+    compile is still writing, is therefore compiled again.
+    """
+
+    def object_of(source: Path) -> str:
         arguments = [*isa.flags(baseline=source.name == _BASELINE_SOURCE), *FLAGS, *flags]
         key = hashlib.sha256(f"{_digest_of_sources()}{arguments}".encode()).hexdigest()[:24]
-        path = cache.absolute() / f"{source.stem}-{key}.o"
-        if not path.exists():
-            with tempfile.TemporaryDirectory(dir=cache) as scratch:
-                compile_c([*arguments, "-c", source, "-o", "new.o"], Path(scratch), cache)
-                with Path(scratch, "new.o").open("rb") as file:
-                    os.fsync(file.fileno())
-                Path(scratch, "new.o").replace(path)
-        return path
+        entry, path = cache_folder() / f"{source.stem}-{key}.o", folder / f"{source.stem}.o"
+        with contextlib.suppress(OSError):
+            stored = entry.read_bytes()
+            if stored == _with_digest(code := stored[_DIGEST_BYTES:]):
+                path.write_bytes(code)
+                return path.name
+        compile_c([*arguments, "-c", source, "-o", path.name], folder, _writable_cache(folder))
+        with contextlib.suppress(OSError):
+            entry.write_bytes(_with_digest(path.read_bytes()))
+        return path.name
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return list(pool.map(object_of, sorted(SOURCES.glob("*.c"))))
+
+
+def _with_digest(code: bytes) -> bytes:
+    return hashlib.sha256(code).digest() + code

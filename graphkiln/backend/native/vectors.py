@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.backend.native.builder import Builder
+from graphkiln.backend.native.builder import FIRST_LANE, Builder
 from graphkiln.backend.native.index import ONE, ZERO, Index, Type, Variable
-from graphkiln.backend.native.loops import Literal, Operand
+from graphkiln.backend.native.loops import Literal, Operand, variables_of
 from graphkiln.backend.native.printer import float_text
 
 TYPES = {
@@ -87,8 +87,10 @@ class Vector:
 
     def check(self, error: str) -> None:
         """End the call with `error` unless this condition holds in all active lanes."""
-        builder = self.builder
-        builder.check(builder.let("holds_in", Type.LANES, self.operand, builder.active), error)
+        # A load that is the same in all lanes leaves the lanes' loop, so its check must leave too.
+        builder, is_varying = self.builder, any(v.is_varying for v in variables_of(self.operand))
+        lanes = builder.active if is_varying else FIRST_LANE
+        builder.check(builder.let("holds_in", Type.LANES, self.operand, lanes), error)
 
     def __add__(self, other: Vector | float) -> Vector:
         return self.apply("add", other)
