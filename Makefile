@@ -5,6 +5,7 @@ BIN := .venv/bin
 BIOME_VERSION := 2.4.10
 BIOME := .devices/biome-$(BIOME_VERSION)/bin/biome
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+C_FILES := $(wildcard graphkiln/backend/native/c/*.[ch] tests/backend/native/*.c)
 COMPILE := $(BIN)/python -m compileall -q graphkiln workers service cli
 
 export ORT_DISABLE_TELEMETRY := 1
@@ -20,8 +21,8 @@ demo: .venv/installed
 # What the tests of the webgpu and openvino targets need. It takes micromamba, and Linux.
 devices: .devices/lavapipe/installed .devices/openvino/installed
 
-# grpcurl and docker-compose, for the tests that use them. It takes micromamba too.
-tools: .devices/tools/installed
+# grpcurl, docker-compose and ONNX Runtime's C header, for the tests. It takes micromamba too.
+tools: .devices/tools/installed .devices/onnxruntime/installed
 
 test: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
@@ -39,11 +40,14 @@ lint: .venv/installed-dev $(BIOME)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/python proto/generate.py --check
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	$(BIN)/python .ci/lint_c.py
 	$(BIOME) check --error-on-warnings
 
 format: .venv/installed-dev $(BIOME)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(C_FILES)
 	$(BIOME) check --write
 
 stubs: .venv/installed-dev
@@ -80,6 +84,12 @@ $(BIOME):
 # After lavapipe for the same reason.
 .devices/tools/installed: | $(filter devices,$(MAKECMDGOALS))
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge grpcurl docker-compose
+	@touch $@
+
+# Only its headers are used. The test compares the size of a struct, so the version is fixed.
+.devices/onnxruntime/installed: | .devices/tools/installed
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge --no-deps \
+		'onnxruntime-cpp=1.24.2=*cpu'
 	@touch $@
 
 # onnxruntime-openvino has the same files as onnxruntime, so it needs an environment of its own.

@@ -103,8 +103,10 @@ def _kernel(entry: list[Statement]) -> Iterator[str]:
         yield from (f"    {each.type} {_operand(each)};" for each in shared)
         yield f"}} {_PLACEHOLDER}_frame;\n"
     for function in loops.functions(entry):
-        yield f"static Error {_operand(function)}(const void *frame, const Block *block) {{"
-        for each in sorted(loops.variables_of(function)):
+        used = sorted(loops.variables_of(function))
+        frame = "const void *frame" if used else "const void *"
+        yield f"static Error {_operand(function)}({frame}, const Block *block) {{"
+        for each in used:
             name = _operand(each)
             yield f"    {each.type} {name} = ((const {_PLACEHOLDER}_frame *)frame)->{name};"
         yield from (*_c(function.body, 1), "    return NULL;", "}\n")
@@ -155,7 +157,7 @@ def _c(body: list[Statement], depth: int) -> Iterator[str]:
                 i, first, last = _operand(variable), _operand(start), _operand(stop)
                 step = "LANES" if active else "1"
                 yield f"{indent}for (int64_t {i} = {first}; {i} < {last}; {i} += {step}) {{"
-                if active:
+                if active is not None and active in loops.prune(inner):
                     yield f"{indent}    lanes {_operand(active)} = first_lanes({last} - {i});"
                 yield from (*_c(inner, depth + 1), f"{indent}}}")
             case Run(kernel, arguments):

@@ -1,4 +1,4 @@
-"""Put kernels into many small models at once, with one library, and with no verifier behind them."""
+"""Put kernels into many small models at once, with one library and no verifier behind them."""
 
 import tempfile
 from dataclasses import dataclass

@@ -23,8 +23,12 @@ struct Call {
     Status status;
 };
 
-#define ASK(call, name, ...)                                                                       \
-    (((call)->status = ORT((call)->api, name)(__VA_ARGS__)) ? FROM_RUNTIME : NULL)
+static Error keep_status(Call *call, Status status) {
+    call->status = status;
+    return status ? FROM_RUNTIME : NULL;
+}
+
+#define ASK(call, name, ...) keep_status(call, ORT((call)->api, name)(__VA_ARGS__))
 
 static Error read_shape(Call *call, const void *info, int rank, int64_t *shape) {
     size_t found = 0;
@@ -208,6 +212,7 @@ static Status create_domain(const Slot *api) {
     return status;
 }
 
+// NOLINTNEXTLINE(misc-use-internal-linkage): ONNX Runtime looks it up by name.
 __attribute__((visibility("default"))) Status RegisterCustomOps(void *options,
                                                                 const ApiBase *base) {
     const Slot *const api = base->get_api(API_VERSION);

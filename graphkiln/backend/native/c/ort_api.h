@@ -50,24 +50,23 @@ struct CustomOp {
 };
 
 // Name, slot, result and parameters.
+// clang-format off
 #define FOR_EACH_FUNCTION(each)                                                                    \
     each(CreateStatus, 0, Status, int, const char *)                                               \
-        each(CreateCustomOpDomain, 26, Status, const char *, void **)                              \
-            each(CustomOpDomain_Add, 27, Status, void *, const CustomOp *)                         \
-                each(AddCustomOpDomain, 28, Status, void *, void *)                                \
-                    each(GetTensorMutableData, 51, Status, void *, void **)                        \
-                        each(GetDimensionsCount, 61, Status, const void *, size_t *)               \
-                            each(GetDimensions, 62, Status, const void *, int64_t *, size_t)       \
-                                each(GetTensorTypeAndShape, 65, Status, const void *, void **)     \
-                                    each(KernelContext_GetInput, 90, Status, const void *, size_t, \
-                                         void **)                                                  \
-                                        each(KernelContext_GetOutput, 91, Status, void *, size_t,  \
-                                             const int64_t *, size_t, void **)                     \
-                                            each(ReleaseTensorTypeAndShapeInfo, 99, void, void *)  \
-                                                each(ReleaseCustomOpDomain, 101, void, void *)     \
-                                                    each(KernelContext_ParallelFor, 274, Status,   \
-                                                         const void *, void (*)(void *, size_t),   \
-                                                         size_t, size_t, void *)
+    each(CreateCustomOpDomain, 26, Status, const char *, void **)                                  \
+    each(CustomOpDomain_Add, 27, Status, void *, const CustomOp *)                                 \
+    each(AddCustomOpDomain, 28, Status, void *, void *)                                            \
+    each(GetTensorMutableData, 51, Status, void *, void **)                                        \
+    each(GetDimensionsCount, 61, Status, const void *, size_t *)                                   \
+    each(GetDimensions, 62, Status, const void *, int64_t *, size_t)                               \
+    each(GetTensorTypeAndShape, 65, Status, const void *, void **)                                 \
+    each(KernelContext_GetInput, 90, Status, const void *, size_t, void **)                        \
+    each(KernelContext_GetOutput, 91, Status, void *, size_t, const int64_t *, size_t, void **)    \
+    each(ReleaseTensorTypeAndShapeInfo, 99, void, void *)                                          \
+    each(ReleaseCustomOpDomain, 101, void, void *)                                                 \
+    each(KernelContext_ParallelFor, 274, Status, const void *, void (*)(void *, size_t),           \
+         size_t, size_t, void *)
+// clang-format on
 
 #define DECLARE_FUNCTION(name, slot, Result, ...)                                                  \
     enum { name##_SLOT = (slot) };                                                                 \

@@ -34,7 +34,7 @@ INLINE void take_steps(Cursor *at, Sums sums, int rows, int panels, int64_t step
     for (int64_t k = 0; k < steps; k++) {
         f32v b[TILE_PANELS * PANEL_VECTORS];
 #pragma unroll
-        for (int64_t v = 0; v < panels * PANEL_VECTORS; v++) {
+        for (int64_t v = 0; v < (int64_t)panels * PANEL_VECTORS; v++) {
             const int64_t panel = v / PANEL_VECTORS;
             const float *const right =
                 (const float *)(at->right[panel / 2] + (panel % 2 * at->panel_stride));

@@ -1,0 +1,125 @@
+"""The kernels for each instruction set under the sanitizers, emulated where the host lacks it."""
+
+import io
+import math
+import platform
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from graphkiln.backend.native import toolchain
+from tests.backend.native.cases import CASES, SPECIALS, ints
+from tests.backend.native.libraries import STRICT, Batch, assert_same_bits, graph, host_isa
+from tests.conformance.judge import assert_same_values
+from tests.graphs import normal, run
+from tests.needs import program
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+SWEPT = [
+    name
+    for name in CASES
+    if (" of float" not in name and " of int" not in name and " over " not in name)
+    or name.startswith(("Div(", "Less(", "Cast", "Mean over", "Max over"))
+]
+FUNCTIONS = {
+    "Exp": np.exp,
+    "Log": np.log,
+    "Tanh": np.tanh,
+    "Sin": np.sin,
+    "Cos": np.cos,
+    "Erf": np.vectorize(math.erf),
+    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "Softplus": lambda x: np.logaddexp(0, x),
+}
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    batch = Batch(tmp_path_factory.mktemp("kernels"))
+    models = {name: CASES[name].model for name in SWEPT}
+    models |= {name: graph("float[n] x", f"y = {name}(x)") for name in FUNCTIONS}
+    models["look-up"] = graph("float[n,1] x, int64[m,1] i, float[m,1,k] z", LOOK_UP)
+    return {name: batch.add(model) for name, model in models.items()}
+
+
+LOOK_UP = "t = Gather(x, i) y = Add(t, z)"
+
+
+@pytest.fixture(scope="module", params=toolchain.INSTRUCTION_SETS)
+def runner(request, made, tmp_path_factory):
+    """The command of `runner.c`, with all the kernels."""
+    isa, folder = toolchain.INSTRUCTION_SETS[request.param], tmp_path_factory.mktemp("runner")
+    if isa.name == "avx512" and host_isa() != isa:
+        pytest.skip("this CPU lacks AVX-512, and so does QEMU")
+    is_host = isa.machine == platform.machine()
+    emulator = [] if is_host else [program(f"qemu-{isa.machine}-static"), "-cpu", "max"]
+    flags = ["-fsanitize=undefined", "-fsanitize-trap=undefined", *["-fsanitize=address"] * is_host]
+    objects = [each for each in toolchain.objects(isa, flags, folder) if each != "operators.o"]
+    (folder / "kernels.c").write_text(made["Exp"].batch.code())
+    cache = toolchain.cache_folder()
+    common = [*isa.flags(), *toolchain.FLAGS, *STRICT, *flags, f"-I{toolchain.SOURCES}"]
+    for source in (folder / "kernels.c", Path(__file__).with_name("runner.c")):
+        objects.append(f"{source.stem}.o")
+        toolchain.compile_c([*common, "-O1", "-c", source, "-o", objects[-1]], folder, cache)
+    link = [*objects, "-lm", "-o", "runner"]
+    if is_host:  # Zig has no run-time library for the address sanitizer.
+        subprocess.run([program("gcc"), "-fsanitize=address", *link], cwd=folder, check=True)
+    else:
+        toolchain.compile_c(["-target", f"{isa.machine}-linux-musl", *link], folder, cache)
+    return [*emulator, folder / "runner"]
+
+
+def call(runner, native, feeds):
+    """The output of a model that is one kernel, for each feed."""
+    saved = onnx.load(native.path).graph
+    (node,), request = saved.node, io.BytesIO()
+    weights = {each.name: onnx.numpy_helper.to_array(each) for each in saved.initializer}
+    for feed in feeds:
+        request.write(np.int64(list(native.batch.sources).index(node.op_type)).tobytes())
+        for array in map((weights | feed).get, node.input):
+            request.write(np.int64([array.ndim, *array.shape]).tobytes() + array.tobytes())
+    done = subprocess.run(runner, input=request.getvalue(), capture_output=True, check=False)
+    if done.returncode:
+        raise RuntimeError(f"status {done.returncode}: {done.stderr.decode()[:3000]}")
+    reply = io.BytesIO(done.stdout)
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(saved.output[0].type.tensor_type.elem_type)
+
+    def take(dtype, count):
+        return np.frombuffer(reply.read(count * np.dtype(dtype).itemsize), dtype)
+
+    shapes = (take(np.int64, take(np.int64, 1)[0]) for _ in feeds)
+    return [take(dtype, math.prod(shape)).reshape(shape) for shape in shapes]
+
+
+def test_each_kernel_is_right_and_stays_in_bounds(subtests, made, runner):
+    for name in SWEPT:
+        with subtests.test(name):
+            case = CASES[name]
+            for feed, have in zip(case.feeds, call(runner, made[name], case.feeds), strict=True):
+                check = assert_same_bits if case.is_exact else assert_same_values
+                check(run(case.model, feed)[0], have, str([each.shape for each in feed.values()]))
+
+
+@pytest.mark.parametrize("index", [3, -4, 2**40])
+def test_an_index_is_checked_before_it_is_used(made, runner, index):
+    feed = {"x": normal(3, 1), "z": normal(1, 1, 40)} | ints(i=[[index]])
+    with pytest.raises(RuntimeError, match="status 1: Gather: an index is out of bounds"):
+        call(runner, made["look-up"], [feed])
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_function_is_within_five_units_in_the_last_place(made, runner, name):
+    spread = np.arange(0, 2**32, 20011).astype(np.uint32).view(np.float32)
+    x = np.concatenate([SPECIALS, np.linspace(-105, 105, 200_000, dtype=np.float32), spread])
+    (have,) = call(runner, made[name], [{"x": x}])
+    with np.errstate(all="ignore"):
+        exact = FUNCTIONS[name](x.astype(np.float64))
+        want = exact.astype(np.float32)
+    is_special = ~np.isfinite(want) | (exact == 0)
+    assert_same_bits(want[is_special], have[is_special])
+    errors = np.abs(have[~is_special] - exact[~is_special]) / np.spacing(np.abs(want[~is_special]))
+    assert errors.max() <= 5, x[~is_special][errors.argmax()]
