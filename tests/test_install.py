@@ -52,10 +52,11 @@ def check_service(python, folder):
     bare = {"PATH": python.parent, "XDG_CACHE_HOME": folder / "cache"}
     check_native_session(python, folder, environment(**bare))
     with Service(folder / "data", store="embedded", python=python, cwd=folder, **bare) as service:
-        assets = re.findall(r'(?:src|href)="(assets/[^"]+)"', service.http.get("/").text)
+        assets = re.findall(r'(?:src|href)="assets/([^"]+)"', service.http.get("/").text)
+        for path in (assets := [*assets, "vendor/dagre.LICENSE"]):
+            assert (answer := service.http.get(f"/assets/{path}")).is_success, path
+            assets += set(re.findall(r'from "\./([^"]+)"', answer.text)) - set(assets)
         assert len(assets) > 10
-        for path in (*assets, "assets/vendor/dagre.LICENSE"):
-            assert service.http.get(f"/{path}").is_success, path
         (folder / "m.onnx").write_bytes(service.http.get("/example.onnx").content)
         command = [python.with_name("graphkiln"), "compile", "m.onnx", "-o", "out", "--name", "m"]
         done = subprocess.check_output([*command, "--server", service.rest_url], cwd=folder)
