@@ -20,7 +20,8 @@ from graphkiln.runtime import host
 from tests.graphs import parse
 from tests.needs import missing
 
-STRICT = "-Wall", "-Wextra", "-Werror"
+# A model may compare a tensor with itself.
+STRICT = "-Wall", "-Wextra", "-Werror", "-Wno-tautological-compare"
 
 
 def host_isa():
