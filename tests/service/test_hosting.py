@@ -345,7 +345,7 @@ def test_limits_of_memory_time_and_size(tmp_path):
         y = Loop(n, go, x) <body = b (int64 i, bool c, float[1] v) => (bool d, float[1] w) {
             d = Identity(c) w = Neg(v) }> }"""
     wide = """g (float[1] x) => (float[1] y) {
-        n = Cast<to = 7>(x) a = Expand(x, n) b = Sin(a) y = ReduceMax(b) }"""
+        n = Cast<to = 7>(x) a = Expand(x, n) b = Softmax(a) y = ReduceMax(b) }"""
     few = [models.sample(x=np.array([2], "f"))]
     with Service(tmp_path, **{f"GRAPHKILN_{k}": v for k, v in limits.items()}) as service:
         for name, text in {"loop": loop, "wide": wide}.items():
