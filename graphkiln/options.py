@@ -23,7 +23,7 @@ from pydantic import (
 )
 from pydantic.fields import FieldInfo
 
-from graphkiln.errors import Code, GraphkilnError, suggest
+from graphkiln.errors import invalid_options, suggest
 from graphkiln.pattern_format import check
 from graphkiln.pattern_format.data import Pattern
 
@@ -318,7 +318,7 @@ class Options(BaseModel):
             return cls.model_validate(values)
         except ValidationError as error:
             faults = "; ".join(cls._explain(fault) for fault in error.errors())
-            raise GraphkilnError(Code.INVALID_OPTIONS, faults) from None
+            raise invalid_options(faults) from None
 
     @classmethod
     def _explain(cls, fault: Mapping[str, Any]) -> str:

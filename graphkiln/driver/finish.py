@@ -35,8 +35,9 @@ def describe(c: Context) -> None:
     if sum(report.operators["after"].values()) <= drawing.MAX_NODES:
         try:
             report.drawing = drawing.draw(c.portable, c.work, report.placement)
-        except Exception as error:  # A picture is not worth a result.
-            report.warnings.append(f"the graph could not be drawn: {one_line(error)}")
+        except Exception as error:  # A bug of ours, but a picture is not worth a result.
+            fault = f"{type(error).__name__}: {one_line(error)}"
+            report.warnings.append(f"the graph could not be drawn: a bug in graphkiln: {fault}")
 
 
 def _native(c: Context) -> Native:

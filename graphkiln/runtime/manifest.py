@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any, Literal, Self, TypeVar
 
-from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.errors import Code, GraphkilnError, invalid_options, one_line
 from graphkiln.runtime.host import Fingerprint, has_feature
 from graphkiln.runtime.providers import CPU_PROVIDER
 
@@ -119,7 +119,7 @@ class Entry:
             return [segment.session for segment in self.segments]
         if self.session is None:
             fault = "no one session can honour this bundle's placement"
-            raise GraphkilnError(Code.INVALID_OPTIONS, f"{fault}: open it with mode='segments'")
+            raise invalid_options(f"{fault}: open it with mode='segments'")
         return [self.session]
 
 

@@ -9,7 +9,7 @@ from typing import get_args
 
 import onnxruntime as ort
 
-from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.errors import Code, GraphkilnError, invalid_options, one_line
 from graphkiln.runtime.chain import Chain, open_segments
 from graphkiln.runtime.manifest import Manifest, Mode, SessionSpec, invalid_bundle
 from graphkiln.runtime.opening import YIELDING, HostError, open_spec, session_options
@@ -53,10 +53,9 @@ def open_bundle(
 ) -> ort.InferenceSession | Chain:
     """As `load_session`. The threads of a session that `takes_turns` do not spin between runs."""
     if threads is not None and (not isinstance(threads, int) or threads < 1):
-        raise GraphkilnError(Code.INVALID_OPTIONS, f"threads must be 1 or more, not {threads!r}")
+        raise invalid_options(f"threads must be 1 or more, not {threads!r}")
     if mode is not None and mode not in get_args(Mode):
-        message = f"mode must be one of {', '.join(get_args(Mode))}, not {mode!r}"
-        raise GraphkilnError(Code.INVALID_OPTIONS, message)
+        raise invalid_options(f"mode must be one of {', '.join(get_args(Mode))}, not {mode!r}")
     manifest = Manifest.read(folder)
     chosen = mode or manifest.default_mode
 
@@ -95,7 +94,7 @@ def _open(
 ) -> ort.InferenceSession | Chain:
     manifest.check_files(folder, specs)
     if mode == "operators" and importlib.util.find_spec("onnx") is None:
-        raise GraphkilnError(Code.INVALID_OPTIONS, "mode='operators' needs onnx; install it")
+        raise invalid_options("mode='operators' needs onnx; install it")
     try:
         if mode == "whole":
             return open_spec(folder, specs[0], session_options(specs[0]))
@@ -109,4 +108,4 @@ def _open(
     except Exception as error:  # ONNX Runtime's errors share no base class.
         what = specs[0].model if len(specs) == 1 else "a segment"
         reason = f"ONNX Runtime {ort.__version__} refuses {what}: {one_line(error)}"
-        raise invalid_bundle(folder, reason) from None
+        raise invalid_bundle(folder, reason) from error
