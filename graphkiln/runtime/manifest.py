@@ -141,7 +141,7 @@ class Manifest:
     """The portable graph on any CPU."""
     files: dict[str, str]
     """The digest of every other file, by its path."""
-    interface: Interface
+    interface: Interface | None = None
     stages: list[str] = field(default_factory=list)
     """The portable graph as standalone files, in order, if they were asked for."""
 
@@ -225,7 +225,8 @@ class Manifest:
             data |= vars(top := _entry_from_json(data))
             data["faster"] = [_entry_from_json(each) for each in data["faster"]]
             data["fallback"] = _from_json(SessionSpec, data["fallback"])
-            data["interface"] = _from_json(Interface, data["interface"])
+            if data.get("interface") is not None:
+                data["interface"] = _from_json(Interface, data["interface"])
             manifest = _from_json(cls, data)
             specs = [spec for each in (top, *manifest.faster) for spec in each.all_specs]
             paths = [p for s in (manifest.fallback, *specs) for p in (s.model, s.library or "")]

@@ -11,7 +11,7 @@ import onnxruntime as ort
 
 from graphkiln.errors import Code, GraphkilnError, invalid_options, one_line
 from graphkiln.runtime.chain import Chain, open_segments
-from graphkiln.runtime.manifest import Manifest, Mode, SessionSpec, invalid_bundle
+from graphkiln.runtime.manifest import Interface, Manifest, Mode, SessionSpec, invalid_bundle
 from graphkiln.runtime.opening import YIELDING, HostError, open_spec, session_options
 
 
@@ -98,14 +98,22 @@ def _open(
     try:
         if mode == "whole":
             return open_spec(folder, specs[0], session_options(specs[0]))
+        interface = manifest.interface or _interface_of(folder, specs[0])
         if mode == "segments":
-            return open_segments(folder, specs, manifest.interface)
+            return open_segments(folder, specs, interface)
         from graphkiln.runtime.stepping import open_operators
 
-        return open_operators(folder, specs, manifest.interface)
+        return open_operators(folder, specs, interface)
     except HostError:
         raise
     except Exception as error:  # ONNX Runtime's errors share no base class.
         what = specs[0].model if len(specs) == 1 else "a segment"
         reason = f"ONNX Runtime {ort.__version__} refuses {what}: {one_line(error)}"
         raise invalid_bundle(folder, reason) from error
+
+
+def _interface_of(folder: Path, spec: SessionSpec) -> Interface:
+    """For a manifest of format 1 that does not list the inputs and outputs."""
+    session = open_spec(folder, spec, session_options(spec))
+    ends = session.get_inputs(), session.get_outputs()
+    return Interface(*([arg.name for arg in args] for args in ends))

@@ -40,7 +40,7 @@ class Model:
     def __init__(self, folder: Path) -> None:
         # After an upgrade of ONNX Runtime a CPU's bundle still runs. A device's must not move.
         manifest = Manifest.read(folder)
-        self._scalars = manifest.interface.scalars
+        self._scalars = manifest.interface.scalars if manifest.interface else []
         try:
             session = self._session = load_session(folder, fallback=manifest.is_for_cpu)
         except GraphkilnError as error:
