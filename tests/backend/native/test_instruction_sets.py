@@ -50,27 +50,45 @@ LOOK_UP = "t = Gather(x, i) y = Add(t, z)"
 
 
 @pytest.fixture(scope="module", params=toolchain.INSTRUCTION_SETS)
-def runner(request, made, tmp_path_factory):
-    """The command of `runner.c`, with all the kernels."""
-    isa, folder = toolchain.INSTRUCTION_SETS[request.param], tmp_path_factory.mktemp("runner")
+def isa(request):
+    isa = toolchain.INSTRUCTION_SETS[request.param]
     if isa.name == "avx512" and host_isa() != isa:
         pytest.skip("this CPU lacks AVX-512, and so does QEMU")
+    return isa
+
+
+def sanitized(isa, folder, *sources):
+    """The command of a program that is made of `sources` and the kernel library."""
     is_host = isa.machine == platform.machine()
     emulator = [] if is_host else [program(f"qemu-{isa.machine}-static"), "-cpu", "max"]
     flags = ["-fsanitize=undefined", "-fsanitize-trap=undefined", *["-fsanitize=address"] * is_host]
     objects = [each for each in toolchain.objects(isa, flags, folder) if each != "operators.o"]
-    (folder / "kernels.c").write_text(made["Exp"].batch.code())
     cache = toolchain.cache_folder()
     common = [*isa.flags(), *toolchain.FLAGS, *STRICT, *flags, f"-I{toolchain.SOURCES}"]
-    for source in (folder / "kernels.c", Path(__file__).with_name("runner.c")):
+    for source in sources:
         objects.append(f"{source.stem}.o")
         toolchain.compile_c([*common, "-O1", "-c", source, "-o", objects[-1]], folder, cache)
-    link = [*objects, "-lm", "-o", "runner"]
+    link = [*objects, "-lm", "-o", "program"]
     if is_host:  # Zig has no run-time library for the address sanitizer.
         subprocess.run([program("gcc"), "-fsanitize=address", *link], cwd=folder, check=True)
     else:
         toolchain.compile_c(["-target", f"{isa.machine}-linux-musl", *link], folder, cache)
-    return [*emulator, folder / "runner"]
+    return [*emulator, folder / "program"]
+
+
+@pytest.fixture(scope="module")
+def runner(isa, made, tmp_path_factory):
+    """The command of `runner.c`, with all the kernels."""
+    folder = tmp_path_factory.mktemp("runner")
+    (folder / "kernels.c").write_text(made["Exp"].batch.code())
+    return sanitized(isa, folder, folder / "kernels.c", Path(__file__).with_name("runner.c"))
+
+
+def test_the_library_agrees_with_scalar_loops_at_every_size(isa, tmp_path):
+    command = sanitized(isa, tmp_path, Path(__file__).with_name("sweep.c"))
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert int(done.stdout) > 1_000_000  # The elements that it has compared.
 
 
 def call(runner, native, feeds):
