@@ -54,7 +54,8 @@ def check_service(python, folder):
     with Service(folder / "data", store="embedded", python=python, cwd=folder, **bare) as service:
         assets = re.findall(r'(?:src|href)="assets/([^"]+)"', service.http.get("/").text)
         for path in (assets := [*assets, "vendor/dagre.LICENSE"]):
-            assert (answer := service.http.get(f"/assets/{path}")).is_success, path
+            answer = service.http.get(f"/assets/{path}")
+            assert answer.is_success, path
             assets += set(re.findall(r'from "\./([^"]+)"', answer.text)) - set(assets)
         assert len(assets) > 10
         (folder / "m.onnx").write_bytes(service.http.get("/example.onnx").content)

@@ -22,7 +22,9 @@ def test_the_manifest_has_the_digest_of_every_other_file(digits, tmp_path):
     files = tree(tmp_path / "a" / "b")
     listed = json.loads(files.pop("manifest.json"))["files"]
     assert listed == {n: "sha256:" + hashlib.sha256(data).hexdigest() for n, data in files.items()}
+    (library,) = tmp_path.glob("a/b/session/kernels-*.so")
     assert set(files) == {
+        f"session/{library.name}",
         "model.onnx",
         "report.json",
         "session/model.onnx",
