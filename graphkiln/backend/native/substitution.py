@@ -28,6 +28,9 @@ from graphkiln.ir.native import (
 from graphkiln.ir.operators import VIEWS, constant
 from graphkiln.ir.tensors import Scratch
 
+# Each kernel adds to the compile's time, and a loop gains the least in return.
+MAX_LOOP_KERNELS = 256
+
 
 @dataclass
 class Kernels:
@@ -35,6 +38,8 @@ class Kernels:
 
     sources: dict[str, Source] = field(default_factory=dict)
     summary: Summary = field(default_factory=Summary)
+    _loops: set[str] = field(default_factory=set)
+    """The disabled ones count too, so that leaving one out does not let another in."""
 
     def substitute(
         self, facts: Facts, scratch: Scratch, disabled: Collection[str] = (), *, lifts: bool = False
@@ -47,6 +52,10 @@ class Kernels:
         for plan in select(graph, facts, reasons):
             try:
                 source, tensors = editor.write(plan)
+                if plan.form == Form.NEST and source.name not in self._loops:
+                    if len(self._loops) == MAX_LOOP_KERNELS:
+                        raise DeclinedError(f"the model has over {MAX_LOOP_KERNELS} distinct loops")
+                    self._loops.add(source.name)
                 if source.name in disabled:
                     raise DeclinedError("graphkiln's kernel for it gave wrong results")
             except DeclinedError as reason:

@@ -14,7 +14,7 @@ from graphkiln.backend.native.rows import NORMS, SOFTMAXES
 from graphkiln.backend.native.tensors import Tensors
 from graphkiln.backend.native.vectors import TYPES
 from graphkiln.ir import walk
-from graphkiln.ir.operators import MEASURING, VIEWS, constant, is_random, operand
+from graphkiln.ir.operators import COMPARISONS, MEASURING, VIEWS, constant, is_random, operand
 
 NO_KERNEL = "graphkiln has no kernel for this operator"
 _ARITHMETIC = "it is arithmetic on shapes"
@@ -23,6 +23,12 @@ _ARITHMETIC = "it is arithmetic on shapes"
 _CONVOLUTIONS = frozenset({"Conv", "ConvTranspose", "MaxPool", "AveragePool", "GlobalAveragePool"})
 _KEEP_LAYOUT = frozenset({*OPERATORS, "Concat", "Resize", "Upsample", "Pad", "DepthToSpace"})
 _INTEGER_LAYERS = frozenset({"ConvInteger", "MatMulInteger"})
+# Two right implementations of these differ in the last place.
+_APPROXIMATED = frozenset(
+    {"Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Erf", "Exp", "Log", "Pow"}
+    | {"Sigmoid", "Sin", "Sinh", "Softplus", "Tan", "Tanh"}
+)
+_STEPS = COMPARISONS | {"Ceil", "Floor", "Mod", "Round", "Sign"}
 # With fewer columns, most of each vector would be padding.
 _MIN_COLUMNS = 4
 _MAX_RANK = 8
@@ -37,6 +43,7 @@ def obstacles(graph: ir.Graph, facts: Facts, *, lifts: bool) -> dict[ir.Node, st
     for reason, nodes in {
         "ONNX Runtime computes it, or its weights, from constants": _of_constants(graph),
         "ONNX Runtime fuses it into an integer kernel": _quantised(graph),
+        "its result is rounded or compared, so its last digit counts": _before_steps(graph, facts),
         "it lies among convolutions, in ONNX Runtime's blocked layout": _blocked(
             graph, facts, (3, 4) if lifts else (4,)
         ),
@@ -71,6 +78,8 @@ def _obstacle(node: ir.Node, facts: Facts) -> str | None:
     computes_bytes = result == Type.U8 and name in ("Cast", "Concat", "Pad", "Trilu", "Where")
     if (name not in MOVEMENTS and first not in allowed) or computes_bytes:
         return "graphkiln has no kernel for this operator on its element type"
+    if name == "Pow" and operands[1].dtype != ir.DataType.FLOAT and _is_large(node.inputs[1]):
+        return "its exponent is an integer that a float may not hold"
     if name in MATMULS:
         right = operands[1].shape or ()
         if min(operands[0].least_rank, len(right)) < 2:
@@ -84,6 +93,31 @@ def _obstacle(node: ir.Node, facts: Facts) -> str | None:
         except DeclinedError as reason:
             return str(reason)
     return None
+
+
+def _is_large(integers: ir.Value | None) -> bool:
+    """Whether they may be beyond 2**24, where floats no longer tell odd from even."""
+    tensor = constant(integers)
+    return tensor is None or bool((abs(tensor.numpy().astype(float)) > 2**24).any())
+
+
+def _before_steps(graph: ir.Graph, facts: Facts) -> list[ir.Node]:
+    """Approximated functions whose results reach a step through elementwise nodes and movements.
+
+    `Floor(Log(x) / Log(2))` lands on a step at every power of two, which few inputs would show.
+    """
+    nodes = []
+    stepped: set[ir.Value | None] = set()
+    for node in reversed(graph):
+        name = name_of(node)
+        is_reached = not stepped.isdisjoint(node.outputs)
+        if is_reached and name in _APPROXIMATED:
+            nodes.append(node)
+        to = facts.of(node.outputs[0]).dtype if name == "Cast" else None
+        is_step = name in _STEPS or (to is not None and not to.is_floating_point())
+        if is_step or (is_reached and (name in OPERATORS or name in MOVEMENTS)):
+            stepped.update(node.inputs)
+    return nodes
 
 
 def _of_constants(graph: ir.Graph) -> list[ir.Node]:

@@ -1,11 +1,13 @@
 """Unusual nodes: they may get a kernel or not, but they compile, and the values are right."""
 
 import numpy as np
+import pytest
 
+from graphkiln.backend.native.substitution import MAX_LOOP_KERNELS
 from tests.backend.native.cases import feed_for, ints
-from tests.backend.native.libraries import Batch, graph
+from tests.backend.native.libraries import Batch, assert_same_bits, graph
 from tests.backend.native.test_substitution import check_all
-from tests.graphs import normal
+from tests.graphs import normal, run
 
 X = "float[n,4] x"
 W = {"w": normal(4, 4)}
@@ -67,3 +69,33 @@ def test_a_size_beyond_64_bits_does_not_reach_the_c(tmp_path):
     model = graph("float[n] x", body, "float[1,?] y", **ints(to=[2**40, 2**40, 1]))
     native = Batch(tmp_path).add(model)
     assert "64 bits" in native.reasons["Neg"]
+
+
+@pytest.mark.parametrize("step", ["Floor(d)", "Ceil(d)", "Cast <to=7> (d)", "Less(d, thirteen)"])
+def test_a_logarithm_lands_on_the_same_side_of_a_step(tmp_path, step):
+    numbers = {"ln2": np.float32(np.log(2)), "thirteen": np.float32(13)}
+    model = graph("float[n] x", f"l = Log(x) d = Div(l, ln2) y = {step}", **numbers)
+    native, feed = Batch(tmp_path).add(model), {"x": np.float32(2.0 ** np.arange(-40, 40))}
+    assert native.forms == ["Loop"]
+    assert_same_bits(run(model, feed)[0], native.session().run(None, feed)[0])
+
+
+def test_a_function_is_taken_if_only_its_input_is_compared(tmp_path):
+    model = graph("float[n] x", "e = Exp(x) c = Less(x, z) y = Where(c, e, x)", z=np.float32(0))
+    assert not Batch(tmp_path).add(model).reasons
+
+
+def test_a_large_odd_exponent_keeps_the_sign(tmp_path):
+    model = graph("float[n] x, int64[n] k", "p = Pow(x, k) y = Neg(p)")
+    feed = {"x": np.float32([-1]), "k": np.int64([2**24 + 1])}
+    assert_same_bits(np.float32([1]), Batch(tmp_path).add(model).session().run(None, feed)[0])
+
+
+def test_the_number_of_distinct_loops_is_bounded(tmp_path):
+    count = MAX_LOOP_KERNELS + 3
+    body = " ".join(f"t{n} = Mul(x{n}, c{n}) x{n + 1} = Hardmax(t{n})" for n in range(count))
+    factors = {f"c{n}": np.float32(n + 2) for n in range(count)}
+    model = graph("float[n,4] x0", f"{body} y = MatMul(x{count}, w)", **factors, **W)
+    native = Batch(tmp_path).add(model)
+    assert native.forms == ["Loop"] * MAX_LOOP_KERNELS + ["Linear"]
+    assert "distinct loops" in native.reasons["Mul"]
