@@ -250,6 +250,10 @@ def _concat(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Result]
         raise DeclinedError("its inputs differ in rank")
     axis = axis_of(fixed(node, tensors, "axis"), len(shapes[0]))
     starts = [sum((shape[axis] for shape in shapes[:n]), ZERO) for n in range(len(shapes) + 1)]
+    # ONNX Runtime lets an empty input have any other sizes, and people feed an empty past so.
+    may_be_empty = any(not shape[axis].constant for shape in shapes)
+    if may_be_empty and len({_with(shape, axis) for shape in shapes}) > 1:
+        raise DeclinedError("one of its inputs may be empty, and then need not fit the others")
     for shape in shapes:
         for own, first in zip(_with(shape, axis), _with(shapes[0], axis), strict=True):
             builder.check_equal(own, first, error)

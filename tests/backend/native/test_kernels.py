@@ -12,10 +12,12 @@ from tests.conformance.judge import assert_same_values
 from tests.graphs import normal, run
 
 X = normal(3, 4)
+STACKED = """a = Constant <value_ints=[0]> () p = Unsqueeze(x, a) q = Unsqueeze(z, a)
+    t = Concat <axis=0> (p, q) y = Neg(t)"""
 BAD = {
     "broadcast": ("float[n,m] z", "y = Add(x, z)", normal(2, 4), "do not fit"),
     "depth": ("float[n,m] z", "y = MatMul(x, z)", normal(5, 4), "do not fit"),
-    "concat": ("float[n,m] z", "t = Concat <axis=0> (x, z) y = Neg(t)", normal(3, 5), "do not fit"),
+    "concat": ("float[n,m] z", STACKED, normal(3, 5), "do not fit"),
     "reshape": ("int64[2] z", "t = Reshape(x, z) y = Neg(t)", [2**62 + 3, 4], "do not fit"),
     "expand": ("int64[4] z", "t = Expand(x, z) y = Neg(t)", [2**32, 2**32, 1, 1], "do not fit"),
     "negative": ("int64[3] z", "t = Expand(x, z) y = Neg(t)", [-2, 1, 1], "do not fit"),
@@ -131,3 +133,25 @@ def test_a_row_far_from_zero_keeps_its_variance(made):
     want = centred / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * feed["g"] + feed["g"]
     (have,) = made["LayerNormalization(x, g, g) on 513"].session().run(None, feed)
     assert_same_values(want.astype(np.float32), have)
+
+
+@pytest.mark.parametrize("keys", [3, 600])
+def test_attention_averages_values_whose_sum_would_overflow(tmp_path, keys):
+    inputs = "float[2,7,4] q, float[2,4,n] k, float[2,n,5] v"
+    model = graph(inputs, "s = MatMul(q, k) p = Softmax(s) y = MatMul(p, v)")
+    feed = {
+        "q": normal(2, 7, 4) / 9,
+        "k": normal(2, 4, keys),
+        "v": np.full((2, keys, 5), 3e38, "f"),
+    }
+    native = Batch(tmp_path).add(model)
+    assert native.forms == ["Attention"]
+    np.testing.assert_allclose(native.session().run(None, feed)[0], 3e38, rtol=1e-5)
+
+
+def test_an_empty_past_need_not_have_the_batch_of_the_rest(tmp_path):
+    body = "k = Concat <axis=1> (past, new) t = Neg(k) y = Abs(t)"
+    model = graph("float[a,m,4] past, float[b,n,4] new", body)
+    feed, native = {"past": normal(1, 0, 4), "new": normal(3, 2, 4)}, Batch(tmp_path).add(model)
+    assert native.forms == ["Loop"]
+    assert_same_bits(np.abs(feed["new"]), native.session().run(None, feed)[0])

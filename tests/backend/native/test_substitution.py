@@ -1,8 +1,7 @@
 """Random graphs, ONNX's operator cases and the traps, with nothing to hide a wrong kernel.
 
 `NATIVE_SEEDS=1000:3000 pytest ...` tries other random graphs. A few of those fail where ONNX
-Runtime departs from the standard: its ReduceMax can lose a NaN, and its Concat takes an empty
-input of any shape.
+Runtime departs from the standard: its ReduceMax can lose a NaN.
 """
 
 import os

@@ -24,6 +24,8 @@ typedef struct {
     float *values;
     float *scores;
     float *queries;
+    // A power of two by which all weights are multiplied.
+    float headroom;
     float peaks[BLOCK_ROWS];
     float totals[BLOCK_ROWS];
 } Head;
@@ -71,7 +73,10 @@ static void weigh(Head *head, int64_t first, int64_t rows, int64_t keys, bool is
             store_all(scores + key, weight);
             totals += weight;
         }
-        float total = sum_of_lanes(totals)[0];
+        float total = sum_of_lanes(totals)[0] * head->headroom;
+        if (head->headroom != 1) {
+            scale_row(scores, width, head->headroom);
+        }
         if (!is_first_slice) {
             const int64_t stride = head->block.tile_stride;
             const f32v shrink = attention_weight(head->peaks[first + row] - peak);
@@ -187,6 +192,22 @@ static Error mix_nothing(const Work *work, const Head *head, float *sums) {
     return NULL;
 }
 
+static Error attend_to_slices(const Work *work, Head *head, float headroom) {
+    head->headroom = headroom;
+    for (int64_t key = 0; key < work->attention->keys; key += SLICE_KEYS) {
+        TRY(attend_to_slice(work, head, key, smaller(SLICE_KEYS, work->attention->keys - key)));
+    }
+    return NULL;
+}
+
+static bool are_finite(const float *sums, int64_t count) {
+    boolv is_finite = -1;
+    for (int64_t i = 0; i < count; i += LANES) {
+        is_finite &= magnitude(load_all(sums + i)) < INF;
+    }
+    return lanes_of(is_finite) == ALL_LANES;
+}
+
 static Error attend(const Work *work, Head *head) {
     const Attention *const attention = work->attention;
     const Block block = head->block;
@@ -194,9 +215,13 @@ static Error attend(const Work *work, Head *head) {
                               attention->depth, head->queries, attention->depth};
     if (attention->keys > 0) {
         TRY(fetch_rows(attention->frame, attention->query, of_queries));
-    }
-    for (int64_t key = 0; key < attention->keys; key += SLICE_KEYS) {
-        TRY(attend_to_slice(work, head, key, smaller(SLICE_KEYS, attention->keys - key)));
+        TRY(attend_to_slices(work, head, 1));
+        // A row's weights add up to as much as there are keys, so a sum can overflow where the
+        // average does not. Then they are made to add up to less than 1.
+        if (!are_finite(block.tile, (block.row_end - block.row) * block.tile_stride)) {
+            const int bits = 64 - __builtin_clzll((uint64_t)attention->keys);
+            TRY(attend_to_slices(work, head, power_of_two(-bits)[0]));
+        }
     }
     const float *of_nothing = NULL;
     for (int64_t row = 0; row < block.row_end - block.row; row++) {
