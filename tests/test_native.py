@@ -106,7 +106,7 @@ def test_no_native_leaves_every_node_to_onnx_runtime(model, tmp_path):
     flags = "--sample", model.with_name("sample.npz"), "--no-native", "--dump-ir"
     shown = dict(rows(command("compile", model, "-o", out := tmp_path / "out", *flags)))
     assert shown["native"] == "no kernels: they are switched off"
-    assert not shown.keys() & {"warning", "not native"}
+    assert not shown.keys() & {"warning", "rest"}
     report = graphkiln.Report.model_validate_json((out / "report.json").read_text())
     assert_right_without_a_library(out, report)
     assert list(out.glob("ir/session/kernels.*")) == []

@@ -93,7 +93,7 @@ def _native_rows(native: Native) -> list[tuple[str, str]]:
     notable = [each for each in native.others if each.share is None or each.share >= _NOTABLE_SHARE]
     for each in notable[:_COSTLIEST]:
         share = "" if each.share is None else f", {each.share:.0%} of the time"
-        rows.append(("not native", f"{each.nodes:,} {each.operator}{share}: {each.reason}"))
+        rows.append(("rest", f"{each.nodes:,} {each.operator}{share}: {each.reason}"))
     return rows
 
 

@@ -26,9 +26,9 @@ def test_the_costliest_of_the_rest_are_explained():
     rest = others(Conv=0.3, TopK=0.1, Pad=0.05, Det=0.04)
     assert shown(Native(share=0.51, kernels=KERNELS, others=rest)) == [
         "native: 51% of the time, in 1 kernel",
-        "not native: 2 Conv, 30% of the time: no Conv",
-        "not native: 2 TopK, 10% of the time: no TopK",
-        "not native: 2 Pad, 5% of the time: no Pad",
+        "rest: 2 Conv, 30% of the time: no Conv",
+        "rest: 2 TopK, 10% of the time: no TopK",
+        "rest: 2 Pad, 5% of the time: no Pad",
     ]
 
 
@@ -40,13 +40,13 @@ def test_what_costs_next_to_nothing_is_not_listed():
 def test_without_a_profile_there_are_no_shares():
     assert shown(Native(kernels=KERNELS, others=others(Conv=None))) == [
         "native: 1 kernel; the session was not profiled",
-        "not native: 2 Conv: no Conv",
+        "rest: 2 Conv: no Conv",
     ]
 
 
 def test_a_session_without_kernels_says_why():
     assert shown(Native(reason="no node suits one", share=0, others=others(Conv=1))) == [
         "native: no kernels: no node suits one",
-        "not native: 2 Conv, 100% of the time: no Conv",
+        "rest: 2 Conv, 100% of the time: no Conv",
     ]
     assert shown(None) == []
