@@ -15,7 +15,7 @@ KERNELS = [KernelRecord(name="Linear_0", operators=["MatMul"], nodes=2)]
 
 def shown(native):
     rows = summary_rows(Report(summary=SUMMARY, native=native))
-    return [f"{label}: {text}" for label, text in rows if "native" in label]
+    return [f"{label}: {text}" for label, text in rows if label in ("native", "rest")]
 
 
 def others(**shares):
