@@ -96,10 +96,14 @@ static void norm_of_row(const Norm *rows, const float *x, float *y) {
     const double variance = found.mean_square - (mean * mean);
     const f32v scale = (float)(1 / __builtin_sqrt((variance < 0 ? 0 : variance) + rows->epsilon));
     const f32v rest = (float)mean;
+    // The rows come from another core's cache, or from a level further out than this one's own.
+    const int64_t ahead = 2 * columns;
     const float *const gain = rows->gain;
     const float *const bias = rows->bias;
     FOR_VECTORS(0, columns, {
         const f32v scaled = (load(x, at, active) - centre - rest) * scale * load(gain, at, active);
+        prefetch(x, at + ahead);
+        prefetch(y, at + ahead);
         store(y, at, bias ? scaled + load(bias, at, active) : scaled, active);
     });
 }
