@@ -1,4 +1,4 @@
-"""Compile and lint the kernel library for each instruction set, with warnings as errors."""
+"""Lint the kernel library for each instruction set, with warnings as errors."""
 
 import subprocess
 import sys
@@ -15,8 +15,9 @@ HEADERS = Path(ziglang.__file__).with_name("lib") / "libc/include"
 
 
 def lint(isa: toolchain.InstructionSet) -> int:
-    with tempfile.TemporaryDirectory() as folder:
-        toolchain.objects(isa, WARNINGS, Path(folder))
+    if isa.name == "avx512":  # The tests build the others on any host.
+        with tempfile.TemporaryDirectory() as folder:
+            toolchain.objects(isa, WARNINGS, Path(folder))
     family = isa.machine.replace("x86_64", "x86")
     folders = f"{family}-linux-gnu", "generic-glibc", f"{family}-linux-any", "any-linux-any"
     flags = [
@@ -24,9 +25,12 @@ def lint(isa: toolchain.InstructionSet) -> int:
         *(f"-m{feature}" for feature in isa.features),
         *(f"-isystem{HEADERS / folder}" for folder in folders),
         *("-D__GLIBC_MINOR__=28", *WARNINGS, *toolchain.FLAGS),
+        *("-Xclang", "-analyzer-config", "-Xclang", "max-nodes=50000"),
     ]
     tidy, sources = Path(sys.executable).with_name("clang-tidy"), toolchain.SOURCES.glob("*.c")
-    return subprocess.call([tidy, "--quiet", *sorted(sources), "--", *flags])
+    # The analyser is slow, and the paths that it follows hardly depend on the instruction set.
+    checks = [] if isa.name == "avx2" else ["--checks=-clang-analyzer-*"]
+    return subprocess.call([tidy, "--quiet", *checks, *sorted(sources), "--", *flags])
 
 
 if __name__ == "__main__":

@@ -6,14 +6,15 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from graphkiln.backend.native.printer import Source
 from graphkiln.backend.native.summary import Summary
 from graphkiln.ir.digest import structure_digest
 from graphkiln.report import BudgetRecord
 from graphkiln.rewrite.trace import Trace
-from graphkiln.runtime.manifest import UNOPTIMISED, SessionSpec, digest_of
+from graphkiln.runtime.manifest import SESSION_FOLDER, SessionSpec, digest_of
 
 
 class OwnFolder:
@@ -22,6 +23,17 @@ class OwnFolder:
     def __init__(self, work: Path) -> None:
         self.path = Path(tempfile.mkdtemp(dir=work))
         weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+
+
+def add_library(folder: Path, file: Path) -> str:
+    """Copy a shared library into an artifact's folder, and return its path there.
+
+    It is named by its contents, since a process loads each path only once.
+    """
+    name = f"{SESSION_FOLDER}kernels-{digest_of(file)[-16:]}{file.suffix}"
+    (folder / SESSION_FOLDER).mkdir(exist_ok=True)
+    shutil.copyfile(file, folder / name)
+    return name
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,8 @@ class Artifact:
     """The rules that fired."""
     kernels: Summary = field(default_factory=Summary)
     """Our own kernels in it, and why the other nodes have none."""
+    kernel_sources: Sequence[Source] = ()
+    """Those kernels. The folder has their library for this host alone."""
     budgets: Sequence[BudgetRecord] = ()
     lowest_budget: int | None = None
     """If the memory budget is not met: the lowest that would be."""
@@ -66,8 +80,6 @@ class Artifact:
         """
         parts: list[object] = []
         for spec, graph in zip(self.specs, self.graphs, strict=True):
-            if spec.graph_optimization_level == UNOPTIMISED:
-                spec = replace(spec, disabled_optimizers=[])
             library = spec.library and digest_of(self.folder / spec.library)
             parts += spec, library, structure_digest(graph, lambda _: True)
         return hashlib.sha256(repr(parts).encode()).hexdigest()

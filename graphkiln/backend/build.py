@@ -1,7 +1,7 @@
 """From graphs and a recipe to an artifact, by the list of steps at the end of this file."""
 
+import contextlib
 import os
-import shutil
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -13,26 +13,29 @@ import onnx_ir as ir
 from graphkiln import passes
 from graphkiln.analysis.workload import Workload
 from graphkiln.backend import lowering
-from graphkiln.backend.artifact import Artifact, OwnFolder
+from graphkiln.backend.artifact import Artifact, OwnFolder, add_library
 from graphkiln.backend.lowering import BEFORE_NATIVE, Lowering
 from graphkiln.backend.memory import budget
 from graphkiln.backend.memory.checkpoints import OverBudgetError
 from graphkiln.backend.native import toolchain
-from graphkiln.backend.native.printer import print_library
+from graphkiln.backend.native.printer import Source, print_library
+from graphkiln.backend.native.regions.joining import join
 from graphkiln.backend.native.substitution import Kernels
 from graphkiln.backend.native.summary import Summary
+from graphkiln.backend.optimisers import allowance, axes
 from graphkiln.backend.placement import saved
 from graphkiln.backend.placement.origins import Origins
 from graphkiln.backend.placement.placer import Placer
 from graphkiln.backend.recipe import Recipe
-from graphkiln.ir import composites, native
+from graphkiln.ir import composites, native, protos
 from graphkiln.ir.load import load
 from graphkiln.ir.read import read_proto
+from graphkiln.ir.regions import REGION
 from graphkiln.ir.save import save, to_text
 from graphkiln.ort.saving import save_optimised
 from graphkiln.report import BudgetRecord
 from graphkiln.rewrite.trace import Trace
-from graphkiln.runtime.manifest import SESSION, SESSION_FOLDER, SessionSpec, digest_of
+from graphkiln.runtime.manifest import SESSION, SESSION_FOLDER, UNOPTIMISED, SessionSpec
 from graphkiln.targets.target import Target
 
 
@@ -87,21 +90,13 @@ class Build:
     """Deleted after the last step."""
     trace: Trace
     library: str | None = None
+    kernel_sources: list[Source] = field(default_factory=list)
     specs: list[SessionSpec] = field(default_factory=list)
     sources: list[int] = field(default_factory=list)
     kernels: Summary = field(default_factory=Summary)
     budgets: list[BudgetRecord] = field(default_factory=list)
     lowest_budget: int | None = None
     dumps: dict[str, str] = field(default_factory=dict)
-
-    def add_library(self, file: Path) -> None:
-        """Copy in the shared library that has the custom operators of all the graphs.
-
-        It is named by its contents, since a process loads each path only once.
-        """
-        self.library = f"{SESSION_FOLDER}kernels-{digest_of(file)[-16:]}{file.suffix}"
-        (self.folder / SESSION_FOLDER).mkdir(exist_ok=True)
-        shutil.copyfile(file, self.folder / self.library)
 
 
 def build(setup: Setup, sources: Sequence[Path], recipe: Recipe) -> Artifact:
@@ -122,6 +117,7 @@ def build(setup: Setup, sources: Sequence[Path], recipe: Recipe) -> Artifact:
         made.sources,
         trace=made.trace,
         kernels=made.kernels,
+        kernel_sources=made.kernel_sources,
         budgets=made.budgets,
         lowest_budget=made.lowest_budget,
         dumps=made.dumps,
@@ -132,8 +128,14 @@ def build(setup: Setup, sources: Sequence[Path], recipe: Recipe) -> Artifact:
 def as_they_are(setup: Setup, sources: Sequence[Path], recipe: Recipe) -> Artifact:
     """An artifact that only refers to `sources`, and has ONNX Runtime optimise them on load."""
     home = OwnFolder(setup.work)
-    paths = (os.path.relpath(source, home.path) for source in sources)
-    return Artifact(home, [recipe.spec(setup.target, p, "ORT_ENABLE_ALL") for p in paths])
+    names = {source: os.path.relpath(source, home.path) for source in sources}
+    return Artifact(home, [portable_spec(setup, *each, recipe) for each in names.items()])
+
+
+def portable_spec(setup: Setup, graph: Path, name: str, recipe: Recipe) -> SessionSpec:
+    """How any CPU opens and optimises the model at `graph`, by the path `name`."""
+    allowed = allowance(graph, setup.work, for_any_cpu=True)
+    return recipe.spec(setup.target, name, "ORT_ENABLE_ALL", allowed).on_cpu()
 
 
 def _dump(made: Build, step: str) -> None:
@@ -157,7 +159,8 @@ def prepare(made: Build) -> None:
         has_ours = any(each.domain == composites.DOMAIN for each in read_proto(source).functions)
         flat = recipe.native or bool(recipe.precision) or "matmuls" in recipe.groups
         if recipe.groups or flat or has_ours:
-            graph.lowering = Lowering(source, made.scratch, made.trace, flat=flat)
+            is_last = graph is made.graphs[-1]
+            graph.lowering = Lowering(source, made.scratch, made.trace, flat=flat, is_last=is_last)
             graph.lowering.apply(
                 recipe.groups & BEFORE_NATIVE if recipe.native else (), recipe.precision
             )
@@ -169,7 +172,8 @@ def generate_kernels(made: Build) -> None:
     recipe = made.recipe
     if not recipe.native:
         return
-    isa, kernels = toolchain.for_host(made.setup.target.fingerprint.isa), Kernels()
+    isa = toolchain.for_host(made.setup.target.instruction_sets[0])
+    kernels = Kernels(schedule=recipe.schedule, formats=recipe.formats)
     for graph in made.graphs:
         assert graph.lowering is not None
         loaded, facts = graph.lowering.loaded, graph.lowering.manager.facts
@@ -180,8 +184,8 @@ def generate_kernels(made: Build) -> None:
             graph.model = loaded.model
     made.kernels = kernels.summary
     if sources := list(kernels.sources.values()):
-        code = print_library(sources)
-        made.add_library(toolchain.build_library(code, isa, made.scratch))
+        made.kernel_sources, code = sources, print_library(sources)
+        made.library = add_library(made.folder, toolchain.build_library(code, isa, made.scratch))
         if made.setup.dump:
             made.dumps["kernels.c"] = code
             made.dumps["kernels.loops"] = "\n\n".join(each.loops for each in sources) + "\n"
@@ -204,12 +208,7 @@ def optimise(made: Build) -> None:
     for index, graph in enumerate(made.graphs):
         name = SESSION if len(made.graphs) == 1 else f"{SESSION_FOLDER}stage-{index}.onnx"
         if setup.placer is None:
-            building, loading = (
-                replace(recipe.spec(setup.target, name, level), library=made.library)
-                for level in (setup.target.build_level, setup.target.load_level)
-            )
-            save_optimised(graph.file(), made.folder, building)
-            specs = [loading]
+            specs = [_optimise_for_cpu(made, graph.file(), name)]
         else:
             specs = setup.placer.build(graph.file(), made.folder, recipe, name, workload)
             for spec in specs if graph is not made.graphs[-1] else ():
@@ -218,6 +217,25 @@ def optimise(made: Build) -> None:
         made.sources += [index] * len(specs)
     if len(made.specs) > 1:
         saved.keep_apart([made.folder / spec.model for spec in made.specs])
+
+
+def _optimise_for_cpu(made: Build, source: Path, name: str) -> SessionSpec:
+    target, recipe = made.setup.target, made.recipe
+    allowed = allowance(source, made.scratch, for_any_cpu=False)
+    # Blocked convolutions gain too much to lose them over two inputs that both say "batch".
+    is_blocked = "NchwcTransformer" in allowed.optimisers
+    with contextlib.nullcontext() if is_blocked else axes.without_shared_names(source) as apart:
+        if apart:
+            allowed = replace(allowance(apart, made.scratch, for_any_cpu=False), may_reuse=False)
+        building = recipe.spec(target, name, target.build_level, allowed)
+        save_optimised(apart or source, made.folder, replace(building, library=made.library))
+    if apart:
+        axes.restore_names(made.folder / name, source)
+    if target.load_level != UNOPTIMISED:  # The host that opens it goes on from here.
+        allowed = allowance(made.folder / name, made.scratch, for_any_cpu=True)
+        # Nothing is left to fold but an interlock, which must wait for the other optimisers.
+        allowed = replace(allowed, optimisers=allowed.optimisers - {"ConstantFolding"})
+    return replace(recipe.spec(target, name, target.load_level, allowed), library=made.library)
 
 
 def fit_budget(made: Build) -> None:
@@ -235,6 +253,19 @@ def fit_budget(made: Build) -> None:
             made.lowest_budget = max(error.lowest, made.lowest_budget or 0)
 
 
+def join_regions(made: Build) -> None:
+    """Make one call of each run of nodes that our library can do by itself.
+
+    A memory budget is kept node by node in ONNX Runtime's arena, so it leaves the nodes apart.
+    """
+    is_disabled = REGION in made.recipe.disabled_native_kernels
+    if made.library is None or is_disabled or made.setup.memory_budget is not None:
+        return
+    for spec in made.specs:
+        with protos.editing(made.folder / spec.model) as model:
+            made.kernels.regions += join(model)
+
+
 STEPS: list[Callable[[Build], None]] = [
     name_nodes,
     prepare,
@@ -242,5 +273,6 @@ STEPS: list[Callable[[Build], None]] = [
     lower,
     optimise,
     fit_budget,
+    join_regions,
 ]
 """Those before `optimise` edit `Build.graphs`. Those after it edit the files of `Build.specs`."""

@@ -3,12 +3,15 @@
 import enum
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-from graphkiln.ort import optimisers
+from graphkiln.backend.native.convolutions import Schedule
+from graphkiln.backend.native.reduced.formats import Formats
+from graphkiln.backend.optimisers import NOTHING, Allowance
 from graphkiln.ort.session import NO_PREPACKING
 from graphkiln.rewrite import Rule, Sweep
+from graphkiln.runtime import optimisers
 from graphkiln.runtime.manifest import UNOPTIMISED, SessionSpec
 from graphkiln.targets.target import Target
 
@@ -24,6 +27,8 @@ class Kind(enum.Enum):
     """One of our own kernels, by the name that its build step gave it."""
     NATIVE = enum.auto()
     """All of our own kernels."""
+    WINOGRAD = enum.auto()
+    """Winograd's method in our kernels, or its larger tiles."""
     OPTIMISER = enum.auto()
     """One of ONNX Runtime's optimisers."""
     DEVICE_KERNEL = enum.auto()
@@ -41,6 +46,11 @@ class Ingredient(NamedTuple):
 
 NATIVE = Ingredient(Kind.NATIVE, "native kernels")
 EVERYTHING = Ingredient(Kind.EVERYTHING, "*")
+WINOGRAD_TILES = {
+    Ingredient(Kind.WINOGRAD, "Winograd's method in large tiles"): 2,
+    Ingredient(Kind.WINOGRAD, "Winograd's method"): 1,
+}
+"""The largest tile that is left without each. Smaller ones round less."""
 
 
 @dataclass(frozen=True)
@@ -52,17 +62,22 @@ class Recipe:
     """Groups of lowering rules."""
     native: bool = False
     """Whether nodes are replaced with kernels of our own."""
+    schedule: Schedule = field(default_factory=Schedule)
+    """The algorithms and the tile sizes of our convolutions."""
     optimise: bool = True
     """Whether ONNX Runtime's optimisers run at all."""
     prepack: bool = True
     """Whether ONNX Runtime packs weights as the session opens."""
     precision: tuple[Rule | Sweep, ...] = ()
     """Rules that lower the precision of layers. They run first."""
+    formats: Formats | None = None
+    """Which of our own kernels' layers are in reduced precision."""
     needs: frozenset[str] = frozenset()
-    """Features of the CPU without which the results of those rules are off."""
+    """Features of the CPU without which the results of `precision` are off."""
     disabled_rules: frozenset[str] = frozenset()
     disabled_native_kernels: frozenset[str] = frozenset()
     disabled_optimisers: frozenset[str] = frozenset()
+    """Those that stay off even where they are allowed."""
     disabled_device_kernels: frozenset[str] = frozenset()
 
     @classmethod
@@ -73,9 +88,14 @@ class Recipe:
             threads=threads,
             groups=frozenset(name for name, most in target.groups.items() if count <= most),
             disabled_rules=frozenset(skip),
-            disabled_optimisers=optimisers.UNSOUND | target.slow_optimisers,
+            disabled_optimisers=target.slow_optimisers,
             disabled_device_kernels=target.wrong_kernels,
         )
+
+    @property
+    def is_approximate(self) -> bool:
+        """Whether any layer has less than full precision."""
+        return bool(self.precision) or self.formats is not None
 
     def without(self, ingredients: Iterable[Ingredient]) -> Self:
         """This recipe with more things left out."""
@@ -85,8 +105,10 @@ class Recipe:
             return {each.name for each in left_out if each.kind == kind}
 
         is_bare = EVERYTHING in left_out
+        tiles = (tile for each, tile in WINOGRAD_TILES.items() if each in left_out)
         return replace(
             self,
+            schedule=replace(self.schedule, winograd=min([self.schedule.winograd, *tiles])),
             groups=frozenset() if is_bare else self.groups,
             native=self.native and not is_bare and NATIVE not in left_out,
             optimise=self.optimise and not is_bare,
@@ -96,15 +118,30 @@ class Recipe:
             disabled_device_kernels=self.disabled_device_kernels | names(Kind.DEVICE_KERNEL),
         )
 
-    def spec(self, target: Target, model: str, level: str) -> SessionSpec:
-        """How to open `model` on `target` at an optimisation level, as far as the recipe allows."""
-        return replace(
+    def spec(
+        self, target: Target, model: str, level: str, allowance: Allowance = NOTHING
+    ) -> SessionSpec:
+        """How to open `model` on `target` at an optimisation level, as far as the recipe allows.
+
+        Only the optimisers of `allowance` can run, which must be that of the graph they get.
+        """
+        allowed = allowance.optimisers - self.disabled_optimisers
+        spec = replace(
             target.spec(model),
-            graph_optimization_level=level if self.optimise else UNOPTIMISED,
-            disabled_optimizers=sorted(self.disabled_optimisers),
             config={} if self.prepack else dict(NO_PREPACKING),
             threads=self.threads,
-            needs=sorted(self.needs),
+            # An allowance comes from the graph itself, in which our own kernels need nothing.
+            needs=sorted(allowance.needs if allowance.optimisers else self.needs),
+            enable_mem_reuse=allowance.may_reuse,
+        )
+        if level == UNOPTIMISED or not (self.optimise and allowed):
+            return spec
+        return replace(
+            spec.with_config(allowance.config),
+            graph_optimization_level=level,
+            allowed_optimizers=sorted(allowed),
+            disabled_optimizers=optimisers.others(allowed),
+            vnni_optimizers=sorted(allowance.with_vnni - self.disabled_optimisers),
         )
 
 
@@ -134,8 +171,25 @@ def knobs(target: Target) -> list[Knob[Any]]:
     )
     # Tuning may only drop them, so that it cannot bring in what the user has switched off.
     native = Knob(NATIVE.name, (False,), lambda r: r.native, lambda r, _: r.without([NATIVE]))
-    found = [native, *map(_group, target.groups), *map(_optimiser, target.tunable_optimisers)]
+    schedule: list[Knob[Any]] = [
+        _of_schedule("Winograd tile", "winograd", (1, 2)),
+        _of_schedule("cache share", "cache_share", (35, 70, 140)),
+    ]
+    found = [
+        native,
+        *schedule,
+        *map(_group, target.groups),
+        *map(_optimiser, target.tunable_optimisers),
+    ]
     return found if target.compiles else [*found, no_prepacking]
+
+
+def _of_schedule(name: str, member: str, values: tuple[T, ...]) -> Knob[T]:
+    def switch(recipe: Recipe, value: T) -> Recipe:
+        changes: dict[str, Any] = {member: value}
+        return replace(recipe, schedule=replace(recipe.schedule, **changes))
+
+    return Knob(name, values, lambda recipe: getattr(recipe.schedule, member), switch)
 
 
 def _group(name: str) -> Knob[bool]:

@@ -8,6 +8,7 @@ import pytest
 
 import graphkiln
 from graphkiln.backend import build
+from graphkiln.backend.artifact import add_library
 from graphkiln.backend.native.elementwise import OPERATORS
 from graphkiln.backend.recipe import Recipe
 from graphkiln.ir.load import load
@@ -16,7 +17,7 @@ from tests.graphs import normal, run, write
 from tests.sessions import built
 
 MODEL = (
-    "g (float[n,4] x) => (float[n,4] y) { a = Sin(x) b = LeakyRelu <alpha = 0.5> (a) y = Cos(b) }"
+    "g (float[n,4] x) => (float[n,4] y) { a = Sin(x) b = LeakyRelu <alpha = 0.5> (a) y = Exp(b) }"
 )
 
 
@@ -79,14 +80,14 @@ def test_a_step_is_timed_and_dumped(model, monkeypatch):
 
 
 def test_a_wrong_kernel_is_blamed_and_the_others_stay(tmp_path, monkeypatch):
-    body = "a = Sin(x) b = Softmax(a) y = Cos(b)"
+    body = "a = Sin(x) b = Softmax(a) y = Exp(b)"
     model = write(tmp_path / "m.onnx", f"g (float[n,4] x) => (float[n,4] y) {{ {body} }}")
-    monkeypatch.setitem(OPERATORS, "Cos", OPERATORS["Cosh"])
+    monkeypatch.setitem(OPERATORS, "Exp", OPERATORS["Cosh"])
     wrong = built(model, Recipe(native=True)).kernels.by_name.values()
     names = {kernel.operators[0]: kernel.name for kernel in wrong}
     report = graphkiln.compile(model, out := model.with_name("out"))
     blamed = [(b.owner, b.rule, b.tensor) for b in report.blamed]
-    assert blamed == [("graphkiln", names["Cos"], "y")]
+    assert blamed == [("graphkiln", names["Exp"], "y")]
     assert {kernel.name for kernel in report.native.kernels} == {names["Sin"], names["Softmax"]}
     feed = {"x": normal(3, 4)}
     np.testing.assert_allclose(graphkiln.load_session(out).run(None, feed), run(model, feed), 1e-6)
@@ -96,7 +97,7 @@ def test_a_library_that_does_not_load_is_left_out(model, monkeypatch):
     def broken_library(made):
         if made.recipe.native:
             (file := made.scratch / "kernels.so").write_bytes(b"no library")
-            made.add_library(file)
+            made.library = add_library(made.folder, file)
 
     add_step(monkeypatch, broken_library)
     with pytest.raises(OrtError, match=r"session/kernels-\w+\.so does not load"):

@@ -1,15 +1,16 @@
 """Rules that make a graph faster on ONNX Runtime's CPU provider, and no longer portable.
 
-They come in groups that help or hurt together. They apply to float32 alone, and may assume that
-activations are finite.
+They come in groups that help or hurt together. They apply to float32 alone.
 """
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import onnx_ir as ir
 
 from graphkiln import passes
+from graphkiln.analysis.exactness import mark_as_stage
 from graphkiln.backend.lowering import (
     attention,
     blocked,
@@ -28,7 +29,7 @@ from graphkiln.errors import GraphkilnError
 from graphkiln.ir import inline, walk
 from graphkiln.ir.load import Loaded, load
 from graphkiln.passes import Rules, affine, common_subexpressions
-from graphkiln.rewrite import Rule, Sweep, prepare, rules_in
+from graphkiln.rewrite import Change, Rule, Sweep, prepare, rules_in
 from graphkiln.rewrite.manager import PassManager
 from graphkiln.rewrite.trace import Trace
 
@@ -61,10 +62,13 @@ def all_rules() -> Rules:
     return [each for rules in GROUPS.values() for each in rules]
 
 
-def open_graph(path: Path, work: Path, trace: Trace, *, flat: bool = True) -> Loaded:
+def open_graph(
+    path: Path, work: Path, trace: Trace, *, flat: bool = True, is_last: bool = True
+) -> Loaded:
     """Load a portable graph with its composites and groups inlined.
 
     If `flat`, so are its other functions, and its opset is raised for the rules that need that.
+    Unless it `is_last`, it is a stage that others follow.
     """
     loaded = load(path, work)
     had_composites = inline.inline(loaded.model, inline.is_ours)
@@ -72,7 +76,9 @@ def open_graph(path: Path, work: Path, trace: Trace, *, flat: bool = True) -> Lo
         try:
             loaded = opset.raised(prepare.flatten(loaded), matmuls.OPSET)
         except GraphkilnError:  # Most rules do without.
-            return open_graph(path, work, trace, flat=False)
+            return open_graph(path, work, trace, flat=False, is_last=is_last)
+    if not is_last:
+        mark_as_stage(loaded.model)
     if had_composites:  # They have kept their operators from the portable graph's fusions.
         manager = PassManager(loaded, trace)
         for name in ("recognise", "fuse"):
@@ -83,10 +89,15 @@ def open_graph(path: Path, work: Path, trace: Trace, *, flat: bool = True) -> Lo
 class Lowering:
     """One graph, to which groups of rules are applied. Each is a pass of `trace`."""
 
-    def __init__(self, path: Path, work: Path, trace: Trace, *, flat: bool) -> None:
+    def __init__(
+        self, path: Path, work: Path, trace: Trace, *, flat: bool, is_last: bool = True
+    ) -> None:
         self._trace, self._fired_before = trace, len(trace.firings)
-        self.loaded = open_graph(path, work, trace, flat=flat)
+        self.loaded = open_graph(path, work, trace, flat=flat, is_last=is_last)
         self.manager = PassManager(self.loaded, trace, lowering=True)
+        # These look through nodes that our own kernels are about to hide.
+        self.manager.gate.analyse()
+        winograd.prove_inputs_finite(self.manager.facts, self.manager.bounds)
 
     @property
     def has_fired(self) -> bool:
@@ -95,7 +106,11 @@ class Lowering:
 
     def apply(self, groups: Collection[str], precision: Sequence[Rule | Sweep] = ()) -> None:
         """Apply `precision`, and then `groups`."""
-        chosen: dict[str, Rules] = {"precision": list(precision)} if precision else {}
+        # Lower precision changes results on purpose, and its error is measured.
+        lossy = [replace(each, changes=Change.NOTHING) for each in precision]
+        chosen: dict[str, Rules] = {"precision": lossy} if lossy else {}
+        if "fused" in groups:  # The portable graph goes without what would hinder a quantiser.
+            chosen["layers"] = passes.FUSE
         chosen |= {name: GROUPS[name] for name in GROUPS if name in groups}
         for name, rules in chosen.items():
             fired = len(self._trace.firings)

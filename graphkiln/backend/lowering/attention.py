@@ -8,85 +8,72 @@ import onnx_ir as ir
 
 from graphkiln.analysis.shapes import Fact, dims
 from graphkiln.backend.lowering.fused import MICROSOFT, is_float
-from graphkiln.ir import walk
-from graphkiln.ir.operators import VIEWS, constant
-from graphkiln.rewrite import Builder, Scalar, Var, any_op, one_of, op, rule
+from graphkiln.ir.operators import constant
+from graphkiln.rewrite import (
+    Builder,
+    Change,
+    Scalar,
+    Var,
+    any_op,
+    exact,
+    one_of,
+    op,
+    rule,
+)
 from graphkiln.rewrite.pattern import OneOf, Pattern
 
 # From about this many keys, the scores of a head no longer fit a core's cache.
 _LONG = 512
+# A number up to this size, added to any finite float, does not overflow.
+_BESIDE_ANY_FLOAT = 1e30
 
 _softmax = op.Softmax(Var("scores")).named("softmax")
 _guarded = op.Where(op.IsNaN(_softmax), 0, _softmax)
 
 
-def _is_finite_mask(value: ir.Value | None, g: Builder) -> bool:
-    """Whether `value` is made of finite constants alone."""
-    pending = [value]
-    for each in pending:
-        node, tensor = walk.producer(each), constant(each)
-        if tensor is not None:
-            if not np.isfinite(tensor.numpy()).all():
-                return False
-        elif node is None or len(pending) > 32 or not g.opset.is_plain(node):
-            return False
-        elif node.op_type == "Where":
-            pending += node.inputs[1:]
-        elif node.op_type in (*VIEWS, "Expand", "Slice"):
-            pending.append(node.inputs[0])
-        else:
-            return False
-    return True
-
-
-def _is_matmul(value: ir.Value | None) -> bool:
-    node = walk.producer(value)
-    while (
-        node is not None and node.op_type in ("Div", "Mul") and constant(node.inputs[1]) is not None
-    ):
-        node = walk.producer(node.inputs[0])
-    return node is not None and node.op_type == "MatMul"
-
-
-@rule(_guarded)
+@exact(_guarded)
 def remove_nan_guard(softmax: ir.Node, scores: ir.Value, g: Builder) -> ir.Value | None:
-    """A Softmax only gives NaN for a row that is all -inf, which a finite mask rules out."""
-    node = scores.producer()
-    if node is not None and node.op_type == "Add":
-        a, b = node.inputs
-        is_safe = any(_is_matmul(p) and _is_finite_mask(m, g) for p, m in ((a, b), (b, a)))
-    else:
-        is_safe = _is_matmul(scores)
-    return softmax.outputs[0] if is_safe and is_float(scores, g) else None
+    """A Softmax of scores that are proven to be finite gives no NaN."""
+    is_safe = is_float(scores, g) and g.editor.bounds.is_within(scores)
+    return softmax.outputs[0] if is_safe else None
 
 
-@rule(op.MatMul(_guarded, Var("v")))
-def guard_in_mask(softmax: ir.Node, scores: ir.Value, v: ir.Value, g: Builder) -> ir.Value | None:
-    """The mask alone tells which rows are all -inf, once for all heads and layers."""
-    node = scores.producer()
-    if node is None or node.op_type != "Add" or not _is_over_keys(softmax, scores, g):
+@rule(op.MatMul(_guarded, Var("v")), changes=Change.SIGN_OF_ZERO)
+def guard_in_mask(
+    node: ir.Node, softmax: ir.Node, scores: ir.Value, v: ir.Value, g: Builder
+) -> ir.Value | None:
+    """With scores that are proven finite, the mask tells which rows are NaN, for all layers."""
+    add = g.made_by(scores, "Add")
+    if add is None or not _is_over_keys(softmax, scores, g):
         return None
-    matmul, mask = node.inputs if _is_matmul(node.inputs[0]) else node.inputs[::-1]
-    if not _is_matmul(matmul) or g.rank(mask) < 2 or g.rank(v) < 2:
+    is_small = [g.editor.bounds.is_within(each, _BESIDE_ANY_FLOAT) for each in add.inputs]
+    matmul, mask = add.inputs if is_small[0] else add.inputs[::-1]
+    if not any(is_small) or g.rank(mask) < 2 or g.rank(v) < 2:
         return None
-    is_open = g.Greater(g.ReduceMax(mask, axes=[-1]), np.float32(-np.inf))
-    weights = g.like(softmax, g.Add(matmul, g.Where(is_open, mask, np.float32(0))))
-    return g.Mul(g.MatMul(weights, v), g.Cast(is_open, to=ir.DataType.FLOAT))
+    g.editor.bounds.is_within(node.outputs[0])  # For later layers, while the guard still shows.
+    last = [g.rank(mask) - 1]
+    # As in the Softmax, the difference is NaN if a row has NaN or infinity, or is all -inf.
+    is_spoilt = g.IsNaN(g.ReduceSum(g.Sub(mask, g.ReduceMax(mask, axes=last)), axes=last))
+    weights = g.like(softmax, g.Add(matmul, g.Where(is_spoilt, np.float32(0), mask)))
+    return g.Mul(g.MatMul(weights, v), g.Cast(g.Not(is_spoilt), to=ir.DataType.FLOAT))
 
 
 def _is_over_keys(softmax: ir.Node, scores: ir.Value, g: Builder) -> bool:
     return is_float(scores, g) and g.attribute(softmax, "axis") in (-1, g.rank(scores) - 1)
 
 
-@rule(op.MatMul(_guarded, Var("v")))
+@rule(op.MatMul(_guarded, Var("v")), changes=Change.SIGN_OF_ZERO)
 def guard_after_product(
     softmax: ir.Node, scores: ir.Value, v: ir.Value, g: Builder
 ) -> ir.Value | None:
     """A row of a Softmax is NaN as a whole, so the narrower matmul can be guarded instead."""
-    if not _is_over_keys(softmax, scores, g):
+    if not _is_over_keys(softmax, scores, g) or min(g.rank(scores), g.rank(v)) < 2:
         return None
-    matmul = g.MatMul(softmax.outputs[0], v)
-    return g.Where(g.IsNaN(matmul), np.float32(0), matmul)
+    weights, fill = softmax.outputs[0], g.constant(np.float32(0))
+    if not g.editor.bounds.is_within(v):  # Weights of zero still give NaN with an infinite value.
+        fill = g.ReduceSum(g.Mul(v, fill), axes=[g.rank(v) - 2])
+    is_spoilt = g.IsNaN(g.ReduceSum(weights, axes=[g.rank(scores) - 1]))
+    return g.Where(is_spoilt, fill, g.MatMul(weights, v))
 
 
 def _scaled(value: Pattern, name: str) -> OneOf:
@@ -161,7 +148,7 @@ def _scale(steps: Iterable[ir.Node | None]) -> float:
     return scale
 
 
-@rule(_attention)
+@rule(_attention, changes=Change.ARITHMETIC)
 def use_attention_kernel(
     node: ir.Node,
     q: ir.Value,
@@ -180,7 +167,7 @@ def use_attention_kernel(
     return _attend(node, q, keys, v, mask, _scale((on_q, on_k, on_s)), g)
 
 
-@rule(op.MatMul(op.Softmax(_scores, axis=Var("axis")), Var("v")))
+@rule(op.MatMul(op.Softmax(_scores, axis=Var("axis")), Var("v")), changes=Change.ARITHMETIC)
 def use_kernel_for_long_attention(
     node: ir.Node,
     q: ir.Value,

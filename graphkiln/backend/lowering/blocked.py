@@ -13,8 +13,17 @@ from graphkiln.backend.lowering.fused import is_float
 from graphkiln.ir import walk
 from graphkiln.ir.operators import constant
 from graphkiln.ir.tensors import Array
-from graphkiln.passes.sensitivity import not_seen_rounded
-from graphkiln.rewrite import Builder, Const, Maybe, Var, any_op, op, optional, rule
+from graphkiln.rewrite import (
+    Builder,
+    Change,
+    Const,
+    Maybe,
+    Var,
+    any_op,
+    op,
+    optional,
+    rule,
+)
 
 x = Var("x")
 
@@ -82,7 +91,7 @@ def _is_own_conv(x: ir.Value) -> bool:
     return producer is not None and producer.op_type == "Conv" and walk.consumer_count(x) == 1
 
 
-@rule(any_op("Add", "Div", "Mul", "Sub")(x, Const("k")))
+@rule(any_op("Add", "Div", "Mul", "Sub")(x, Const("k")), changes=Change.SIGN_OF_ZERO)
 def scale_shift_on_blocks(node: ir.Node, x: ir.Value, k: ir.Value, g: Builder) -> ir.Value | None:
     """A scale or shift of whole channels between two Convs is a depthwise Conv."""
     shape = (1,) * (4 - g.rank(k)) + g.shape(k)
@@ -93,14 +102,14 @@ def scale_shift_on_blocks(node: ir.Node, x: ir.Value, k: ir.Value, g: Builder) -
     if node.op_type in ("Add", "Sub"):
         return g.like(node, as_depthwise(x, g), k)
     # A product in the Conv rounds as the Mul did, but one with a reciprocal may not.
-    if node.op_type == "Div" and node.outputs[0] not in g.editor.analysis(not_seen_rounded):
-        return None
+    if node.op_type == "Div":
+        g.changes |= Change.ARITHMETIC
     with np.errstate(all="ignore"):
         scale = g.array(k) if node.op_type == "Mul" else 1 / g.array(k)
     return as_depthwise(x, g, scale.reshape(-1, 1, 1, 1)) if np.isfinite(scale).all() else None
 
 
-@rule(any_op(_ONLY_FUSED)(x))
+@rule(any_op(_ONLY_FUSED)(x), changes=Change.SIGN_OF_ZERO)
 def activation_on_blocks(node: ir.Node, x: ir.Value, g: Builder) -> ir.Value | None:
     """Give Clip or LeakyRelu a Conv to be fused into, since alone they cannot run on blocks."""
     if _is_own_conv(x) or any(v is not None and constant(v) is None for v in node.inputs[1:]):
@@ -118,7 +127,8 @@ _first = op.Conv(x, Const("w"), Maybe(Const("bias")), group=1).named("first")
         optional(any_op("Relu", "LeakyRelu", "HardSwish")(_first).named("activation")),
         Const("next_w"),
         group=1,
-    )
+    ),
+    changes=Change.ROUNDING,
 )
 def pad_channels(
     node: ir.Node,
@@ -130,23 +140,26 @@ def pad_channels(
     next_w: ir.Value,
     g: Builder,
 ) -> ir.Value | None:
-    """Add channels of zeros between two Convs, where their number would break the blocks."""
+    """Repeat channels between two Convs, where their number would break the blocks."""
     if g.rank(w) != 4 or not is_float(w, g):
         return None
     channels = len(g.array(w))
-    if channels >= BLOCK and channels % 4 == 0:
+    if not channels or (channels >= BLOCK and channels % 4 == 0):
         return None
-    extra = -channels % BLOCK
-    weights = np.pad(g.array(w), [(0, extra), (0, 0), (0, 0), (0, 0)])
-    middle = g.like(first, x, weights, None if bias is None else np.pad(g.array(bias), (0, extra)))
+    # Channels of zeros would turn an infinity into NaN. Copies share the weights of their source.
+    sources = np.arange(channels + -channels % BLOCK) % channels
+    middle = g.like(first, x, g.array(w)[sources], None if bias is None else g.array(bias)[sources])
     middle = middle if activation is None else g.like(activation, middle)
-    weights = np.pad(g.array(next_w), [(0, 0), (0, extra), (0, 0), (0, 0)])
+    copies = np.bincount(sources)[sources].astype(np.float32)
+    weights = g.array(next_w)[:, sources] / copies[:, None, None]
     return g.like(node, middle, weights, *node.inputs[2:])
 
 
-@rule(op.Add(x, op.Mul(x, Var("gate"))))
+@rule(op.Add(x, op.Mul(x, Var("gate"))), changes=Change.ARITHMETIC)
 def factor_gated_residual(x: ir.Value, gate: ir.Value, g: Builder) -> ir.Value | None:
     """`x + x * gate` is one pass over `x`, not two, if the gate has one value for each channel."""
     if not is_float(x, g) or g.rank(gate) < 3 or set(g.shape(gate)[2:]) != {1}:
         return None
+    if g.made_by(gate, "HardSigmoid", "Sigmoid") is None:
+        return None  # With a negative gate, an infinite `x` would no longer give NaN.
     return None if g.shape(x) == g.shape(gate) else g.Mul(x, g.Add(gate, np.float32(1)))

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from graphkiln.ir import walk
 from graphkiln.passes import activations, normalisation
-from graphkiln.rewrite import Builder, Const, op, rule
+from graphkiln.rewrite import Builder, Change, Const, op, rule
 
 MICROSOFT = "com.microsoft"
 
@@ -14,7 +14,7 @@ def is_float(value: ir.Value, g: Builder) -> bool:
     return g.dtype(value) == ir.DataType.FLOAT
 
 
-@rule(activations.GELU)
+@rule(activations.GELU, changes=Change.ARITHMETIC)
 def use_gelu_kernel(x: ir.Value, tanh: ir.Node | None, g: Builder) -> ir.Value | None:
     """Run a spelled-out GELU as one kernel."""
     if not is_float(x, g) or (tanh is not None and not g.fact(x).least_rank):
@@ -22,7 +22,10 @@ def use_gelu_kernel(x: ir.Value, tanh: ir.Node | None, g: Builder) -> ir.Value |
     return g.extension(MICROSOFT, "Gelu" if tanh is None else "FastGelu", [x], g.fact(x))
 
 
-@rule(op.Add(op.Mul(normalisation.fuse_layer_norm.pattern, Const("gain")), Const("bias")))
+@rule(
+    op.Add(op.Mul(normalisation.fuse_layer_norm.pattern, Const("gain")), Const("bias")),
+    changes=Change.ARITHMETIC,
+)
 def use_layer_norm_kernel(
     x: ir.Value,
     axes: list[int] | None,
@@ -40,7 +43,7 @@ def use_layer_norm_kernel(
     return g.extension("", "LayerNormalization", [x, gain, bias], g.fact(x), epsilon=float(epsilon))
 
 
-@rule(op.Mul(normalisation.fuse_rms_norm.pattern, Const("gain")))
+@rule(op.Mul(normalisation.fuse_rms_norm.pattern, Const("gain")), changes=Change.ARITHMETIC)
 def use_rms_norm_kernel(
     x: ir.Value, square_axes: list[int] | None, epsilon: float, gain: ir.Value, g: Builder
 ) -> ir.Value | None:

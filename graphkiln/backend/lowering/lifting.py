@@ -12,12 +12,12 @@ from graphkiln.backend.lowering import upsampling
 from graphkiln.backend.lowering.blocked import BLOCK, as_depthwise, can_block
 from graphkiln.backend.lowering.fused import is_float
 from graphkiln.ir.operators import UNARY, constant
-from graphkiln.rewrite import Builder, Const, Var, any_op, op, rule
+from graphkiln.rewrite import Builder, Change, Const, Var, any_op, exact, op, rule
 
 _HEIGHT = 2
 
 
-@rule(op.Conv(Var("x"), Const("w")))
+@rule(op.Conv(Var("x"), Const("w")), changes=Change.ROUNDING)
 def lift_conv(node: ir.Node, x: ir.Value, w: ir.Value, g: Builder) -> ir.Value | None:
     """A 1-D Conv is a 2-D one over a single row."""
     if g.rank(w) != 3 or not is_float(w, g) or not can_block(node, g):
@@ -33,7 +33,7 @@ def lift_conv(node: ir.Node, x: ir.Value, w: ir.Value, g: Builder) -> ir.Value |
     return g.Squeeze(g.like(node, row, weights, *node.inputs[2:], **attributes), axes=[_HEIGHT])
 
 
-@rule(upsampling.TRANSPOSED)
+@rule(upsampling.TRANSPOSED, changes=Change.ROUNDING)
 def lift_conv_transpose(
     node: ir.Node, x: ir.Value, w: ir.Value, bias: ir.Value | None, g: Builder
 ) -> ir.Value | None:
@@ -69,7 +69,7 @@ def _lifted(value: ir.Value | None, g: Builder) -> ir.Value | None:
     return node.inputs[0] if is_row else None
 
 
-@rule(any_op(UNARY, "Add", "Div", "Mul", "Sub", "Sum")())
+@exact(any_op(UNARY, "Add", "Div", "Mul", "Sub", "Sum")())
 def lift_elementwise(node: ir.Node, g: Builder) -> ir.Value | None:
     """Do an elementwise operator before the Squeeze that ends a lifted region."""
     lifted = [_lifted(value, g) for value in node.inputs]

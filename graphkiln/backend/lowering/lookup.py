@@ -4,14 +4,14 @@ import numpy as np
 import onnx_ir as ir
 
 from graphkiln.ir.operators import UNARY, constant
-from graphkiln.rewrite import Builder, Const, Var, any_op, op, rule
+from graphkiln.rewrite import Builder, Const, Var, any_op, exact, op
 
 _MAX_TABLE_BYTES = 1 << 18
 # On a Gather whose table is made of constants alone, which ONNX Runtime will fold.
 _MARK = "graphkiln.table"
 
 
-@rule(op.MatMul(op.Cast(op.Equal(Var("x"), Const("classes"))), Const("table")))
+@exact(op.MatMul(op.Cast(op.Equal(Var("x"), Const("classes"))), Const("table")))
 def one_hot_matmul_to_gather(
     x: ir.Value, classes: ir.Value, table: ir.Value, g: Builder
 ) -> ir.Value | None:
@@ -24,8 +24,9 @@ def one_hot_matmul_to_gather(
     if not np.array_equal(labels.ravel(), np.arange(len(rows))) or not np.isfinite(rows).all():
         return None
     # A value that is no class gives zeros: both -1 and the count index the added last row.
+    # As in a sum, -0.0 becomes 0.0.
     index = g.Clip(g.Squeeze(x, axes=[g.rank(x) - 1]), min=-1, max=len(rows))
-    return g.Gather(np.concatenate([rows, np.zeros_like(rows[:1])]), index)
+    return g.Gather(np.concatenate([rows + 0, np.zeros_like(rows[:1])]), index)
 
 
 def _lookup(value: ir.Value | None, g: Builder) -> ir.Node | None:
@@ -36,7 +37,7 @@ def _lookup(value: ir.Value | None, g: Builder) -> ir.Node | None:
     return node if _MARK in node.meta or (is_small and g.attribute(node, "axis") == 0) else None
 
 
-@rule(any_op(UNARY, "Add", "Div", "Mul", "Sub")())
+@exact(any_op(UNARY, "Add", "Div", "Mul", "Sub")())
 def compute_in_table(node: ir.Node, g: Builder) -> ir.Value | None:
     """Apply an elementwise operator to a small table once, not to every row looked up in it."""
     lookups = [_lookup(value, g) for value in node.inputs]

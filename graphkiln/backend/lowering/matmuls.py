@@ -21,7 +21,7 @@ from graphkiln.backend.lowering.fused import is_float
 from graphkiln.ir import walk
 from graphkiln.ir.operators import UNARY, constant, operand
 from graphkiln.passes.gemm import is_scaled
-from graphkiln.rewrite import Builder, Const, Var, any_op, op, rule
+from graphkiln.rewrite import Builder, Change, Const, Var, any_op, exact, op, rule
 
 OPSET = 14
 """From here on, Reshape can restore an empty tensor."""
@@ -74,7 +74,7 @@ def _bias(value: ir.Value | None, count: int, g: Builder) -> np.ndarray | None:
     return g.array(value).reshape(-1)
 
 
-@rule(any_op("Gemm", "MatMul")(Var("x"), Const("w")))
+@rule(any_op("Gemm", "MatMul")(Var("x"), Const("w")), changes=Change.ROUNDING)
 def product_to_conv(node: ir.Node, x: ir.Value, w: ir.Value, g: Builder) -> ir.Value | None:
     """A matmul with a constant matrix is a 1x1 Conv over one column of pixels."""
     if g.opset.version < OPSET or g.rank(w) != 2 or g.rank(x) < 2 or not is_float(w, g):
@@ -96,7 +96,10 @@ def product_to_conv(node: ir.Node, x: ir.Value, w: ir.Value, g: Builder) -> ir.V
     return _restored(_Rows(image, rows.leading), g)
 
 
-@rule(op.Add(op.Reshape(op.Transpose(op.Conv().named("conv"))).named("back"), Const("bias")))
+@rule(
+    op.Add(op.Reshape(op.Transpose(op.Conv().named("conv"))).named("back"), Const("bias")),
+    changes=Change.ROUNDING,
+)
 def bias_into_product_conv(
     node: ir.Node, back: ir.Node, conv: ir.Node, bias: ir.Value, g: Builder
 ) -> ir.Value | None:
@@ -110,7 +113,7 @@ def bias_into_product_conv(
     return _restored(_Rows(image, rows.leading), g)
 
 
-@rule(any_op(UNARY, "Add", "Div", "Mul", "Pow")())
+@exact(any_op(UNARY, "Add", "Div", "Mul", "Pow")())
 def activate_product_conv(node: ir.Node, g: Builder) -> ir.Value | None:
     """Do an activation, or a product of two, before the rows are restored."""
     sources = [_as_rows(value) for value in node.inputs]

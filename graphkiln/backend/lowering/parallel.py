@@ -15,7 +15,7 @@ from graphkiln.ir import walk
 from graphkiln.ir.operators import constant, operand
 from graphkiln.ir.tensors import Array
 from graphkiln.passes.gemm import is_scaled
-from graphkiln.rewrite import Builder, Editor, sweep
+from graphkiln.rewrite import Builder, Change, Editor, sweep
 
 
 class _Branch(NamedTuple):
@@ -89,11 +89,13 @@ def _merged(branches: Sequence[_Branch], g: Builder) -> Sequence[ir.Value]:
 def merge_parallel_layers(editor: Editor) -> None:
     """Run the MatMuls, Gemms or Convs that read one tensor as a single one."""
     editor.facts.infer_graph(editor.root)
+    editor.changes = Change.ROUNDING
     for graph in list(walk.graphs(editor.root)):
         order = {node: index for index, node in enumerate(graph)}
         groups = defaultdict(list)
         for node in graph:
-            if found := _branch(node, editor):
+            found = _branch(node, editor)
+            if found and editor.gate.hides(editor.changes, found[1].last.outputs[0]):
                 groups[found[0]].append(found[1])
         for branches in (group for group in groups.values() if len(group) > 1):
             branches.sort(key=lambda branch: order[branch.last])

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from graphkiln.backend.lowering.fused import MICROSOFT, is_float
 from graphkiln.ir.operators import UNARY, constant
-from graphkiln.rewrite import Builder, Var, op, rule
+from graphkiln.rewrite import Builder, Change, Var, op, rule
 
 x = Var("x")
 _turned = op.Concat(op.Neg(Var("high")), Var("low"), axis=Var("axis"))
@@ -58,7 +58,7 @@ def _repeats(value: ir.Value | None, width: int, g: Builder) -> bool:
     return False
 
 
-@rule(op.Add(op.Mul(x, Var("cos")), op.Mul(_turned, Var("sin"))))
+@rule(op.Add(op.Mul(x, Var("cos")), op.Mul(_turned, Var("sin"))), changes=Change.ROUNDING)
 def use_rotary_kernel(
     node: ir.Node,
     x: ir.Value,
@@ -88,9 +88,13 @@ def use_rotary_kernel(
     if g.shape(cos)[:-3] in ((), (1,)):
         rows = g.constant(np.array([0]))  # One number is the first row of every batch item.
     elif g.shape(cos)[0] == g.shape(x)[0]:
-        sizes = g.Gather(g.Shape(cos), np.array([0, 2]))
-        count = g.ReduceProd(sizes, keepdims=0)
-        rows = g.Reshape(g.Range(np.int64(0), count, np.int64(1)), sizes)
+        batch, step = (g.Gather(g.Shape(cos), np.int64(axis)) for axis in (0, 2))
+        items, positions = (g.Range(np.int64(0), size, np.int64(1)) for size in (batch, step))
+        rows = g.Add(g.Unsqueeze(g.Mul(items, step), axes=[1]), positions)
+        # The kernel wants a row for each position, even of a batch of no items.
+        missing = g.Max(g.Sub(step, g.Mul(batch, step)), np.int64(0))
+        pads = g.Mul(missing, np.array([0, 0, 1, 0]))
+        tables = [g.Pad(table, pads) for table in tables]
     else:
         return None
     return g.extension(MICROSOFT, "RotaryEmbedding", [x, rows, *tables], g.fact(x))

@@ -10,13 +10,13 @@ from graphkiln.analysis.shapes.site import Undecided, from_front
 from graphkiln.backend.lowering.fused import is_float
 from graphkiln.ir import walk
 from graphkiln.ir.operators import UNARY
-from graphkiln.rewrite import Builder, Const, any_op, op, rule
+from graphkiln.rewrite import Builder, Change, Const, any_op, exact, op
 
 _ARITHMETIC = ("Add", "Div", "Mul", "Sub")
 _OVER_LAST_AXIS = ("LayerNormalization", "MatMul", "RMSNormalization")
 
 
-@rule(op.Gather(any_op(UNARY, *_ARITHMETIC, *_OVER_LAST_AXIS)().named("layer"), Const("position")))
+@exact(op.Gather(any_op(UNARY, *_ARITHMETIC, *_OVER_LAST_AXIS)().named("layer"), Const("position")))
 def select_before_layer(
     node: ir.Node, layer: ir.Node, position: ir.Value, g: Builder
 ) -> ir.Value | None:
@@ -41,6 +41,7 @@ def select_before_layer(
     if layer.op_type not in _OVER_LAST_AXIS:
         return g.like(layer, *map(selected, layer.inputs))
     x, *weights = layer.inputs
+    g.changes |= Change.ROUNDING  # Fewer rows may get a kernel that adds in another order.
     if layer.op_type == "MatMul":
         return g.MatMul(selected(x), *weights) if g.rank(weights[0]) == 2 else None
     is_by_rows = g.attribute(layer, "axis") in (-1, len(shape) - 1)

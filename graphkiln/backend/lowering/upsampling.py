@@ -9,7 +9,18 @@ import onnx_ir as ir
 
 from graphkiln.backend.lowering.fused import is_float
 from graphkiln.ir.operators import UNARY
-from graphkiln.rewrite import Builder, Const, Maybe, Var, any_op, op, rule
+from graphkiln.rewrite import (
+    Builder,
+    Change,
+    Const,
+    Maybe,
+    Var,
+    any_op,
+    exact,
+    op,
+    optional,
+    rule,
+)
 
 x = Var("x")
 TRANSPOSED = op.ConvTranspose(
@@ -23,7 +34,7 @@ def is_dense(node: ir.Node, g: Builder) -> bool:
     return not is_dilated and not any(g.attribute(node, "output_padding") or ())
 
 
-@rule(TRANSPOSED)
+@rule(TRANSPOSED, changes=Change.ROUNDING)
 def tiling_conv_transpose_to_conv(
     node: ir.Node, x: ir.Value, w: ir.Value, bias: ir.Value | None, g: Builder
 ) -> ir.Value | None:
@@ -43,20 +54,28 @@ def tiling_conv_transpose_to_conv(
 _shuffle = op.DepthToSpace(x, blocksize=Var("size")).named("shuffle")
 
 
-@rule(any_op(UNARY)(_shuffle))
+@exact(any_op(UNARY)(_shuffle))
 def activate_before_shuffle(node: ir.Node, shuffle: ir.Node, x: ir.Value, g: Builder) -> ir.Value:
     """An activation before DepthToSpace can be fused into the Conv."""
     return g.like(shuffle, g.like(node, x))
 
 
-@rule(op.Conv(_shuffle, Const("w"), Maybe(Const("bias")), group=1))
+_spread = op.Conv(x, Const("first_w"), Maybe(Const("first_bias")), group=1).named("first")
+_phases = op.DepthToSpace(
+    optional(any_op(UNARY)(_spread).named("activation")), blocksize=Var("size")
+)
+
+
+@rule(op.Conv(_phases.named("shuffle"), Const("w"), group=1), changes=Change.ROUNDING)
 def convolve_before_shuffle(
     node: ir.Node,
     shuffle: ir.Node,
-    x: ir.Value,
+    first: ir.Node,
+    activation: ir.Node | None,
     size: int,
     w: ir.Value,
-    bias: ir.Value | None,
+    first_w: ir.Value,
+    first_bias: ir.Value | None,
     g: Builder,
 ) -> ir.Value | None:
     """A 1x1 Conv to a few channels goes before DepthToSpace, which then has less to move."""
@@ -68,6 +87,11 @@ def convolve_before_shuffle(
         return None
     if any(g.attribute(node, "pads") or ()):
         return None
-    weights = np.kron(np.eye(phases, dtype=np.float32), g.array(w)[:, :, 0, 0])[:, :, None, None]
-    biases = None if bias is None else np.tile(g.array(bias), phases)
-    return g.like(shuffle, g.Conv(x, weights, biases))
+    # One Conv for all phases would need weights of zero, which carry a NaN from one to another.
+    parts = []
+    for start in range(0, phases * inputs, inputs):
+        own = (c and g.array(c)[start : start + inputs] for c in (first_w, first_bias))
+        part = g.like(first, first.inputs[0], *own)
+        part = part if activation is None else g.like(activation, part)
+        parts.append(g.like(node, part, *node.inputs[1:]))
+    return g.like(shuffle, g.Concat(*parts, axis=1))

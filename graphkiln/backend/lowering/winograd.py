@@ -8,7 +8,9 @@ values at `tile + taps - 1` points: 6 multiplications for 4 outputs of 3 taps, i
        +- ... for each point                                                                   +-
     -> Concat -> channels last -> MatMul, from the points back to `tile` outputs -> channels first
 
-It rounds differently, with errors a few times those of the plain sum.
+It rounds differently, with errors a few times those of the plain sum, and relative to the largest
+input of a tile. So an outlier, a NaN or an infinity would spoil its whole tile. Where the input is
+not proven to be small, an If runs the plain Conv if it meets one.
 """
 
 import math
@@ -16,11 +18,13 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.analysis.shapes import dims
+from graphkiln.analysis.bounds import Bounds
+from graphkiln.analysis.shapes import Facts, dims
 from graphkiln.backend.lowering.blocked import BLOCK, as_depthwise
 from graphkiln.backend.lowering.fused import is_float
+from graphkiln.ir.operators import constant
 from graphkiln.ir.tensors import Array
-from graphkiln.rewrite import Builder, Const, Maybe, Var, op, rule
+from graphkiln.rewrite import Builder, Change, Const, Maybe, Var, op, rule
 
 # Points near 1 and -1 keep the transforms well conditioned. The last one is infinity.
 _POINTS = {6: (1, -1, 0.5, -2, 0), 8: (1, -1, 0.5, -0.5, 2, -2, 0)}
@@ -29,8 +33,23 @@ _TILE = 4
 _MIN_CHANNELS, _MIN_LENGTH = 128, 12
 # From these on it gains whatever the caches and the threads. The transforms run on one thread.
 _SURE_POSITIONS, _SURE_SAVING = 512, 768
+# With weights up to this size, no sum of the transforms overflows on inputs without outliers.
+_LARGEST_WEIGHT = 1e14
+# An outlier is beyond this, and so many times as large as another pixel. As in the native kernel.
+_WIDEST_RANGE = np.array(64, np.float32)
 _MARK = "graphkiln.point"
+_CHANGES = Change.ROUNDING | Change.EXACT_ZEROS
 _CONV = op.Conv(Var("x"), Const("w"), Maybe(Const("bias")), group=1, auto_pad="NOTSET")
+
+
+def prove_inputs_finite(facts: Facts, bounds: Bounds) -> None:
+    """Have `bounds` remember what the rules below will ask of it."""
+    for node in facts.root:
+        weights = constant(node.inputs[1]) if node.op_type == "Conv" and not node.domain else None
+        if weights is not None and min(weights.shape.numpy()[:2]) >= _MIN_CHANNELS:
+            if facts.of(node.inputs[0]).dtype is None:
+                facts.infer_graph(facts.root)
+            bounds.is_within(node.inputs[0])
 
 
 def _powers(count: int, columns: int) -> Array:
@@ -60,7 +79,7 @@ def _at_point(x: ir.Value, row: Array, axis: int, before: int, after: int, g: Bu
 
 
 def _interpolated(products: list[ir.Value], axis: int, length: ir.Value, g: Builder) -> ir.Value:
-    """The first `length` outputs along `axis`, from each tile's products at all points."""
+    """The first `length` outputs along `axis`, with channels last, from the tiles' products."""
     count, channels = len(products), g.shape(products[0])[1]
     last = g.Transpose(g.Concat(*products, axis=1), perm=[0, 2, 3, 1])
     points = g.Reshape(last, shape=[0, 0, 0, count, channels])
@@ -69,8 +88,23 @@ def _interpolated(products: list[ir.Value], axis: int, length: ir.Value, g: Buil
         tiles = g.Transpose(tiles, perm=[0, 1, 3, 2, 4])
     longer = g.Mul(g.Shape(last), np.array([1, *_along(axis, _TILE, 1), 1]))
     whole = g.Reshape(tiles, g.Div(longer, np.array([1, 1, 1, count])))
-    cropped = g.Slice(whole, np.array([0]), length, np.array([1 + axis]))
-    return as_depthwise(g.Transpose(cropped, perm=[0, 3, 1, 2]), g, channels=channels)
+    return g.Slice(whole, np.array([0]), length, np.array([1 + axis]))
+
+
+def _unless_spoilt(result: ir.Value, node: ir.Node, g: Builder) -> ir.Value:
+    """`result` if it is finite and its input has no outlier, or else the plain Conv `node`'s."""
+
+    def plain() -> ir.Value:
+        conv = g.like(node, *node.inputs)
+        g.made[-1].meta[_MARK] = True
+        return g.Transpose(conv, perm=[0, 2, 3, 1])
+
+    total = g.ReduceSum(result, keepdims=0)
+    peaks = g.ReduceMax(g.Abs(node.inputs[0]), axes=[1])
+    most, least = g.ReduceMax(peaks, keepdims=0), g.ReduceMin(peaks, keepdims=0)
+    is_uneven = g.And(g.Greater(most, _WIDEST_RANGE), g.Greater(most, g.Mul(least, _WIDEST_RANGE)))
+    is_spoilt = g.Or(g.IsNaN(g.Sub(total, total)), is_uneven)
+    return g.choose(is_spoilt, plain, lambda: g.Identity(result))
 
 
 def _by_points(
@@ -89,6 +123,8 @@ def _by_points(
     if isinstance(length, int) and length < _MIN_LENGTH:
         return None
     pads = g.attribute(node, "pads") or [0] * 4
+    if sum(pads[1 - axis :: 2]) >= kernel[1 - axis] and not dims.at_least(g.shape(x)[3 - axis], 1):
+        return None  # The Conv may be over padding alone, where the transforms have no input.
     before, after = pads[axis::2]
     sides = [0 if index % 2 == axis else pad for index, pad in enumerate(pads)]
     count = _TILE + taps - 1
@@ -102,10 +138,14 @@ def _by_points(
         product.meta[_MARK] = True
         products.append(product.outputs[0])
     size = g.Gather(g.Shape(x), np.array([2 + axis]))
-    return _interpolated(products, axis, g.Add(size, np.array([before + after - taps + 1])), g)
+    result = _interpolated(products, axis, g.Add(size, np.array([before + after - taps + 1])), g)
+    bounds = g.editor.bounds
+    if not (bounds.is_within(x, float(_WIDEST_RANGE)) and bounds.is_within(w, _LARGEST_WEIGHT)):
+        result = _unless_spoilt(result, node, g)
+    return as_depthwise(g.Transpose(result, perm=[0, 3, 1, 2]), g, channels=outputs)
 
 
-@rule(_CONV)
+@rule(_CONV, changes=_CHANGES)
 def winograd_conv(
     node: ir.Node, x: ir.Value, w: ir.Value, bias: ir.Value | None, g: Builder
 ) -> ir.Value | None:
@@ -118,7 +158,7 @@ def winograd_conv(
     return _by_points(node, x, w, bias, g) if is_large and round(saving) >= _SURE_SAVING else None
 
 
-@rule(_CONV)
+@rule(_CONV, changes=_CHANGES)
 def winograd_conv_of_any_size(
     node: ir.Node, x: ir.Value, w: ir.Value, bias: ir.Value | None, g: Builder
 ) -> ir.Value | None:

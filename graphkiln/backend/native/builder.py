@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -25,6 +26,8 @@ from graphkiln.backend.native.loops import (
 # A diamond of views doubles the instructions, so a few of them could make millions.
 _MAX_VARIABLES = 4000
 
+PANEL = 16
+"""As in `c/library.h`."""
 FIRST_LANE = Literal("1", Type.LANES)
 _ALL_LANES = Literal("ALL_LANES", Type.LANES)
 
@@ -71,6 +74,10 @@ class Builder:
         self._limits: dict[Variable, Index] = {}
         """For indices that are never negative: a size that they stay below."""
         self._lane: Variable | None = None
+        self.cuts: set[int] = set()
+        """The columns at which the lanes went from one operand of a Concat to the next."""
+        self._spans: dict[Variable, range] = {}
+        """For a lane: constant columns that it stays within."""
 
     @property
     def active(self) -> Operand:
@@ -166,10 +173,37 @@ class Builder:
         start, stop = (Index.of(self.of_block(member)) for member in ("row", "row_end"))
         return self.loop(start, stop, count)
 
-    def columns(self, count: Index) -> contextlib.AbstractContextManager[Index]:
-        """The loop over the block's columns, of `count` in all."""
+    @contextlib.contextmanager
+    def columns(self, count: Index, span: range | None = None) -> Iterator[Index]:
+        """The loop over the block's columns, of `count` in all.
+
+        With a `span`, it is over those in it, and each block must start at a whole panel.
+        """
         start, stop = (Index.of(self.of_block(member)) for member in ("column", "column_end"))
-        return self.loop(start, stop, count, lanes=True)
+        if span is not None and len(span) != count:
+            start, stop = (
+                self.index("larger", start, span.start),
+                self.index("smaller", stop, span.stop),
+            )
+        with self.loop(start, stop, count, lanes=True) as column:
+            if span is not None and self._lane is not None:
+                self._spans[self._lane] = span
+                unit = Index.of(math.gcd(span.start, span.stop, PANEL))
+                self.scope.active = self.let("lanes_in_units", Type.LANES, self.active, unit)
+            yield column
+
+    def lies_between(self, index: Index, start: Index, stop: Index) -> bool | None:
+        """Whether `start <= index < stop` in all lanes or in none, if the loop's bounds say."""
+        if self._lane not in self._spans or self._lane is None:
+            return None
+        span, shift = self._spans[self._lane], index - Index.of(self._lane)
+        first, last = (start - shift).constant, (stop - shift).constant
+        if first is None or last is None:
+            return None
+        self.cuts.update(cut for cut in (first, last) if cut in span[1:])
+        if first <= span.start and span.stop <= last:
+            return True
+        return False if last <= span.start or span.stop <= first else None
 
     @contextlib.contextmanager
     def block(self, rows: Index, columns: Index) -> Iterator[Position]:
@@ -225,6 +259,8 @@ class Builder:
 
     def divide(self, index: Index, size: Index) -> Index:
         """`index // size`, with no division at run time where the loops' limits decide it."""
+        if index.constant is not None and size.constant:
+            return Index.of(index.constant // size.constant)
         quotient, rest = index.split(size)
         if rest == ZERO or self._is_below(rest, size):
             return quotient

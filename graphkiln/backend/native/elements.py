@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from graphkiln.backend.native import vectors
+from graphkiln.backend.native import vectors, weights
 from graphkiln.backend.native.builder import Builder, Scope
 from graphkiln.backend.native.elementwise import OPERATORS
-from graphkiln.backend.native.index import ONE, Indices, Type, flatten
+from graphkiln.backend.native.index import ONE, Indices, Type, Variable, flatten
 from graphkiln.backend.native.movement import MOVEMENTS
+from graphkiln.backend.native.reduced.formats import Formats, Site
 from graphkiln.backend.native.tensors import Tensors
 from graphkiln.backend.native.vectors import Vector
 from graphkiln.ir.operators import constant
@@ -27,8 +28,8 @@ def misfit(node: ir.Node) -> str:
 class Elements:
     """Nothing between the inputs and a value is stored: each consumer asks its producer."""
 
-    def __init__(self, tensors: Tensors) -> None:
-        self.tensors = tensors
+    def __init__(self, tensors: Tensors, formats: Formats | None = None) -> None:
+        self.tensors, self._formats = tensors, formats
         self.given: dict[ir.Value, Callable[[Indices], Vector]] = {}
         """The values that the library computes, such as a matmul's result in its tile."""
         self._rules: dict[ir.Value, Callable[[Indices], Vector]] = {}
@@ -38,6 +39,10 @@ class Elements:
     def builder(self) -> Builder:
         """What the code is written with."""
         return self.tensors.builder
+
+    def formats(self, site: Site) -> dict[str, Variable]:
+        """Those of a layer in reduced precision, by member; none for a layer in float32."""
+        return {} if self._formats is None else self._formats.of(site, self.tensors)
 
     def add(self, node: ir.Node) -> None:
         """Compute the shapes of an elementwise or moving node, after those of its producers."""
@@ -62,8 +67,12 @@ class Elements:
         tensors, tensor = self.tensors, constant(value)
         if tensor is not None and tensor.size == 1:
             return Vector.literal(self.builder, tensor.numpy().item(), tensors.type(value))
-        offset = flatten(index, tensors.shape(value))
-        return vectors.load(self.builder, tensors.input(value), offset, tensors.type(value))
+        if weights.is_table(value):
+            return weights.look_up(tensors, value, index)
+        offset = flatten(
+            *(tensors.as_stored(value, each) for each in (index, tensors.shape(value)))
+        )
+        return vectors.load(self.builder, tensors.stored(value), offset, tensors.type(value))
 
     def _add_elementwise(self, node: ir.Node) -> None:
         tensors, result, operator = self.tensors, node.outputs[0], OPERATORS[name_of(node)]

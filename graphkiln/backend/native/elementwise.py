@@ -4,19 +4,21 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from graphkiln.backend.native.index import Type
-from graphkiln.backend.native.vectors import TYPES, Vector
+from graphkiln.backend.native.vectors import BYTES, TYPES, Vector
 
 _FLOAT = frozenset({Type.F32})
 _INTEGERS = frozenset({Type.I32, Type.I64})
 _NUMBERS = _FLOAT | _INTEGERS
 _BOOL = frozenset({Type.BOOL})
 _ANY = frozenset(TYPES.values())
+_RANGES = {Type.U8: (0, 255), Type.I8: (-128, 127)}
 _FLOAT_MAX = float(np.finfo(np.float32).max)
 
 
@@ -33,6 +35,10 @@ class Elementwise(NamedTuple):
 
 
 OPERATORS: dict[str, Elementwise] = {}
+ON_GRIDS = frozenset(
+    {"DequantizeLinear", "QuantizeLinear", "com.microsoft.QLinearAdd", "com.microsoft.QLinearMul"}
+)
+"""Those that are right only for bytes with one scale and one zero point."""
 
 
 def _define(op_type: str, types: Collection[Type], compute: Compute) -> None:
@@ -84,7 +90,6 @@ _define("GreaterOrEqual", _NUMBERS, lambda a, b: b.compare("at_most", a))
 _define("IsNaN", _FLOAT, lambda x: x.compare("unequal", x))
 _define("Mean", _FLOAT, lambda *xs: _direct("add")(*xs) * (1 / len(xs)))
 _define("Reciprocal", _FLOAT, lambda x: x.like(1) / x)
-_define("Relu", _NUMBERS, lambda x: (x < 0).choose(0, x))
 _define("LeakyRelu", _FLOAT, lambda x, *, alpha: (x < 0).choose(x * alpha, x))
 _define("PRelu", _FLOAT, lambda x, slope: (x < 0).choose(x * slope, x))
 _define("ThresholdedRelu", _FLOAT, lambda x, *, alpha: (x > alpha).choose(x, 0))
@@ -126,6 +131,11 @@ def _pow(x: Vector, exponent: Vector) -> Vector:
         root = x.compare("equal", -math.inf).choose(math.inf, x.apply("sqrt") + 0)
         return root if exponent.number > 0 else x.like(1) / root
     return x.apply("libm_pow", exponent.to(Type.F32))
+
+
+@_operator("Relu", _NUMBERS)
+def _relu(x: Vector) -> Vector:
+    return x.like(0).apply("above" if x.type == Type.F32 else "maximum", x)
 
 
 @_operator("Clip", _NUMBERS)
@@ -192,6 +202,66 @@ def _batch_norm(
 ) -> Vector:
     scale = x.like(1) / (variance + epsilon).apply("sqrt") * gain
     return x * scale + (bias - mean * scale)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Rounded(Vector):
+    """Bytes that the kernel has made. One that goes on in floats need not convert them back."""
+
+    zero: Vector
+    steps: Vector
+    """The bytes less `zero`, as floats."""
+
+
+def rounded_to_bytes(steps: Vector, zero: Vector) -> Vector:
+    """As QuantizeLinear rounds what is already divided by its scale, to the type of `zero`."""
+    bounds = (Vector.literal(steps.builder, n, Type.I32) for n in _RANGES[zero.type])
+    grid = zero.to(Type.I32), *bounds
+    result = steps.apply("quantise_steps", *grid, type=Type.I32)
+    result = result.apply("low_bytes", type=Type.U8).to(zero.type)
+    whole = steps.apply("whole_steps", *grid)
+    return _Rounded(steps.builder, result.operand, zero=zero, steps=whole)
+
+
+def less_zero(x: Vector, zero: Vector | None) -> Vector:
+    """Bytes less their zero point, as floats."""
+    zero = zero or x.like(0)
+    if isinstance(x, _Rounded):
+        return x.steps if x.zero == zero else x.steps + less_zero(x.zero, zero)
+    return (x.to(Type.I32) - zero.to(Type.I32)).to(Type.F32)
+
+
+@_operator("QuantizeLinear")
+def _quantise(
+    x: Vector, scale: Vector, zero: Vector | None = None, *, output_dtype: int | None
+) -> Vector:
+    type = Type.I8 if output_dtype == ir.DataType.INT8 else Type.U8
+    return rounded_to_bytes(x / scale, zero or Vector.literal(x.builder, 0, type))
+
+
+@_operator("DequantizeLinear", BYTES)
+def _dequantise(x: Vector, scale: Vector, zero: Vector | None = None) -> Vector:
+    return less_zero(x, zero) * scale
+
+
+# These two round as ONNX Runtime's kernels for AVX2 do, since nothing else defines them.
+@_operator("com.microsoft.QLinearAdd", BYTES)
+def _qlinear_add(*operands: Vector) -> Vector:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = (
+        less_zero(each, None) if each.type in BYTES else each for each in operands
+    )
+    terms = [(a, a_scale / scale, a_zero), (b, b_scale / scale, b_zero)]
+    (a, a_ratio, a_zero), (b, b_ratio, b_zero) = terms[:: 1 if operands[0].number is None else -1]
+    fixed = zero - a_ratio.apply("multiply_add", a_zero, b_ratio * b_zero)
+    total = a.apply("multiply_add", a_ratio, b.apply("multiply_add", b_ratio, fixed))
+    return rounded_to_bytes(total, operands[0].like(0))
+
+
+@_operator("com.microsoft.QLinearMul", BYTES)
+def _qlinear_mul(*operands: Vector) -> Vector:
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = operands
+    product = less_zero(a, a_zero) * less_zero(b, b_zero) * (a_scale * b_scale / scale)
+    return rounded_to_bytes(product + zero.to(Type.F32), a.like(0))
 
 
 _define("HardSwish", _FLOAT, lambda x: x * _hard_sigmoid(x, alpha=1 / 6, beta=0.5))

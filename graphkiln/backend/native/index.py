@@ -20,6 +20,7 @@ class Type(enum.StrEnum):
     LANES = "lanes"
     BOOL = "boolv"
     U8 = "u8v"
+    I8 = "i8v"
     I32 = "i32v"
     I64 = "i64v"
     F32 = "f32v"

@@ -4,10 +4,9 @@ The library's loops run over the last value of the epilogue, not over the matmul
 a residual or a mask turns out to be larger at run time, the matmul is repeated along with it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
 import onnx_ir as ir
 
 from graphkiln.backend.native import vectors
@@ -16,16 +15,14 @@ from graphkiln.backend.native.elements import Elements, misfit
 from graphkiln.backend.native.index import ZERO, Index, Indices, Type, flatten, product
 from graphkiln.backend.native.loops import Argument, Function
 from graphkiln.backend.native.movement import before_view, fixed, permutation
-from graphkiln.backend.native.nests import slow_loads
+from graphkiln.backend.native.nests import over_columns, slow_loads
 from graphkiln.backend.native.prefetching import prefetcher
+from graphkiln.backend.native.reduced.formats import DIRECT, Site
+from graphkiln.backend.native.reduced.schemes import LINEAR
 from graphkiln.backend.native.vectors import Vector
+from graphkiln.backend.native.weights import MATMULS, Weights, is_transposed
 from graphkiln.ir import walk
 from graphkiln.ir.operators import VIEWS, operand
-from graphkiln.ir.tensors import Array
-
-MATMULS = frozenset({"Gemm", "MatMul"})
-PANEL = 16
-"""As in `c/library.h`."""
 
 
 @dataclass
@@ -54,21 +51,7 @@ class Matmul:
         return self.nodes[-1].outputs[0]
 
 
-def pack(weights: Array) -> Array:
-    """[depth, columns] as panels, which every instruction set reads. Spare columns are zero."""
-    depth, columns = weights.shape
-    packed = np.zeros((-(-columns // PANEL), depth, PANEL), np.float32)
-    for panel, start in zip(packed, range(0, columns, PANEL), strict=True):
-        panel[:, : columns - start] = weights[:, start : start + PANEL]
-    return packed
-
-
-def is_transposed(node: ir.Node, side: int) -> bool:
-    """Whether a Gemm is given the transpose of its left (0) or right (1) operand."""
-    return bool(node.attributes.get_int(("transA", "transB")[side], 0))
-
-
-class _Writer:
+class Writer:
     """The shapes and the block functions of one matmul."""
 
     def __init__(self, elements: Elements, matmul: Matmul, tile_axes: int = 2) -> None:
@@ -143,11 +126,13 @@ class _Writer:
         builder, layout = self.builder, self.matmul.layout
         output = self.tensors.output(self.matmul.output)
         order = permutation(layout[0], self.tensors) if layout else range(len(self.shape))
-        with builder.function("epilogue") as function, builder.block(rows, self.shape[-1]) as at:
+
+        def store(at: Position, _: Index) -> None:
             index = locate(at)
             offset = flatten(*(tuple(each[axis] for axis in order) for each in (index, self.shape)))
             vectors.store(output, offset, self.finished(at, index))
-        return function
+
+        return over_columns(builder, "epilogue", rows, self.shape[-1], store)
 
     def locate(self, at: Position) -> Indices:
         """The epilogue's element for a position in a batch of matrices."""
@@ -178,16 +163,17 @@ def add_nodes(elements: Elements, nodes: Sequence[ir.Node]) -> None:
             elements.add(node)
 
 
-def _prologue(
+def write_prologue(
     elements: Elements, name: str, rows: Index, columns: Index, get: Callable[[Position], Vector]
 ) -> Function:
+    """The function that computes a block into its tile."""
     builder = elements.builder
     with builder.function(name) as function, builder.block(rows, columns) as at:
         vectors.store(*builder.in_tile(at), get(at))
     return function
 
 
-def _operand(
+def write_operand(
     elements: Elements,
     name: str,
     rows: Index,
@@ -197,8 +183,8 @@ def _operand(
     prefetches: bool = False,
 ) -> dict[str, Argument | None]:
     """An operand's prologue, whichever way round reads memory in order."""
-    straight = _prologue(elements, name, rows, columns, get)
-    turned = _prologue(
+    straight = write_prologue(elements, name, rows, columns, get)
+    turned = write_prologue(
         elements, name, columns, rows, lambda at: get(Position(at.batch, at.column, at.row))
     )
     best = min(straight, turned, key=slow_loads)
@@ -207,12 +193,18 @@ def _operand(
     return {f"{name}.{field}": value for field, value in fields.items()}
 
 
-def write_linear(
-    elements: Elements, matmul: Matmul, packed: ir.Value, nodes: Sequence[ir.Node]
-) -> None:
+def _weights(elements: Elements, node: ir.Node) -> Mapping[str, Argument]:
+    """The members of a `Linear` that give its weights."""
+    weights = Weights.of(node)
+    if formats := elements.formats(Site.at(LINEAR, node, weights, **{DIRECT: weights.panels})):
+        return formats
+    return {"weights": weights.stored(elements.tensors), "storage": Index.of(int(weights.storage))}
+
+
+def write_linear(elements: Elements, matmul: Matmul, nodes: Sequence[ir.Node]) -> None:
     """Write the kernel of a matmul with constant weights. All leading axes are its rows."""
     add_nodes(elements, nodes)
-    writer, builder, tensors = _Writer(elements, matmul, 1), elements.builder, elements.tensors
+    writer, builder, tensors = Writer(elements, matmul, 1), elements.builder, elements.tensors
     leading, columns = writer.shape[:-1], writer.shape[-1]
     if columns != tensors.shape(matmul.node.outputs[0])[-1]:
         raise DeclinedError("its epilogue repeats its one column")
@@ -231,7 +223,7 @@ def write_linear(
         is_in_place = own_rows == rows or builder.index("is_equal", own_rows, rows)
     prologue = None
     if is_in_place is not True:
-        prologue = _prologue(
+        prologue = write_prologue(
             elements,
             "prologue",
             rows,
@@ -239,15 +231,16 @@ def write_linear(
             lambda at: writer.operand(0, locate(at._replace(column=ZERO)), at.column),
         )
     epilogue = writer.epilogue(rows, locate)
+    weights = _weights(elements, matmul.node)
     builder.run(
-        "Linear",
+        "ReducedLinear" if DIRECT in weights else "Linear",
         rows=rows,
         depth=writer.depth,
         columns=columns,
         is_in_place=is_in_place,
         left=None if is_in_place is False else tensors.input(left),
         prologue=prologue,
-        weights=tensors.input(packed),
+        **weights,
         epilogue=epilogue,
         prefetch_epilogue=prefetcher(epilogue),
     )
@@ -256,7 +249,7 @@ def write_linear(
 def write_matmul(elements: Elements, matmul: Matmul, nodes: Sequence[ir.Node]) -> None:
     """Write the kernel of a batch of matmuls."""
     add_nodes(elements, nodes)
-    writer = _Writer(elements, matmul)
+    writer = Writer(elements, matmul)
     *batch, rows, columns = writer.shape
 
     def left(at: Position) -> Vector:
@@ -271,52 +264,7 @@ def write_matmul(elements: Elements, matmul: Matmul, nodes: Sequence[ir.Node]) -
         rows=rows,
         depth=writer.depth,
         columns=columns,
-        **_operand(elements, "left", rows, writer.depth, left),
-        **_operand(elements, "right", writer.depth, columns, right),
+        **write_operand(elements, "left", rows, writer.depth, left),
+        **write_operand(elements, "right", writer.depth, columns, right),
         epilogue=writer.epilogue(rows, writer.locate),
-    )
-
-
-def write_attention(
-    elements: Elements, scores: Matmul, mix: Matmul, nodes: Sequence[ir.Node], *, is_guarded: bool
-) -> None:
-    """Write the kernel of `mix`, whose left operand is the softmax of `scores`."""
-    add_nodes(elements, nodes)
-    scoring, mixing, builder = _Writer(elements, scores), _Writer(elements, mix), elements.builder
-    (*batch, rows, columns), keys = mixing.shape, mixing.depth
-    if elements.tensors.shape(mix.node.inputs[0]) != scoring.shape:
-        raise DeclinedError("its guard is broadcast")
-
-    def score(batch: Index, row: Index, key: Index) -> Indices:
-        return mixing.operand_index(0, mixing.locate(Position(batch, row, ZERO)), key)
-
-    def query(at: Position) -> Vector:
-        return scoring.operand(0, score(at.batch, at.row, ZERO), at.column)
-
-    def key(at: Position) -> Vector:
-        return scoring.operand(1, score(at.batch, ZERO, at.column), at.row)
-
-    def value(at: Position) -> Vector:
-        return mixing.operand(1, mixing.locate(at._replace(row=ZERO)), at.row)
-
-    adjust = None
-    if scores.epilogue or scores.node.op_type == "Gemm":
-        adjust = _prologue(
-            elements, "scores", rows, keys, lambda at: scoring.finished(at, score(*at))
-        )
-    epilogue = mixing.epilogue(rows, mixing.locate)
-    builder.run(
-        "Attention",
-        batches=product(batch),
-        rows=rows,
-        depth=scoring.depth,
-        keys=keys,
-        columns=columns,
-        **_operand(elements, "query", rows, scoring.depth, query, prefetches=True),
-        **_operand(elements, "key", scoring.depth, keys, key, prefetches=True),
-        **_operand(elements, "value", keys, columns, value, prefetches=True),
-        scores=adjust,
-        is_guarded=is_guarded,
-        epilogue=epilogue,
-        prefetch_epilogue=prefetcher(epilogue),
     )

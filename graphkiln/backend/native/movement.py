@@ -25,11 +25,15 @@ At = Callable[[ir.Value | None, Indices], Vector]
 Result = tuple[Sequence[Index], Callable[[Indices], Vector]]
 Movement = Callable[[ir.Node, Tensors, At, str], list[Result]]
 
+_PADDED_PLACES = {"reflect": "mirrored_place", "edge": "edge_place"}
+
 MOVEMENTS: dict[str, Movement] = {}
 """Each takes a node, the kernel's tensors, a way to get elements, and the error for bad shapes."""
 
 
-def _movement(*op_types: str) -> Callable[[Movement], Movement]:
+def movement(*op_types: str) -> Callable[[Movement], Movement]:
+    """Enter a function into `MOVEMENTS`."""
+
     def register(movement: Movement) -> Movement:
         MOVEMENTS.update(dict.fromkeys(op_types, movement))
         return movement
@@ -77,7 +81,7 @@ def _with(index: Sequence[Index], axis: int, *places: Index) -> Indices:
     return *index[:axis], *places, *index[axis + 1 :]
 
 
-@_movement("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+@movement("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 def _view(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Result]:
     shape = list(tensors.shape(node.inputs[0]))
     if node.op_type == "Reshape":
@@ -125,7 +129,7 @@ def _reshaped(node: ir.Node, tensors: Tensors, error: str) -> list[Index]:
     return sizes
 
 
-@_movement("Transpose")
+@movement("Transpose")
 def _transpose(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Result]:
     source, perm = tensors.shape(node.inputs[0]), permutation(node, tensors)
 
@@ -135,7 +139,7 @@ def _transpose(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Resu
     return [([source[axis] for axis in perm], element)]
 
 
-@_movement("Expand")
+@movement("Expand")
 def _expand(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Result]:
     source, target = tensors.shape(node.inputs[0]), tuple(tensors.integers(node, "shape") or ())
 
@@ -145,7 +149,7 @@ def _expand(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Result]
     return [(tensors.broadcast([source, target], error), element)]
 
 
-@_movement("Tile")
+@movement("Tile")
 def _tile(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Result]:
     source, repeats = tensors.shape(node.inputs[0]), fixed(node, tensors, "repeats")
     if len(tensors.shape(node.inputs[1])) != 1:
@@ -164,7 +168,7 @@ def _tile(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Result]:
     return [([size * count for size, count in zip(source, repeats, strict=True)], element)]
 
 
-@_movement("Slice")
+@movement("Slice")
 def _slice(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Result]:
     builder, shape = tensors.builder, list(tensors.shape(node.inputs[0]))
     starts, ends = (tensors.integers(node, name) or [] for name in ("starts", "ends"))
@@ -202,7 +206,7 @@ def _slice(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Result]:
     return [(shape, element)]
 
 
-@_movement("Split")
+@movement("Split")
 def _split(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Result]:
     builder, source, count = tensors.builder, tensors.shape(node.inputs[0]), len(node.outputs)
     axis = axis_of(fixed(node, tensors, "axis"), len(source))
@@ -243,7 +247,7 @@ def _where_inside(
         builder.update(result, "choose", inside, get().operand, result)
 
 
-@_movement("Concat")
+@movement("Concat")
 def _concat(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Result]:
     builder, shapes = tensors.builder, [tensors.shape(value) for value in node.inputs]
     if len(set(map(len, shapes))) > 1:
@@ -259,23 +263,30 @@ def _concat(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Result]
             builder.check_equal(own, first, error)
 
     def element(index: Indices) -> Vector:
-        zero = Vector.literal(builder, 0, tensors.type(node.outputs[0]))
-        result = builder.declare("copy", zero.type, zero.operand)
+        parts = []
         for value, start, stop in zip(node.inputs, starts, starts[1:], strict=False):
             get = functools.partial(at, value, _with(index, axis, index[axis] - start))
+            if is_inside := builder.lies_between(index[axis], start, stop):
+                return get()
+            if is_inside is None:
+                parts.append((get, start, stop))
+        zero = Vector.literal(builder, 0, tensors.type(node.outputs[0]))
+        result = builder.declare("copy", zero.type, zero.operand)
+        for get, start, stop in parts:
             _where_inside(tensors, result, [(index[axis], start, stop)], get)
         return Vector(builder, result)
 
     return [(_with(shapes[0], axis, starts[-1]), element)]
 
 
-@_movement("Pad")
+@movement("Pad")
 def _pad(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Result]:
     builder, source = tensors.builder, tensors.shape(node.inputs[0])
     axes = [axis_of(a, len(source)) for a in fixed(node, tensors, "axes") or range(len(source))]
     pads, filling = fixed(node, tensors, "pads"), fixed(node, tensors, "constant_value")
-    if fixed(node, tensors, "mode") != "constant" or len(pads) != 2 * len(set(axes)):
-        raise DeclinedError("it pads with other than a constant")
+    mode = fixed(node, tensors, "mode")
+    if mode not in ("constant", *_PADDED_PLACES) or len(pads) != 2 * len(set(axes)):
+        raise DeclinedError("it wraps round, or its `pads` do not fit its input")
     if not all(0 <= each < 2**31 for each in pads) or isinstance(filling, list):
         raise DeclinedError("it crops, or its filling is no scalar")
     number = 0 if filling is None else filling
@@ -283,18 +294,35 @@ def _pad(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Result]:
     for axis, first, last in zip(axes, pads, pads[len(axes) :], strict=False):
         before[axis], after[axis] = Index.of(first), Index.of(last)
 
+    padded = [axis for axis in axes if before[axis] + after[axis] != ZERO]
+    for axis in padded if mode != "constant" else ():
+        least = max(before[axis].constant or 0, after[axis].constant or 0) * (mode == "reflect")
+        room = builder.index("if_equal", product(source[:axis]), 0, 0, source[axis] - least - 1)
+        builder.check(builder.index("is_natural", room), error)
+
+    def from_inside(index: Indices) -> Vector:
+        places = list(index)
+        for axis in padded:
+            inner = index[axis] - before[axis]
+            place, type = (
+                (builder.in_lanes(inner), Type.I64) if inner.is_varying else (inner, Type.INDEX)
+            )
+            places[axis] = Index.of(builder.let(_PADDED_PLACES[mode], type, place, source[axis]))
+        return at(node.inputs[0], tuple(places))
+
     def element(index: Indices) -> Vector:
         outside = Vector.literal(builder, number, tensors.type(node.outputs[0]))
         result = builder.declare("copy", outside.type, outside.operand)
         inner = tuple(place - start for place, start in zip(index, before, strict=True))
-        ranges = [(inner[a], ZERO, source[a]) for a in axes if before[a] + after[a] != ZERO]
+        ranges = [(inner[a], ZERO, source[a]) for a in padded]
         _where_inside(tensors, result, ranges, lambda: at(node.inputs[0], inner))
         return Vector(builder, result)
 
-    return [([sum(sizes, ZERO) for sizes in zip(before, source, after, strict=True)], element)]
+    shape = [sum(sizes, ZERO) for sizes in zip(before, source, after, strict=True)]
+    return [(shape, element if mode == "constant" else from_inside)]
 
 
-@_movement("Trilu")
+@movement("Trilu")
 def _trilu(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Result]:
     builder, source = tensors.builder, tensors.shape(node.inputs[0])
     axis_of(-2, len(source))
@@ -323,7 +351,7 @@ def _looked_up(given: Vector, size: Index, op_type: str) -> Index:
     return builder.index("first_lane", place.operand)
 
 
-@_movement("Gather")
+@movement("Gather")
 def _gather(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Result]:
     (data, indices), (source, listed) = node.inputs, map(tensors.shape, node.inputs)
     axis = axis_of(fixed(node, tensors, "axis"), len(source))
@@ -335,7 +363,7 @@ def _gather(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Result]
     return [(_with(source, axis, *listed), element)]
 
 
-@_movement("GatherElements")
+@movement("GatherElements")
 def _gather_elements(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Result]:
     (data, indices), (source, listed) = node.inputs, map(tensors.shape, node.inputs)
     axis = axis_of(fixed(node, tensors, "axis"), len(source))
@@ -351,7 +379,7 @@ def _gather_elements(node: ir.Node, tensors: Tensors, at: At, error: str) -> lis
     return [(listed, element)]
 
 
-@_movement("GatherND")
+@movement("GatherND")
 def _gather_nd(node: ir.Node, tensors: Tensors, at: At, error: str) -> list[Result]:
     (data, indices), (source, listed) = node.inputs, map(tensors.shape, node.inputs)
     depth, front = listed[-1].constant if listed else None, len(listed) - 1

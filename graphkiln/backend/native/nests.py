@@ -1,5 +1,7 @@
 """Kernels that are one loop nest: a fusion group without a matmul."""
 
+import contextlib
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -7,9 +9,19 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from graphkiln.backend.native import loops, vectors
-from graphkiln.backend.native.builder import FIRST_LANE, DeclinedError
+from graphkiln.backend.native.builder import FIRST_LANE, Builder, DeclinedError, Position
 from graphkiln.backend.native.elements import Elements, misfit
-from graphkiln.backend.native.index import ONE, ZERO, Index, Indices, Type, Variable, product
+from graphkiln.backend.native.index import (
+    ONE,
+    ZERO,
+    Index,
+    Indices,
+    Type,
+    Variable,
+    flatten,
+    product,
+)
+from graphkiln.backend.native.layouts import channels_last
 from graphkiln.backend.native.loops import Function, Instruction, Operand
 from graphkiln.backend.native.movement import axis_of, fixed
 from graphkiln.backend.native.vectors import Vector
@@ -43,6 +55,9 @@ REDUCTIONS = {
     "ReduceMax": Reduction("maximum", "total_of_maximum", -math.inf),
     "ReduceMin": Reduction("minimum", "total_of_minimum", math.inf),
 }
+GLOBAL_POOLS = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"}
+REDUCTIONS |= {pool: REDUCTIONS[reduction] for pool, reduction in GLOBAL_POOLS.items()}
+_MAX_SPANS = 40
 
 
 def write_nest(elements: Elements, nodes: Sequence[ir.Node]) -> None:
@@ -64,6 +79,43 @@ def slow_loads(function: Function) -> tuple[int, int]:
     strides = (i.operands[2] for i in instructions if i.operation == "load_strided")
     apart = sum(not _is_flag(stride) for stride in strides)
     return sum(i.operation == "gather" or _divides_lanes(i) for i in instructions), apart
+
+
+def over_columns(
+    builder: Builder,
+    name: str,
+    rows: Index,
+    columns: Index,
+    write: Callable[[Position, Index], None],
+    copies: Index = ONE,
+) -> Function:
+    """A function for blocks that start at a whole panel.
+
+    Where the columns come from several operands of a Concat, each gets a loop of its own.
+    The block is gone through `copies` times, and `write` is told which time it is.
+    """
+
+    def function_of(spans: Sequence[range | None]) -> Function:
+        with builder.function(name) as function, contextlib.ExitStack() as outer:
+            copy = ZERO
+            if copies != ONE:
+                outer.enter_context(builder.guard(copies))
+                copy = outer.enter_context(builder.loop(ZERO, copies, copies))
+            batch = Index.of(builder.of_block("batch"))
+            for span in spans:
+                with builder.rows(rows) as row, builder.columns(columns, span) as column:
+                    write(Position(batch, row, column), copy)
+        return function
+
+    if not (count := columns.constant):
+        return function_of([None])
+    builder.cuts.clear()
+    whole = function_of([range(count)])
+    if not 0 < len(builder.cuts) < _MAX_SPANS:
+        return whole
+    return function_of(
+        [range(*ends) for ends in itertools.pairwise([0, *sorted(builder.cuts), count])]
+    )
 
 
 def _is_flag(stride: Operand) -> bool:
@@ -115,16 +167,17 @@ def _widest(
 
 
 def _write_map(elements: Elements, value: ir.Value) -> None:
-    builder, shape = elements.builder, elements.tensors.shape(value)
-    output = elements.tensors.output(value)
+    builder, tensors = elements.builder, elements.tensors
+    shape, output = tensors.as_stored(value, tensors.shape(value)), tensors.output(value)
 
     def write(width: Index) -> Function:
-        rows, _ = product(shape).split(width)
-        name = f"nest_{len(elements.tensors.outputs)}"
-        with builder.function(name) as function, builder.block(rows, width) as at:
+        def store(at: Position, _: Index) -> None:
             offset = at.row * width + at.column
-            vectors.store(output, offset, elements.at(value, builder.unflatten(offset, shape)))
-        return function
+            index = tensors.as_declared(value, builder.unflatten(offset, shape))
+            vectors.store(output, offset, elements.at(value, index))
+
+        rows, _ = product(shape).split(width)
+        return over_columns(builder, f"nest_{len(tensors.outputs)}", rows, width, store)
 
     width, nest = _widest(elements, shape, write)
     rows, cost = product(shape).split(width)[0], Index.of(_cycles(nest))
@@ -137,13 +190,31 @@ def _write_reduction(elements: Elements, node: ir.Node) -> None:
     """The lanes run along the last axes. If those are kept, each lane has a total of its own."""
     builder, tensors, reduction = elements.builder, elements.tensors, REDUCTIONS[node.op_type]
     source, listed = tensors.shape(node.inputs[0]), fixed(node, tensors, "axes")
+    if node.op_type in GLOBAL_POOLS:
+        listed = list(range(2, max(len(source), 3)))
     if not listed and fixed(node, tensors, "noop_with_empty_axes"):
         raise DeclinedError("it reduces no axis")
     reduced = {axis_of(axis, len(source)) for axis in listed or range(len(source))}
-    keeps = fixed(node, tensors, "keepdims")
+    keeps = node.op_type in GLOBAL_POOLS or fixed(node, tensors, "keepdims")
     shape = [ONE if n in reduced else s for n, s in enumerate(source) if keeps or n not in reduced]
     tensors.set_shape(node.outputs[0], shape, misfit(node))
     output = tensors.output(node.outputs[0])
+
+    # From here on, axes are in the order in which the operands are stored.
+    order = list(range(len(source)))
+    if tensors.reads_channels_last(len(source)):
+        order = list(channels_last(order))
+    places_in_result = [axis for axis in order if axis not in reduced]
+    declared, source = source, tuple(source[axis] for axis in order)
+    reduced = {order.index(axis) for axis in reduced}
+
+    def offset_of(kept: Index) -> Index:
+        places = dict(zip(places_in_result, builder.unflatten(kept, kept_sizes), strict=True))
+        index = [places.get(n, ZERO) for n in range(len(declared)) if keeps or n in places]
+        result = node.outputs[0]
+        return flatten(
+            *(tensors.as_stored(result, each) for each in (tuple(index), tensors.shape(result)))
+        )
 
     axes = [axis for axis, size in enumerate(source) if size != ONE]
     lanes_reduce = not axes or axes[-1] in reduced
@@ -162,7 +233,8 @@ def _write_reduction(elements: Elements, node: ir.Node) -> None:
             iter(builder.unflatten(kept, kept_sizes)),
             iter(builder.unflatten(term, reduced_sizes)),
         )
-        index = tuple(next(places[axis in reduced]) for axis in range(len(source)))
+        stored = [next(places[axis in reduced]) for axis in range(len(source))]
+        index = tuple(stored[order.index(axis)] for axis in range(len(source)))
         x = reduction.before(elements.at(node.inputs[0], index))
         if lanes_reduce:
             is_active = Vector(builder, builder.let("is_among", Type.BOOL, builder.active))
@@ -170,7 +242,9 @@ def _write_reduction(elements: Elements, node: ir.Node) -> None:
         builder.update(total, reduction.combine, total, x.to(type).operand)
 
     def finish(total: Vector) -> Vector:
-        if node.op_type == "ReduceMean":  # ONNX Runtime's mean of nothing is 0.
+        if (
+            GLOBAL_POOLS.get(node.op_type, node.op_type) == "ReduceMean"
+        ):  # ONNX Runtime's mean of nothing is 0.
             total /= Vector(
                 builder, builder.let("splat", type, builder.index("if_equal", count, 0, 1, count))
             )
@@ -187,7 +261,7 @@ def _write_reduction(elements: Elements, node: ir.Node) -> None:
             ):
                 accumulate(total, row, step * width + lane)
             result = finish(Vector(builder, total).apply(reduction.total))
-            vectors.store(output, row, result, FIRST_LANE)
+            vectors.store(output, offset_of(row), result, FIRST_LANE)
         return function
 
     def in_each_lane(width: Index) -> Function:
@@ -196,7 +270,10 @@ def _write_reduction(elements: Elements, node: ir.Node) -> None:
             total, offset = builder.declare("copy", type, start.operand), at.row * width + at.column
             with builder.guard(count), builder.loop(ZERO, count, count) as step:
                 accumulate(total, offset, step)
-            vectors.store(output, offset, finish(Vector(builder, total)))
+            place, result = offset_of(offset), finish(Vector(builder, total))
+            if builder.stride(place) != ONE and width != ONE:
+                raise DeclinedError("its result has another layout than its operand")
+            vectors.store(output, place, result)
         return function
 
     width, nest = _widest(elements, last_sizes, across_lanes if lanes_reduce else in_each_lane)

@@ -54,6 +54,7 @@ _OPERATIONS = {
 """Any other operation is the function of that name in the vector layer."""
 
 _PREFIXES = {Type.INDEX.value: "i", Type.FLAG.value: "f", Type.LANES.value: "m"}
+_HEADERS = "library", "convolution", "narrow", "quantised", "recurrent", "reduced"
 _PLACEHOLDER = "KERNEL_NAME"
 
 
@@ -92,9 +93,8 @@ def print_library(sources: Sequence[Source]) -> str:
     )
     ending = "};", f"const int KERNEL_COUNT = {len(sources)};", ""
     kernels = (source.c + "\n" for source in sources)
-    return "\n".join(
-        ['#include "library.h"\n', *kernels, "const Kernel KERNELS[] = {", *table, *ending]
-    )
+    headers = (f'#include "{name}.h"' for name in _HEADERS)
+    return "\n".join([*headers, "", *kernels, "const Kernel KERNELS[] = {", *table, *ending])
 
 
 def _kernel(entry: list[Statement]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from graphkiln.analysis.shapes import Facts
 from graphkiln.backend.native.builder import DeclinedError
 from graphkiln.backend.native.elements import misfit
 from graphkiln.backend.native.index import ONE, Index, Indices, Variable, product
@@ -23,13 +24,27 @@ def _start(tensors: Tensors, node: ir.Node, axis: int) -> tuple[Variable, Index,
     return tensors.input(x), product(shape[:axis]), shape[axis:]
 
 
+def is_over_channels(node: ir.Node, facts: Facts) -> bool:
+    """Whether a Softmax goes along the second axis alone."""
+    axis, rank = facts.opset.attribute(node, "axis"), facts.of(node.inputs[0]).least_rank
+    return facts.opset.version >= 13 and axis in (1, 1 - rank)
+
+
 def write_softmax(tensors: Tensors, node: ir.Node) -> None:
     """Write the kernel of a Softmax or LogSoftmax."""
+    given, result, as_log = node.inputs[0], node.outputs[0], node.op_type == "LogSoftmax"
+    assert given is not None
+    if tensors.has_twin(given) and tensors.has_twin(result):
+        images, channels, *pixels = shape = tensors.shape(given)
+        tensors.set_shape(result, shape, misfit(node))
+        x, y, rows = tensors.stored(given), tensors.output(result), images * product(pixels)
+        tensors.builder.run("Softmax", x=x, y=y, rows=rows, columns=channels, as_log=as_log)
+        return
     x, rows, row = _start(tensors, node, fixed(node, tensors, "axis"))
     # Before opset 13, it goes over all axes from its own on.
     if tensors.facts.opset.version >= 13 and product(row[1:]) != ONE:
         raise DeclinedError("its axis is not the last")
-    y, as_log = tensors.output(node.outputs[0]), node.op_type == "LogSoftmax"
+    y = tensors.output(result)
     tensors.builder.run("Softmax", x=x, y=y, rows=rows, columns=product(row), as_log=as_log)
 
 

@@ -4,18 +4,23 @@ It starts from the fusion groups. Two matmul groups with a Softmax between them 
 matmul also takes the groups that only feed it, as prologues. Every other group is a loop nest.
 """
 
-import enum
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
 
 import onnx_ir as ir
 
+from graphkiln.analysis.exactness import Exactness
 from graphkiln.analysis.shapes import Facts
+from graphkiln.backend.native import images, quantised, recurrent
+from graphkiln.backend.native.convolutions import Norm, Schedule
 from graphkiln.backend.native.elements import name_of
 from graphkiln.backend.native.elementwise import OPERATORS
-from graphkiln.backend.native.matmuls import MATMULS, Matmul
+from graphkiln.backend.native.matmuls import Matmul
 from graphkiln.backend.native.movement import MOVEMENTS
+from graphkiln.backend.native.plans import Claim, Form, Plan, Site
 from graphkiln.backend.native.rows import NORMS, SOFTMAXES
+from graphkiln.backend.native.weights import MATMULS, is_table
+from graphkiln.backend.native.windows import CONVOLUTIONS
 from graphkiln.fusion.groups import find_groups
 from graphkiln.fusion.kinds import Kind, kind_of
 from graphkiln.ir import walk
@@ -26,38 +31,44 @@ _MAX_GROUP_SIZE = 48
 _MAX_OPERANDS = 16
 
 
-class Form(enum.StrEnum):
-    """The kinds of kernel. Each is named after its own."""
-
-    NEST = "Loop"
-    LINEAR = "Linear"
-    MATMUL = "MatMul"
-    ATTENTION = "Attention"
-    SOFTMAX = "Softmax"
-    NORM = "Norm"
-
-
-@dataclass
-class Plan:
-    """The nodes of one kernel. Only the last has consumers outside it."""
-
-    form: Form
-    nodes: list[ir.Node]
-    matmuls: list[Matmul] = field(default_factory=list)
-    is_guarded: bool = False
-
-
 def has_weights(node: ir.Node) -> bool:
     """Whether a matmul's right operand is a constant matrix."""
     tensor = constant(node.inputs[1])
     return tensor is not None and len(tensor.shape) == 2
 
 
-def select(graph: ir.Graph, facts: Facts, reasons: dict[ir.Node, str]) -> list[Plan]:
+def select(
+    graph: ir.Graph,
+    facts: Facts,
+    exactness: Exactness,
+    reasons: dict[ir.Node, str],
+    schedule: Schedule,
+) -> list[Plan]:
     """Plan kernels for the nodes that have no entry in `reasons`, or give them one."""
+
+    def site(free: Mapping[ir.Node, Kind]) -> Site:
+        fusable = {node for node, kind in free.items() if kind <= Kind.INJECTIVE}
+        return Site(graph, facts, exactness, fusable, schedule)
+
     kinds = {node: _kind(node, facts) for node in graph if node not in reasons}
+    region = quantised.find_region(graph, facts)
+    for node in quantised.last_dequantisers(graph, facts, _MAX_GROUP_SIZE, kinds, region):
+        reasons[node] = "ONNX Runtime reads its floats, and kernels store only the bytes"
+        del kinds[node]
+    claims: list[Claim] = [partial(quantised.claim, region=region), recurrent.claim]
+    claimed: list[Plan] = []
+    for claim in claims:
+        claimed += claim(site(kinds))
+        for node in (node for plan in claimed for node in plan.nodes):
+            kinds.pop(node, None)
     for node in [each for each in kinds if each.op_type in MATMULS]:
         kinds.update(dict.fromkeys(_views_in_epilogue(node, facts, kinds), Kind.ELEMENTWISE))
+    convolutions = {node for node in kinds if node.op_type in CONVOLUTIONS}.union(region.layers)
+    pictures = images.find_images(graph, facts, convolutions)
+    means = [n for n in kinds if images.is_mean_of_pixels(n, facts) and n.inputs[0] in pictures]
+    means = [node for node in means if node.predecessors()[0].op_type != "DequantizeLinear"]
+    kinds.update(dict.fromkeys(means, Kind.OPAQUE))
+    norms = _norms(facts, kinds, reasons)
     groups = [nodes for _, nodes in find_groups(graph, facts, _MAX_GROUP_SIZE, kinds)]
     matmuls = {
         node: Matmul(node, [each for each in nodes if each is not node])
@@ -74,23 +85,32 @@ def select(graph: ir.Graph, facts: Facts, reasons: dict[ir.Node, str]) -> list[P
         Plan(Form.LINEAR if has_weights(node) else Form.MATMUL, each.nodes, [each])
         for node, each in matmuls.items()
     )
+    layers = images.plan_layers(site(kinds), groups)
+    layers += map(images.plan_means, means)
+    layers += (
+        images.plan_norm(norms[n], nodes, facts) for nodes in groups for n in nodes if n in norms
+    )
     free = dict(kinds)
-    for node in (node for plan in plans for node in plan.nodes):
+    for node in (node for plan in (*plans, *layers) for node in plan.nodes):
         del free[node]
     for plan in plans:
         if plan.form != Form.LINEAR:
             _take_layout(plan, facts, free)
     for plan in plans:
         _take_prologues(plan, free)
+    for node in images.take_feeders(site(free), layers):
+        del free[node]
     for node in free:
         if node.op_type in SOFTMAXES or node.op_type in NORMS:
             plans.append(Plan(Form.SOFTMAX if node.op_type in SOFTMAXES else Form.NORM, [node]))
     free = {node: _kind(node, facts) for node in free}
     for _, nodes in find_groups(graph, facts, _MAX_GROUP_SIZE, free):
-        if (reason := _gains_nothing(nodes)) is None:
+        if (reason := _gains_nothing(nodes, pictures)) is None:
             plans.append(Plan(Form.NEST, nodes))
         else:
             reasons.update(dict.fromkeys(nodes, reason))
+    plans += claimed + layers
+    quantised.share_dequantisers(plans, facts)
     order = {node: number for number, node in enumerate(graph)}
     for plan in plans:
         plan.nodes.sort(key=order.__getitem__)
@@ -103,11 +123,31 @@ def _kind(node: ir.Node, facts: Facts) -> Kind:
     return Kind.ELEMENTWISE if node.domain else kind_of(node, facts.opset)
 
 
-def _gains_nothing(nodes: list[ir.Node]) -> str | None:
+def _norms(
+    facts: Facts, kinds: dict[ir.Node, Kind], reasons: dict[ir.Node, str]
+) -> dict[ir.Node, Norm]:
+    """The instance and group norms by their last node, which is made to attract an epilogue."""
+    norms = {}
+    for node in [each for each in kinds if each.op_type in images.IMAGE_NORMS]:
+        if (norm := images.norm_round(node, facts)) and all(each in kinds for each in norm.head):
+            kinds.update(dict.fromkeys(norm.head, Kind.OPAQUE) | {norm.head[-1]: Kind.CONV_LIKE})
+            norms[norm.head[-1]] = norm
+        else:
+            reasons[node] = "its groups or its weights are not known"
+            del kinds[node]
+    return norms
+
+
+def _gains_nothing(nodes: list[ir.Node], pictures: Collection[ir.Value]) -> str | None:
     work = [node for node in nodes if node.op_type not in (*VIEWS, "Identity")]
     if not work:
         return "it only changes a shape, which takes no copy"
-    if len(work) == 1 and work[0].op_type in MOVEMENTS:
+    # ONNX Runtime could not make a view of an image whose channels are last without a copy.
+    is_of_image = work[0].outputs[0] in pictures or (
+        nodes[0] is not work[0] and nodes[0].inputs[0] in pictures
+    )
+    is_lookup = work[0].op_type == "Gather" and is_table(work[0].inputs[0])
+    if len(work) == 1 and work[0].op_type in MOVEMENTS and not is_of_image and not is_lookup:
         return "it only copies, and has nothing beside it to fuse with"
     return None
 

@@ -6,10 +6,8 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from graphkiln.ir import walk
 from graphkiln.report import KernelRecord, Native, OtherNodes
 
-_IN_SUBGRAPH = "it is inside If, Loop or Scan, where graphkiln makes no kernels"
 _MADE_LATER = "it was made from nodes that graphkiln left to ONNX Runtime"
 
 
@@ -18,6 +16,8 @@ class Summary:
     """That of the graphs of one build."""
 
     by_name: dict[str, KernelRecord] = field(default_factory=dict)
+    regions: list[int] = field(default_factory=list)
+    """How many nodes each holds."""
     _others: Counter[tuple[str, str]] = field(default_factory=Counter)
     """How many nodes were left, by operator and reason."""
     _reasons: dict[str, str] = field(default_factory=dict)
@@ -29,10 +29,9 @@ class Summary:
         self.by_name.setdefault(name, record).nodes += 1
 
     def add_other(self, node: ir.Node, reason: str) -> None:
-        """Count a node that stays with ONNX Runtime, and those inside it."""
-        for each, why in ((node, reason), *((inner, _IN_SUBGRAPH) for inner in walk.inside(node))):
-            self._others[each.op_type, why] += 1
-            self._reasons[each.name or ""] = why
+        """Count a node that stays with ONNX Runtime."""
+        self._others[node.op_type, reason] += 1
+        self._reasons[node.name or ""] = reason
 
     def label(self, operator: str) -> str:
         """What a profile calls an operator of the session."""
@@ -56,6 +55,7 @@ class Summary:
         native = Native(
             share=round(sum(each.share or 0 for each in kernels.values()), 4) if profile else None,
             kernels=sorted(kernels.values(), key=_cost),
+            regions=sorted(self.regions, reverse=True),
             others=sorted(others.values() if profile else listed, key=_cost),
         )
         records: list[KernelRecord | OtherNodes] = [*native.kernels, *native.others]

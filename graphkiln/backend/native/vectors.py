@@ -15,6 +15,7 @@ from graphkiln.backend.native.printer import float_text
 TYPES = {
     ir.DataType.BOOL: Type.BOOL,
     ir.DataType.UINT8: Type.U8,
+    ir.DataType.INT8: Type.I8,
     ir.DataType.INT32: Type.I32,
     ir.DataType.INT64: Type.I64,
     ir.DataType.FLOAT: Type.F32,
@@ -24,11 +25,14 @@ TYPES = {
 ELEMENTS = {
     Type.BOOL: "uint8_t",
     Type.U8: "uint8_t",
+    Type.I8: "int8_t",
     Type.I32: "int32_t",
     Type.I64: "int64_t",
     Type.F32: "float",
 }
 """How each is stored."""
+
+BYTES = Type.U8, Type.I8
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,9 @@ class Vector:
 
     def like(self, other: Vector | float) -> Vector:
         """`other`, as a vector of this type if it is a number."""
-        return other if isinstance(other, Vector) else self.literal(self.builder, other, self.type)
+        return (
+            other if isinstance(other, Vector) else Vector.literal(self.builder, other, self.type)
+        )
 
     def apply(self, operation: str, *others: Vector | float, type: Type | None = None) -> Vector:
         """The result of an operation on this vector and `others`."""
@@ -76,7 +82,7 @@ class Vector:
         if type == self.type:
             return self
         if type == Type.BOOL:
-            return (self.to(Type.I32) if self.type == Type.U8 else self).compare("unequal", 0)
+            return (self.to(Type.I32) if self.type in BYTES else self).compare("unequal", 0)
         if self.type == Type.F32 and type != Type.F64:
             return self.apply(f"truncate_to_{type.name.lower()}", type=type)
         return (-self if self.type == Type.BOOL else self).apply("convert", type=type)

@@ -21,7 +21,7 @@ from graphkiln.backend.memory.plan import plan
 from graphkiln.backend.placement import saved, segments
 from graphkiln.backend.placement.origins import Origin, tensor_origins
 from graphkiln.backend.placement.reasons import SupportProbe
-from graphkiln.ir import protos, slicing, walk
+from graphkiln.ir import protos, regions, slicing, walk
 from graphkiln.ir.load import load
 from graphkiln.ort.session import OrtError, open_recording
 from graphkiln.report import BackOff, Memory, Placement, SegmentRecord
@@ -38,18 +38,20 @@ class Layout:
         self._artifact, self._target = artifact, setup.target
         self._workload, placer = setup.workload, setup.placer
         folder, specs = artifact.folder, artifact.specs
-        with tempfile.NamedTemporaryFile(dir=artifact.graphs[0].parent, suffix=".onnx") as file:
-            path = artifact.graphs[0]
+        with (
+            regions.expanded_file(artifact.graphs[0]) as path,
+            tempfile.NamedTemporaryFile(dir=path.parent, suffix=".onnx") as file,
+        ):
             if len(specs) > 1:  # It must lie beside the weights.
                 file.write(saved.stitch(artifact.graphs, interface).SerializeToString())
                 file.flush()
-                path = Path(file.name)
-            self._model = load(path, setup.work, as_written=True).model
+            whole = Path(file.name) if len(specs) > 1 else path
+            self._model = load(whole, setup.work, as_written=True).model
         self._sizes = Sizes(self._model, self._workload.shapes, self._observe)
         graph, self._probe = self._model.graph, SupportProbe(self._target, self._model)
         self._names = tensor_origins(graph, known)
         self._origins: dict[ir.Node, Origin] = placer.origins.trace(graph) if placer else {}
-        counts = [len(protos.read_graph(each).graph.node) for each in artifact.graphs[:-1]]
+        counts = [len(regions.read_expanded(each).graph.node) for each in artifact.graphs[:-1]]
         nodes = iter(graph)
         self._pieces = [list(itertools.islice(nodes, count)) for count in (*counts, None)]
         self._on_cpu: set[ir.Node] = set()

@@ -17,6 +17,7 @@ from graphkiln.analysis.observe import observe
 from graphkiln.analysis.shapes import Facts
 from graphkiln.analysis.sizes import Sizes
 from graphkiln.analysis.workload import Workload
+from graphkiln.backend.optimisers import allowance
 from graphkiln.backend.placement import saved
 from graphkiln.backend.placement.islands import find_islands
 from graphkiln.backend.placement.origins import Origin, Origins
@@ -168,8 +169,11 @@ class _Job:
         reasons = self._reasons(traced)
         saved.mark_for_cpu(source, reasons)
 
+        # Nodes that back off run on any CPU, in the form in which they are saved here.
+        allowed = allowance(source, self._scratch, for_any_cpu=False)
+
         def spec_at(level: str) -> SessionSpec:
-            spec = self._recipe.spec(target, name, level)
+            spec = self._recipe.spec(target, name, level, allowed)
             spec = spec.with_config(support.LAYER_CONFIG) if reasons else spec
             return spec if on_device else spec.on_cpu()
 

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from graphkiln.backend.placement.reasons import Reason
-from graphkiln.ir import protos, slicing
+from graphkiln.ir import protos, regions, slicing
 from graphkiln.ir.operators import is_same_in
 from graphkiln.ir.read import read_proto
 from graphkiln.runtime.manifest import Interface
@@ -130,7 +130,7 @@ def _hide_other_versions(model: onnx.ModelProto, version: int) -> None:
 
 def stitch(paths: Sequence[Path], interface: Interface) -> onnx.ModelProto:
     """One model, to analyse and not to run, of graphs in one folder that are kept apart."""
-    models = [protos.read_graph(path) for path in paths]
+    models = list(map(regions.read_expanded, paths))
     whole = onnx.ModelProto(ir_version=models[0].ir_version)
     imports = {entry.domain: entry for model in models for entry in model.opset_import}
     whole.opset_import.extend(imports.values())

@@ -8,7 +8,7 @@ from graphkiln.backend import lowering
 from graphkiln.backend.recipe import Recipe
 from graphkiln.ort.session import open_session
 from graphkiln.runtime.host import host_isa
-from tests.conformance.judge import assert_same_values
+from tests.conformance.judge import assert_same_values, try_run
 from tests.graphs import normal, run
 from tests.passes.cases import INF, Case, each_of
 from tests.sessions import built
@@ -25,13 +25,14 @@ class Lowers(Case):
         self.label = f"{rule} stays: {unless}" if unless else f"{rule} fires"
 
 
-def lowered(case, groups, folder):
+def lowered(case, groups, folder, more_feeds=lambda feed, model: ()):
     """Check the session's values; return the rules that fired and the session's operators."""
     model, feeds = case.build()
     onnx.save(model, folder / "m.onnx")
     artifact = built(folder / "m.onnx", Recipe(threads=1, groups=frozenset(groups)))
     session = open_session(artifact.folder, artifact.specs[0])
-    for feed in feeds:
+    others = [feed for feed in more_feeds(feeds[0], model) if try_run(model, feed) is not None]
+    for feed in (*feeds, *others):
         assert_same_values(run(model, feed), session.run(None, feed))
     nodes = onnx.load(artifact.graphs[0]).graph.node
     return {firing.rule for firing in artifact.trace.firings}, [node.op_type for node in nodes]
@@ -72,6 +73,7 @@ GUARDED = (
 )
 KEEPS = {"zero": 0.0, "feeds": [{"keep": [[1, 0, 1], [0, 0, 0], [1, 1, 1]]}], **PARTS}
 GUARDED_INPUTS = "float[1,3,2,4,3] x, bool[3,3] keep"
+WHOLE_INPUTS, OF_WHOLE = "int8[1,3,2,4,3] n0, bool[3,3] keep", "x = Cast<to=1>(n0) " + GUARDED
 
 ROWS = "float[a,b,64] x"
 DENSE = {"w": weights(64, 80), "bias": normal(80), "w2": weights(80, 64, seed=1)}
@@ -80,6 +82,7 @@ FEED_FORWARD = "p = MatMul(x, w) t = Add(bias, p) s = Sigmoid(t) m = Mul(t, s) y
 IMAGE = "float[n,16,4,5] x"
 CONVS = {"w1": weights(32, 16, 1, 1), "w2": weights(16, 32, 3, 3, seed=1)}
 BETWEEN = "a = Conv(x, w1) r = Relu(a) {} y = Conv<pads=[1,1,1,1]>(t, w2)"
+GATED = "p = GlobalAveragePool(x) t = Tanh(p) g = {}(t) m = Mul(g, x) y = Add(x, m)"
 NARROW = {"w1": weights(18, 16, 1, 1), "b1": normal(18), "w2": weights(16, 18, 1, 1)}
 UP = {"w": weights(16, 8, 2, 2), "b": normal(8), "w2": weights(8, 1, 2, 2), "b2": normal(1)}
 TWICE_UP = """a = ConvTranspose<strides=[2,2]>(x, w, b) r = Relu(a)
@@ -305,10 +308,46 @@ CASES = [
     Lowers(
         "winograd_conv_of_any_size",
         "float[n,128,h,w] x",
-        "y = Conv<pads=[1,3,0,1]>(x, w15, b)",
+        "y = Conv<pads=[0,3,0,1]>(x, w15, b)",
         **WIDE,
     ),
-    Lowers("guard_in_mask", GUARDED_INPUTS, GUARDED, low=-INF, **KEEPS),
+    Lowers(
+        "winograd_conv_of_any_size",
+        "float[n,128,h,w] x",
+        "y = Conv<pads=[1,3,0,1]>(x, w15, b)",
+        "it may be over padding alone",
+        **WIDE,
+    ),
+    Lowers(
+        "winograd_conv_of_any_size",
+        "float[n,128,13,12] x",
+        "c = Conv(x, w33) y = Equal(c, zero)",
+        "its zeros are seen",
+        zero=0.0,
+        **WIDE,
+    ),
+    Lowers(
+        "winograd_conv_of_any_size",
+        "float[n,128,13,12] x",
+        "c = Conv(x, w33, b) y = Shape(c) y1 = ArgMax<axis=1>(c)",
+        **WIDE,
+    ),
+    Lowers(
+        "use_rotary_kernel",
+        "float[b,2,s,4] x",
+        "positions = ReduceMax(x, axes) " + ROTATE,
+        axes=[1, 3],
+        **TURNS,
+    ),
+    Lowers("guard_in_mask", WHOLE_INPUTS, OF_WHOLE, low=-INF, **KEEPS),
+    Lowers(
+        "guard_in_mask",
+        "int8[1,3,2,4,3] n0, float[3,3] mask",
+        OF_WHOLE.replace("mask = Where(keep, zero, low)", ""),
+        zero=0.0,
+        **PARTS,
+    ),
+    Lowers("guard_in_mask", GUARDED_INPUTS, GUARDED, "scores may overflow", low=-INF, **KEEPS),
     Lowers("one_hot_matmul_to_gather", "int64[n,4,1] x", ONE_HOT, **TABLE),
     Lowers("one_hot_matmul_to_gather", "int64[n,5] x", ONE_HOT, "no one-hot", **TABLE),
     Lowers(
@@ -368,8 +407,10 @@ CASES = [
         **PARTS | {"c": 40.0},
     ),
     Lowers("use_kernel_for_long_attention", HEADS, ATTEND.format(3), "short", **PARTS),
-    Lowers("remove_nan_guard", GUARDED_INPUTS, GUARDED, low=-3.4e38, **KEEPS),
-    Lowers("remove_nan_guard", GUARDED_INPUTS, GUARDED, "a row may be -inf", low=-INF, **KEEPS),
+    Lowers("remove_nan_guard", WHOLE_INPUTS, OF_WHOLE, low=-3.4e38, **KEEPS),
+    Lowers("remove_nan_guard", GUARDED_INPUTS, GUARDED, "it may overflow", low=-3.4e38, **KEEPS),
+    Lowers("guard_after_product", GUARDED_INPUTS, GUARDED, low=-3.4e38, **KEEPS),
+    Lowers("remove_nan_guard", WHOLE_INPUTS, OF_WHOLE, "a row may be -inf", low=-INF, **KEEPS),
     Lowers(
         "guard_after_product",
         GUARDED_INPUTS,
@@ -424,7 +465,8 @@ CASES = [
     Lowers(
         "pad_channels", IMAGE, "y1 = Conv(x, w1, b1) y = Conv(y1, w2)", "read outside", **NARROW
     ),
-    Lowers("factor_gated_residual", IMAGE, "g = GlobalAveragePool(x) m = Mul(g, x) y = Add(x, m)"),
+    Lowers("factor_gated_residual", IMAGE, GATED.format("Sigmoid")),
+    Lowers("factor_gated_residual", IMAGE, GATED.format("Tanh"), "the gate may be negative"),
     Lowers("tiling_conv_transpose_to_conv", IMAGE, TWICE_UP, **UP),
     Lowers("tiling_conv_transpose_to_conv", IMAGE, "y = ConvTranspose(x, w)", "overlapping", **UP),
     Lowers("activate_before_shuffle", IMAGE, TWICE_UP, **UP),
@@ -459,7 +501,7 @@ CASES = [
 
 @each_of(CASES)
 def test_rule(case, tmp_path):
-    fired, _ = lowered(case, [GROUP_OF[case.rule]], tmp_path)
+    fired, _ = lowered(case, [GROUP_OF[case.rule]], tmp_path, unusual)
     assert (case.rule in fired) == (case.unless is None)
 
 
@@ -467,6 +509,22 @@ def test_rule(case, tmp_path):
 def test_all_groups_together_keep_the_values(case, tmp_path):
     _, operators = lowered(case, lowering.GROUPS, tmp_path)
     assert operators
+
+
+def unusual(feed, model):
+    """The feed with each named size at zero, and with a NaN or an infinity in each input."""
+    axes = {
+        value.name: [dim.dim_param for dim in value.type.tensor_type.shape.dim]
+        for value in model.graph.input
+    }
+    for size in sorted(set().union(*axes.values()) - {""}):
+        cuts = {name: [slice(0 if n == size else None) for n in axes[name]] for name in feed}
+        yield {name: feed[name][*cuts[name], ...].copy() for name in feed}
+    for name in (name for name in feed if feed[name].dtype == np.float32):
+        for special in (np.nan, INF, -INF):
+            spoilt = feed[name].copy()
+            spoilt.flat[spoilt.size // 2] = special
+            yield feed | {name: spoilt}
 
 
 def test_every_rule_has_a_case_where_it_fires():
@@ -509,3 +567,48 @@ def test_a_scale_and_a_shift_share_one_depthwise_conv(scaling, tmp_path):
     case = Case(IMAGE, BETWEEN.format(f"m = {scaling}(r, s) t = Add(m, s)"), s=0.7, **CONVS)
     _, operators = lowered(case, ["blocked"], tmp_path)
     assert len([each for each in operators if not each.startswith("Reorder")]) == 3
+
+
+@pytest.mark.parametrize(
+    ("inputs", "start", "is_guarded"),
+    [("float[1,128,13,12] x", "", True), ("bool[1,128,13,12] n", "x = Cast<to=1>(n) ", False)],
+)
+def test_winograd_is_only_guarded_where_its_input_may_be_large(inputs, start, is_guarded, tmp_path):
+    case = Case(inputs, start + "y = Conv(x, w)", w=WIDE["w33"] / (1 if is_guarded else 16))
+    fired, operators = lowered(case, ["winograd"], tmp_path)
+    assert "winograd_conv_of_any_size" in fired
+    assert ("If" in operators) == is_guarded
+
+
+@pytest.mark.parametrize("outlier", [1e5, -1e10])
+def test_an_outlier_does_not_spoil_the_rest_of_its_tile(outlier, tmp_path):
+    x = normal(1, 128, 13, 12)
+    x[0, 5, 6, 6] = outlier
+    model, (feed,) = Case(
+        "float[1,128,13,12] x", "y = Conv(x, w)", feeds=[{"x": x}], w=WIDE["w33"]
+    ).build()
+    onnx.save(model, tmp_path / "m.onnx")
+    artifact = built(tmp_path / "m.onnx", Recipe(threads=1, groups=frozenset({"winograd"})))
+    assert "winograd_conv_of_any_size" in {firing.rule for firing in artifact.trace.firings}
+    (got,) = open_session(artifact.folder, artifact.specs[0]).run(None, feed)
+    np.testing.assert_allclose(got, run(model, feed)[0], 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("scaled", ["p = MatMul(x, w)", "m = MatMul(x, w) p = Div(m, four)"])
+@pytest.mark.parametrize("rest", ["y = Identity(g)", "y = MatMul(g, v)"])
+def test_a_guard_still_catches_finite_scores_that_overflow(scaled, rest, tmp_path):
+    nodes = f"{scaled} s = Softmax(p) n = IsNaN(s) g = Where(n, zero, s) {rest}"
+    constants = {"w": [[1.0, 2, 3], [4, 5, 6]], "v": normal(3, 2), "zero": 0.0, "four": 4.0}
+    case = Case("float[2,2] x", nodes, feeds=[{"x": [[3e38, 1], [0.5, 1]]}], **constants)
+    model, (feed,) = case.build()
+    assert not run(model, feed)[0][0].any()
+    lowered(case, lowering.GROUPS, tmp_path)
+
+
+def test_a_mask_update_finds_the_same_holes(tmp_path):
+    mask = np.ones((1, 128, 16, 16))
+    mask[:, :, 3:12, 4:13] = 0
+    nodes = "c = Conv<pads=[1,1,1,1]>(x, ones) y = Equal(c, zero)"
+    ones = np.ones((128, 128, 3, 3), np.float32)
+    case = Case("float[1,128,16,16] x", nodes, feeds=[{"x": mask}], ones=ones, zero=0.0)
+    assert "winograd_conv_of_any_size" not in lowered(case, lowering.GROUPS, tmp_path)[0]

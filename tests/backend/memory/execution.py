@@ -4,7 +4,8 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from graphkiln.ir import slicing
+from graphkiln.ir import protos, regions, slicing
+from graphkiln.runtime.manifest import INTERLOCK
 
 
 def _session(piece, bundle):
@@ -18,8 +19,9 @@ def _session(piece, bundle):
 
 def execute(bundle, memory, feed):
     """ONNX Runtime's kernels write straight into the buffer. Views are not run at all."""
-    model = onnx.load(bundle / "session/model.onnx")
+    regions.expand(model := onnx.load(bundle / "session/model.onnx"))
     graph, planned = model.graph, {tensor.name: tensor for tensor in memory.tensors}
+    protos.keep_nodes(graph, [node for node in graph.node if not node.name.startswith(INTERLOCK)])
     raw = np.full(memory.peak_bytes + 64, 0xA5, np.uint8)
     arena = raw[-raw.ctypes.data % 64 :][: memory.peak_bytes]
     values = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}

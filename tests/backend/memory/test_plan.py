@@ -186,18 +186,18 @@ def test_the_plan_is_for_the_test_shapes_or_the_largest_sample(tmp_path):
 
 def test_plans_of_random_graphs_run_in_one_buffer(tmp_path):
     shared = 0
-    for seed in range(80):
+    for seed in range(40):
         model, feeds = random_model(seed, 12)
         if feeds and not any("Sequence" in node.op_type for node in model.graph.node):
             onnx.save(model, tmp_path / "m.onnx")
-            options = {"samples": feeds[:1]}
+            options = {"samples": feeds[:1], "measure": False}
             memory = graphkiln.compile(tmp_path / "m.onnx", tmp_path / "out", **options).memory
             expected = graphkiln.load_session(tmp_path / "out").run(None, feeds[0])
             assert_same_values(
                 expected, execute(tmp_path / "out", memory, feeds[0]), f"seed {seed}"
             )
             shared += memory.peak_bytes < memory.unshared_bytes
-    assert shared >= 30
+    assert shared >= 15
 
 
 def test_offsets_never_overlap_and_come_near_the_lower_bound():

@@ -86,6 +86,7 @@ for integer in ("int32", "int64"):
     elementwise(integer, f"{calls('Abs Neg Sign BitwiseNot', 'x')}; {CASTS}", True)
 elementwise("bool", f"{calls('And Or Xor Equal', 'x, z')}; Not(x); {CASTS}", True)
 elementwise("uint8", "Cast <to=1> (x); Cast <to=9> (x)", True)
+elementwise("int8", "Cast <to=1> (x); Cast <to=9> (x)", True)
 for name in [name for name in CASES if name.startswith("Cast")]:  # To its own type, it is a copy.
     graph_ = CASES[name].model.graph
     if graph_.input[0].type.tensor_type.elem_type == graph_.output[0].type.tensor_type.elem_type:

@@ -11,10 +11,13 @@ import onnxruntime as ort
 from graphkiln.backend.lowering import Lowering
 from graphkiln.backend.native import toolchain
 from graphkiln.backend.native.printer import print_library
+from graphkiln.backend.native.regions.joining import join
 from graphkiln.backend.native.substitution import Kernels
 from graphkiln.backend.native.summary import Summary
+from graphkiln.ir import protos
 from graphkiln.ir.native import DOMAIN
 from graphkiln.ir.save import save
+from graphkiln.ir.walk import nodes
 from graphkiln.rewrite.trace import Trace
 from graphkiln.runtime import host
 from tests.graphs import parse
@@ -60,12 +63,25 @@ class Native:
     batch: "Batch"
 
     def session(self, threads=1):
-        options = ort.SessionOptions()
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.intra_op_num_threads, options.log_severity_level = threads, 4
-        if self.forms:
-            options.register_custom_ops_library(str(self.batch.library()))
-        return ort.InferenceSession(str(self.path), options, ["CPUExecutionProvider"])
+        return open_with(self.batch.library() if self.forms else None, str(self.path), threads)
+
+    def joined(self):
+        """The file of its graph with regions, and how many nodes each of those holds."""
+        sizes = join(model := protos.read_graph(self.path))
+        (path := self.path.with_name("joined.onnx")).write_bytes(model.SerializeToString())
+        return path, sizes
+
+    def joined_session(self, threads=1):
+        return open_with(self.batch.library(), str(self.joined()[0]), threads)
+
+
+def open_with(library, source, threads=1):
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    if library:
+        options.register_custom_ops_library(str(library))
+    return ort.InferenceSession(source, options, ["CPUExecutionProvider"])
 
 
 class Batch:
@@ -74,15 +90,15 @@ class Batch:
     def __init__(self, folder):
         self.folder, self.sources, self._library = folder, {}, None
 
-    def add(self, model):
+    def add(self, model, formats=None):
         assert self._library is None
         work = Path(tempfile.mkdtemp(dir=self.folder))
         (work / "in.onnx").write_bytes(model.SerializeToString())
         lowering = Lowering(work / "in.onnx", work, Trace(frozenset()), flat=True)
-        kernels = Kernels(self.sources, Summary())
+        kernels = Kernels(self.sources, Summary(), formats=formats)
         kernels.substitute(lowering.manager.facts, lowering.loaded.scratch)
         result = lowering.finish()
-        forms = [n.op_type.partition("_")[0] for n in result.graph if n.domain == DOMAIN]
+        forms = [n.op_type.partition("_")[0] for n in nodes(result.graph) if n.domain == DOMAIN]
         save(result, work / "out.onnx", external=True)
         reasons = {each.operator: each.reason for each in kernels.summary.record({}).others}
         return Native(model, work / "out.onnx", forms, reasons, self)

@@ -26,7 +26,7 @@ struct Call {
 };
 
 static void allocate(Tensor *tensor, int type) {
-    static const size_t WIDTHS[] = {[1] = 4, [2] = 1, [6] = 4, [7] = 8, [9] = 1};
+    static const size_t WIDTHS[] = {[1] = 4, [2] = 1, [3] = 1, [6] = 4, [7] = 8, [9] = 1};
     tensor->bytes = WIDTHS[type];
     for (int axis = 0; axis < tensor->rank; axis++) {
         tensor->bytes *= (size_t)tensor->shape[axis];
@@ -69,6 +69,9 @@ Error run_tasks(Call *call, Task task, const void *work, int64_t count) {
     }
     return NULL;
 }
+
+// The finest cut has the most edges.
+int64_t thread_count(const Call *) { return 64; }
 
 static void receive(void *to, size_t bytes) {
     if (fread(to, 1, bytes, stdin) != bytes) {

@@ -11,6 +11,10 @@
 
 #define COUNT(array) (int)(sizeof(array) / sizeof *(array))
 
+static int64_t threads;
+
+int64_t thread_count(const Call *) { return threads; }
+
 // Backwards, as threads may take the tasks in any order.
 Error run_tasks(Call *, Task task, const void *work, int64_t count) {
     while (count-- > 0) {
@@ -136,7 +140,7 @@ static void try_linear(int64_t rows, int64_t depth, int64_t columns, bool is_in_
     }
     succeed(run_linear(NULL,
                        &(Linear){&frame, rows, depth, columns, is_in_place, frame.operands[0].data,
-                                 fetch_0, frame.operands[2].data, keep, NULL}));
+                                 fetch_0, frame.operands[2].data, 0, keep, NULL, NULL, NULL}));
     expect_matmul("linear", &frame);
 }
 
@@ -189,6 +193,7 @@ static void try_attention(const int64_t sizes[5], bool turned) {
                                              adjust,
                                              turned,
                                              keep,
+                                             NULL,
                                              NULL}));
     double *const weights = malloc((size_t)keys * sizeof(double));
     for (int64_t each = 0; each < batches * rows; each++) {
@@ -269,6 +274,7 @@ int main(void) {
     for (int i = 0; i < COUNT(SIZES); i++) {
         const int64_t n = SIZES[i];
         for (int way = 0; way < 2; way++) {
+            threads = (i + way) % 2 ? 64 : 1;
             try_linear(n, 5, 19, way);
             try_linear(7, n + !n, 67, way);
             try_linear(7, 5, n + !n, way);
@@ -290,10 +296,16 @@ int main(void) {
     for (int64_t tile = 0; tile < 24; tile++) {
         try_linear(1 + (tile % 6), 9, PANEL * (1 + (tile / 6)), true);
     }
+    threads = 1;
     try_linear(263, 775, 66, true);
     try_linear(530, 4100, 1, false);
     try_matmul(2, 194, 258, 17, true);
     try_attention((int64_t[]){1, 770, 3, 515, 2}, false);
+    // Narrow and low blocks, for many threads.
+    threads = 64;
+    try_linear(29, 400, 83, false);
+    try_matmul(2, 29, 260, 83, false);
+    try_attention((int64_t[]){2, 29, 16, 300, 17}, true);
     printf("%ld\n", compared);
     return 0;
 }

@@ -4,6 +4,7 @@ import io
 import math
 import platform
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,10 @@ import pytest
 from graphkiln.backend.native import toolchain
 from tests.backend.native.cases import CASES, SPECIALS, ints
 from tests.backend.native.libraries import STRICT, Batch, assert_same_bits, graph, host_isa
+from tests.backend.native.recurrent_cases import LAYERS
 from tests.conformance.judge import assert_same_values
 from tests.graphs import normal, run
-from tests.needs import program
+from tests.needs import missing, program
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -24,6 +26,11 @@ SWEPT = [
     for name in CASES
     if (" of float" not in name and " of int" not in name and " over " not in name)
     or name.startswith(("Div(", "Less(", "Cast", "Mean over", "Max over"))
+]
+# The runner is asked for one output: here the first of a layer's, or the last, by turns.
+RECURRENT = [
+    replace(layer, outputs=layer.outputs.split()[-(number % 2)], sizes=layer.sizes[:6])
+    for number, layer in enumerate(LAYERS)
 ]
 FUNCTIONS = {
     "Exp": np.exp,
@@ -42,6 +49,7 @@ def made(tmp_path_factory):
     batch = Batch(tmp_path_factory.mktemp("kernels"))
     models = {name: CASES[name].model for name in SWEPT}
     models |= {name: graph("float[n] x", f"y = {name}(x)") for name in FUNCTIONS}
+    models |= {layer: layer.model() for layer in RECURRENT}
     models["look-up"] = graph("float[n,1] x, int64[m,1] i, float[m,1,k] z", LOOK_UP)
     return {name: batch.add(model) for name, model in models.items()}
 
@@ -57,12 +65,28 @@ def isa(request):
     return isa
 
 
-def sanitized(isa, folder, *sources):
+def emulator_of(machine):
+    """With Debian's C library for that machine. Zig takes over a minute to build a static one."""
+    root = Path(f"/usr/{machine}-linux-gnu")
+    if not (root / "lib/libc.so.6").exists():
+        package = f"libc6-{'arm64' if machine == 'aarch64' else 'amd64'}-cross"
+        missing(f"{root} has no C library; Debian's {package} installs it")
+    return [program(f"qemu-{machine}-static"), "-cpu", "max", "-L", root]
+
+
+def sanitized(isa, folder, *sources, library=None, flags=()):
     """The command of a program that is made of `sources` and the kernel library."""
     is_host = isa.machine == platform.machine()
-    emulator = [] if is_host else [program(f"qemu-{isa.machine}-static"), "-cpu", "max"]
-    flags = ["-fsanitize=undefined", "-fsanitize-trap=undefined", *["-fsanitize=address"] * is_host]
-    objects = [each for each in toolchain.objects(isa, flags, folder) if each != "operators.o"]
+    emulator = [] if is_host else emulator_of(isa.machine)
+    flags = [
+        *flags,
+        "-fsanitize=undefined",
+        "-fsanitize-trap=undefined",
+        *["-fsanitize=address"] * is_host,
+    ]
+    objects = [
+        each for each in toolchain.objects(isa, flags, folder, library) if each != "operators.o"
+    ]
     cache = toolchain.cache_folder()
     common = [*isa.flags(), *toolchain.FLAGS, *STRICT, *flags, f"-I{toolchain.SOURCES}"]
     for source in sources:
@@ -72,7 +96,7 @@ def sanitized(isa, folder, *sources):
     if is_host:  # Zig has no run-time library for the address sanitizer.
         subprocess.run([program("gcc"), "-fsanitize=address", *link], cwd=folder, check=True)
     else:
-        toolchain.compile_c(["-target", f"{isa.machine}-linux-musl", *link], folder, cache)
+        toolchain.compile_c([*isa.flags(), "-O2", "-s", *link], folder, cache)
     return [*emulator, folder / "program"]
 
 
@@ -120,6 +144,13 @@ def test_each_kernel_is_right_and_stays_in_bounds(subtests, made, runner):
             for feed, have in zip(case.feeds, call(runner, made[name], case.feeds), strict=True):
                 check = assert_same_bits if case.is_exact else assert_same_values
                 check(run(case.model, feed)[0], have, str([each.shape for each in feed.values()]))
+
+
+def test_each_recurrent_layer_is_right_and_stays_in_bounds(made, runner):
+    for layer in RECURRENT:
+        feeds = layer.feeds()
+        for feed, have in zip(feeds, call(runner, made[layer], feeds), strict=True):
+            assert_same_values(run(made[layer].original, feed)[0], have, str(layer))
 
 
 @pytest.mark.parametrize("index", [3, -4, 2**40])

@@ -49,6 +49,19 @@ def test_a_kernel_gives_what_its_nodes_give(made, name):
         (assert_same_bits if case.is_exact else assert_same_values)(want, have, where)
 
 
+@pytest.mark.parametrize(("operator", "reduce"), [("Max", np.max), ("Min", np.min)])
+@pytest.mark.parametrize("axes", [[-1], [0], [0, 2]])
+def test_an_extreme_keeps_a_nan_wherever_it_lies(made, operator, reduce, axes):
+    """As ONNX's reference does. Whether ONNX Runtime keeps one depends on its place in the row."""
+    session = made[f"{operator} over {axes}"].session()
+    for place in np.ndindex(3, 1, 37):
+        x = np.zeros((3, 3, 37), np.float32)
+        x[place] = np.nan
+        assert_same_bits(
+            reduce(np.cos(x), tuple(axes), keepdims=True), session.run(None, {"x": x})[0]
+        )
+
+
 @pytest.mark.parametrize("name", BAD)
 def test_a_bad_shape_or_index_is_an_error(made, name):
     *_, given, error = BAD[name]

@@ -1,15 +1,16 @@
 """Random graphs, ONNX's operator cases and the traps, with nothing to hide a wrong kernel.
 
-`NATIVE_SEEDS=1000:3000 pytest ...` tries other random graphs. A few of those fail where ONNX
-Runtime departs from the standard: its ReduceMax can lose a NaN.
+`NATIVE_SEEDS=1000:3000 pytest ...` tries other random graphs.
 """
 
+import itertools
 import os
 
 import pytest
 
 from tests.backend.native.libraries import Batch
 from tests.backend.native.steps import random_model
+from tests.conformance.fuzz.oracle import Oracle
 from tests.conformance.judge import assert_same_values, try_run
 from tests.conformance.length import is_long_run
 from tests.conformance.test_operator_cases import VARIANTS, cases  # noqa: F401
@@ -18,7 +19,17 @@ from tests.conformance.test_traps import TRAPS, read
 SEEDS = range(*map(int, os.environ.get("NATIVE_SEEDS", "0:100").split(":")))
 
 
-def check_all(subtests, folder, models):
+def assert_like_original(model, feed, have):
+    assert_same_values(try_run(model, feed), have)
+
+
+def assert_oracle_agrees(model, feed, have):
+    """It knows what is open, such as whether a ReduceMax keeps a NaN."""
+    oracle = Oracle(model, feed, try_run(model, feed))
+    assert [oracle.fault(*each) for each in enumerate(have)] == [None] * len(oracle.wanted)
+
+
+def check_all(subtests, folder, models, check=assert_like_original):
     """Compare each named model with its original, and return how many have kernels."""
     batch, made = Batch(folder), []
     for name, model, feeds in models:
@@ -28,16 +39,17 @@ def check_all(subtests, folder, models):
     batch.library()
     for name, native, feeds in made:
         with subtests.test(name):
-            session = native.session()
-            for feed in feeds:
-                assert_same_values(try_run(native.original, feed), session.run(None, feed))
+            sessions = [native.session()]
+            sessions += [native.joined_session()] if native.joined()[1] else []
+            for feed, session in itertools.product(feeds, sessions):
+                check(native.original, feed, session.run(None, feed))
     return len(made)
 
 
 @pytest.mark.parametrize("first", SEEDS[::100])
 def test_random_graphs(subtests, tmp_path, first):
     models = ((f"seed {seed}", *random_model(seed)) for seed in range(first, first + 100))
-    assert check_all(subtests, tmp_path, models) >= 50
+    assert check_all(subtests, tmp_path, models, assert_oracle_agrees) >= 50
 
 
 def test_traps(subtests, tmp_path):

@@ -28,6 +28,10 @@ MEMBERS = {
     "get_input_characteristic": "GetInputCharacteristic",
     "get_output_characteristic": "GetOutputCharacteristic",
     "get_input_memory_type": "GetInputMemoryType",
+    "get_least_inputs": "GetVariadicInputMinArity",
+    "are_inputs_alike": "GetVariadicInputHomogeneity",
+    "get_least_outputs": "GetVariadicOutputMinArity",
+    "are_outputs_alike": "GetVariadicOutputHomogeneity",
     "create_kernel_v2": "CreateKernelV2",
     "compute_v2": "KernelComputeV2",
     "infer_output_shape": "InferOutputShapeFn",
@@ -52,6 +56,7 @@ def test_our_declarations_agree_with_the_real_header(tmp_path):
         "API_VERSION <= ORT_API_VERSION",
         "INVALID_ARGUMENT == ORT_INVALID_ARGUMENT && EP_FAIL == ORT_EP_FAIL",
         "CPU_MEMORY == OrtMemTypeDefault && REQUIRED == INPUT_OUTPUT_REQUIRED",
+        "VARIADIC == INPUT_OUTPUT_VARIADIC",
     ]
     lines = [
         f'#include "{HEADER}"\n#include "{toolchain.SOURCES}/ort_api.h"',
@@ -85,6 +90,31 @@ def test_racing_damaged_and_unusable_caches_give_the_same_library(tmp_path, monk
     # Permissions do not stop root, but no one can make a folder in a file.
     monkeypatch.setenv("XDG_CACHE_HOME", str(cut))
     assert library("uncached") == usual
+
+
+def test_only_what_a_model_reaches_is_compiled_and_linked(tmp_path):
+    (batch := Batch(tmp_path)).add(graph("float[n,4] x", "y = Softmax(x)"))
+    library = toolchain.build_library(batch.code(), host_isa(), tmp_path)
+    names = {path.stem for path in tmp_path.glob("*.o")}
+    assert "rows" in names
+    assert not names & {"attention", "recurrent", "tile"}
+    # `rows.o` has the norms too.
+    assert b"run_norm" in (tmp_path / "rows.o").read_bytes()
+    size = library.stat().st_size
+    used = batch.code() + '__attribute__((visibility("default"))) void *norm = run_norm;'
+    assert toolchain.build_library(used, host_isa(), tmp_path).stat().st_size > size + 500
+
+
+def test_a_definition_that_is_not_seen_is_linked_and_a_missing_one_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr(toolchain, "_defined_in", lambda _: [])
+    native = (batch := Batch(tmp_path)).add(MODEL)
+    assert_same_values(run(MODEL, FEED), native.session().run(None, FEED))
+    # The last attempt, with an empty cache, would take many seconds.
+    real, cache = toolchain.compile_c, toolchain.cache_folder()
+    monkeypatch.setattr(toolchain, "compile_c", lambda line, folder, _: real(line, folder, cache))
+    code = batch.code() + "void lost(void); __attribute__((used, retain)) void *found = lost;"
+    with pytest.raises(toolchain.ToolchainError, match="undefined symbol: lost"):
+        toolchain.build_library(code, host_isa(), tmp_path)
 
 
 @pytest.mark.parametrize(

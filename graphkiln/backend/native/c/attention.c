@@ -3,18 +3,17 @@
 // A task is a block of queries of one head. It packs a slice of the keys and values, and takes each
 // tile of queries through both matmuls while the tile's scores are in the first-level cache. Each
 // row keeps its greatest score so far, and rescales its sums when a later slice has a greater one.
-#include <stdlib.h>
-
-#include "tile.h"
+#include "attention.h"
+#include "cut.h"
 
 #define BLOCK_ROWS 768
-#define SLICE_KEYS (LANES == 16 ? 512 : 256)
-#define TASK_WORK (1 << 18)
+// Turning a score into a weight takes as long as this many multiplications.
+#define WEIGHING 32
 
 typedef struct {
     const Attention *attention;
-    int64_t row_blocks;
-    int64_t batches_per_task;
+    const Rounding *rounding;
+    Cut cut;
 } Work;
 
 // One task's scratch space. Its block's tile holds the weighted sums of the values.
@@ -24,8 +23,10 @@ typedef struct {
     float *values;
     float *scores;
     float *queries;
-    // A power of two by which all weights are multiplied.
-    float headroom;
+    // The room of `Rounding`.
+    void *rounded;
+    // For each row, a power of two by which its weights are multiplied.
+    float headrooms[BLOCK_ROWS];
     float peaks[BLOCK_ROWS];
     float totals[BLOCK_ROWS];
 } Head;
@@ -73,9 +74,10 @@ static void weigh(Head *head, int64_t first, int64_t rows, int64_t keys, bool is
             store_all(scores + key, weight);
             totals += weight;
         }
-        float total = sum_of_lanes(totals)[0] * head->headroom;
-        if (head->headroom != 1) {
-            scale_row(scores, width, head->headroom);
+        const float headroom = head->headrooms[first + row];
+        float total = sum_of_lanes(totals)[0] * headroom;
+        if (headroom != 1) {
+            scale_row(scores, width, headroom);
         }
         if (!is_first_slice) {
             const int64_t stride = head->block.tile_stride;
@@ -119,6 +121,10 @@ static Error attend_to_slice(const Work *work, Head *head, int64_t key, int64_t 
     const Block of_values = {block.batch, key, key + keys, 0, attention->columns, head->values, 0};
     TRY(fetch_panels(attention->frame, attention->key, of_keys));
     TRY(fetch_panels(attention->frame, attention->value, of_values));
+    const Rounding *const rounding = work->rounding;
+    if (rounding) {
+        rounding->take_slice(head->rounded, head->keys, head->values, keys);
+    }
     // Each tile prefetches a share of what this thread is likely to need next.
     const bool is_last = key + keys == attention->keys;
     const bool ends_batch = is_last && block.row_end == attention->rows;
@@ -128,7 +134,8 @@ static Error attend_to_slice(const Work *work, Head *head, int64_t key, int64_t 
     const int64_t next_end = smaller(next_key + SLICE_KEYS, attention->keys);
     const int64_t share = divide_upwards(next_end - next_key, tiles);
     for (int64_t each = 0, row = 0; each < tiles; each++) {
-        const int64_t row_end = part_start(rows, tiles, each + 1);
+        const int64_t row_end =
+            rounding ? smaller(row + TILE_ROWS, rows) : part_start(rows, tiles, each + 1);
         const int64_t from = next_key + (each * share);
         const int64_t to = smaller(from + share, next_end);
         prefetch_operand(attention->frame, attention->key,
@@ -139,7 +146,8 @@ static Error attend_to_slice(const Work *work, Head *head, int64_t key, int64_t 
                               .depth = depth,
                               .result = head->scores,
                               .result_stride = whole_panels(keys)};
-        multiply_across(scoring, row_end - row, keys);
+        rounding ? rounding->score(head->rounded, scoring, row, row_end - row)
+                 : multiply_across(scoring, row_end - row, keys);
         if (attention->scores) {
             const Block scored = {block.batch, block.row + row, block.row + row_end, key,
                                   key + keys,  head->scores,    whole_panels(keys)};
@@ -166,7 +174,8 @@ static Error attend_to_slice(const Work *work, Head *head, int64_t key, int64_t 
                              .result = block.tile + (row * block.tile_stride),
                              .result_stride = block.tile_stride,
                              .accumulates = key > 0};
-        multiply_across(mixing, row_end - row, attention->columns);
+        rounding ? rounding->mix(head->rounded, mixing, row_end - row)
+                 : multiply_across(mixing, row_end - row, attention->columns);
         row = row_end;
     }
     return NULL;
@@ -192,8 +201,7 @@ static Error mix_nothing(const Work *work, const Head *head, float *sums) {
     return NULL;
 }
 
-static Error attend_to_slices(const Work *work, Head *head, float headroom) {
-    head->headroom = headroom;
+static Error attend_to_slices(const Work *work, Head *head) {
     for (int64_t key = 0; key < work->attention->keys; key += SLICE_KEYS) {
         TRY(attend_to_slice(work, head, key, smaller(SLICE_KEYS, work->attention->keys - key)));
     }
@@ -208,6 +216,20 @@ static bool are_finite(const float *sums, int64_t count) {
     return lanes_of(is_finite) == ALL_LANES;
 }
 
+// A row's weights add up to as much as there are keys, so a sum can overflow where the average does
+// not. Then they are made to add up to less than 1. That can change the last bits of a row, so the
+// others of its block are left as they are.
+static Error mend_overflows(const Work *work, Head *head) {
+    const Block block = head->block;
+    const int bits = 64 - __builtin_clzll((uint64_t)work->attention->keys);
+    for (int64_t row = 0; row < block.row_end - block.row; row++) {
+        if (!are_finite(block.tile + (row * block.tile_stride), block.tile_stride)) {
+            head->headrooms[row] = power_of_two(-bits)[0];
+        }
+    }
+    return attend_to_slices(work, head);
+}
+
 static Error attend(const Work *work, Head *head) {
     const Attention *const attention = work->attention;
     const Block block = head->block;
@@ -215,12 +237,16 @@ static Error attend(const Work *work, Head *head) {
                               attention->depth, head->queries, attention->depth};
     if (attention->keys > 0) {
         TRY(fetch_rows(attention->frame, attention->query, of_queries));
-        TRY(attend_to_slices(work, head, 1));
-        // A row's weights add up to as much as there are keys, so a sum can overflow where the
-        // average does not. Then they are made to add up to less than 1.
+        if (work->rounding) {
+            work->rounding->take_queries(head->rounded, attention, head->queries,
+                                         block.row_end - block.row);
+        }
+        for (int64_t row = 0; row < block.row_end - block.row; row++) {
+            head->headrooms[row] = 1;
+        }
+        TRY(attend_to_slices(work, head));
         if (!are_finite(block.tile, (block.row_end - block.row) * block.tile_stride)) {
-            const int bits = 64 - __builtin_clzll((uint64_t)attention->keys);
-            TRY(attend_to_slices(work, head, power_of_two(-bits)[0]));
+            TRY(mend_overflows(work, head));
         }
     }
     const float *of_nothing = NULL;
@@ -242,18 +268,16 @@ static Error attend(const Work *work, Head *head) {
 static Error attend_in_blocks(const void *shared, int64_t number) {
     const Work *const work = shared;
     const Attention *const attention = work->attention;
-    const int64_t row_block = number % work->row_blocks;
     Head head;
-    head.block = (Block){.batch = number / work->row_blocks * work->batches_per_task,
-                         .row = part_start(attention->rows, work->row_blocks, row_block),
-                         .row_end = part_start(attention->rows, work->row_blocks, row_block + 1),
-                         .column_end = attention->columns,
-                         .tile_stride = whole_panels(attention->columns)};
+    head.block = block_of_task(&work->cut, number);
+    head.block.tile_stride = whole_panels(attention->columns);
     const int64_t rows = head.block.row_end - head.block.row;
     const int64_t keys = whole_panels(smaller(SLICE_KEYS, attention->keys));
     const int64_t width = head.block.tile_stride;
+    const int64_t floats =
+        whole_panels(((rows + keys) * (attention->depth + width)) + (TILE_ROWS * keys));
     head.block.tile =
-        allocate_floats(((rows + keys) * (attention->depth + width)) + (TILE_ROWS * keys));
+        allocate_floats(floats + (work->rounding ? work->rounding->room(attention, rows) : 0));
     if (!head.block.tile) {
         return OUT_OF_MEMORY;
     }
@@ -261,28 +285,40 @@ static Error attend_in_blocks(const void *shared, int64_t number) {
     head.values = head.keys + (keys * attention->depth);
     head.scores = head.values + (keys * width);
     head.queries = head.scores + (TILE_ROWS * keys);
+    head.rounded = head.block.tile + floats;
     const int64_t batch_end =
-        smaller(head.block.batch + work->batches_per_task, attention->batches);
+        smaller(head.block.batch + work->cut.task_batches, attention->batches);
     Error error = NULL;
     for (; head.block.batch < batch_end && !error; head.block.batch++) {
         error = attend(work, &head);
     }
-    free(head.block.tile);
+    release_scratch(head.block.tile);
     return error;
 }
 
-Error run_attention(Call *call, const Attention *attention) {
+Error attend_with(Call *call, const Attention *attention, const Rounding *rounding) {
     if (attention->batches == 0 || attention->rows == 0 || attention->columns == 0) {
         return NULL;
     }
     if (attention->depth > INT32_MAX || attention->columns > INT32_MAX) {
         return OUT_OF_MEMORY;
     }
-    const int64_t each = smaller(attention->rows + TILE_ROWS, TASK_WORK) *
-                         smaller(attention->keys + PANEL, TASK_WORK) *
-                         smaller(attention->depth + attention->columns, TASK_WORK);
-    const Work work = {attention, divide_upwards(attention->rows, BLOCK_ROWS),
-                       divide_upwards(TASK_WORK, each)};
-    const int64_t groups = divide_upwards(attention->batches, work.batches_per_task);
-    return run_tasks(call, attend_in_blocks, &work, groups * work.row_blocks);
+    // A block has all columns, or its scores would be computed twice.
+    const double keys = (double)attention->keys + PANEL;
+    const double width = (double)(attention->depth + attention->columns);
+    const double per_column = keys / (double)whole_panels(attention->columns);
+    const Product product = {.batches = attention->batches,
+                             .rows = attention->rows,
+                             .columns = attention->columns,
+                             .most_rows = BLOCK_ROWS,
+                             .most_columns = attention->columns,
+                             .least_columns = attention->columns,
+                             .row_cycles = keys * (width + WEIGHING) * MULTIPLY_CYCLES,
+                             .column_cycles = per_column * width * PACK_CYCLES};
+    const Work work = {attention, rounding, cut_product(call, &product)};
+    return run_cut(call, &work.cut, attend_in_blocks, &work);
+}
+
+Error run_attention(Call *call, const Attention *attention) {
+    return attend_with(call, attention, NULL);
 }

@@ -30,6 +30,10 @@ typedef Error (*Task)(const void *work, int64_t number);
 // Runs the tasks on the session's threads, and returns the error of any that failed.
 Error run_tasks(Call *call, Task task, const void *work, int64_t count);
 
+// How many threads share those tasks, as well as can be known. It is at least 1, and cheap to ask.
+// It may choose how work is cut, but must change no bit of a result.
+int64_t thread_count(const Call *call);
+
 typedef struct {
     const char *name;
     Error (*run)(Call *call);

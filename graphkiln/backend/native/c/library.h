@@ -72,6 +72,10 @@ typedef struct {
 
 Error run_norm(Call *call, const Norm *norm);
 
+// How a layer multiplies in reduced precision. Generated code gives a layer's `format` in place of
+// its weights, and the functions in `reduced.h` make the rest of it.
+typedef struct Reduction Reduction;
+
 // [rows, depth] times packed weights [depth, columns]. The left operand is read from `left` if
 // `is_in_place`, and is otherwise computed by `prologue`.
 typedef struct {
@@ -82,9 +86,13 @@ typedef struct {
     bool is_in_place;
     const float *left;
     BlockFunction prologue;
-    const float *weights;
+    const void *weights;
+    // A `Storage` of `narrow.h`.
+    int64_t storage;
     BlockFunction epilogue;
     BlockFunction prefetch_epilogue;
+    const void *format;
+    const Reduction *reduction;
 } Linear;
 
 Error run_linear(Call *call, const Linear *linear);
@@ -127,6 +135,7 @@ typedef struct {
     bool is_guarded;
     BlockFunction epilogue;
     BlockFunction prefetch_epilogue;
+    const void *format;
 } Attention;
 
 Error run_attention(Call *call, const Attention *attention);

@@ -2,20 +2,16 @@
 //
 // A task is one block of the result, in as many matrices as make it worth a thread's while. It
 // packs the slices of the operands that it needs into scratch space of its own.
-#include <stdlib.h>
-
+#include "cut.h"
 #include "tile.h"
 
 #define BLOCK_ROWS 192
 #define BLOCK_COLUMNS 256
 #define SLICE_DEPTH 256
-#define TASK_WORK (1 << 18)
 
 typedef struct {
     const Matmul *matmul;
-    int64_t row_blocks;
-    int64_t column_blocks;
-    int64_t batches_per_task;
+    Cut cut;
 } Work;
 
 static Error multiply_block(const Work *work, Block block, float *left, float *right) {
@@ -54,13 +50,7 @@ static Error multiply_block(const Work *work, Block block, float *left, float *r
 static Error multiply_blocks(const void *shared, int64_t number) {
     const Work *const work = shared;
     const Matmul *const matmul = work->matmul;
-    const int64_t row_block = number / work->column_blocks % work->row_blocks;
-    Block block = {.batch =
-                       number / work->column_blocks / work->row_blocks * work->batches_per_task,
-                   .row = part_start(matmul->rows, work->row_blocks, row_block),
-                   .row_end = part_start(matmul->rows, work->row_blocks, row_block + 1),
-                   .column = number % work->column_blocks * BLOCK_COLUMNS};
-    block.column_end = smaller(block.column + BLOCK_COLUMNS, matmul->columns);
+    Block block = block_of_task(&work->cut, number);
     block.tile_stride = whole_panels(block.column_end - block.column);
     const int64_t rows = block.row_end - block.row;
     const int64_t depth = smaller(SLICE_DEPTH, matmul->depth);
@@ -70,12 +60,12 @@ static Error multiply_blocks(const void *shared, int64_t number) {
     }
     float *const right = block.tile + (rows * block.tile_stride);
     float *const left = right + (depth * block.tile_stride);
-    const int64_t batch_end = smaller(block.batch + work->batches_per_task, matmul->batches);
+    const int64_t batch_end = smaller(block.batch + work->cut.task_batches, matmul->batches);
     Error error = NULL;
     for (; block.batch < batch_end && !error; block.batch++) {
         error = multiply_block(work, block, left, right);
     }
-    free(block.tile);
+    release_scratch(block.tile);
     return error;
 }
 
@@ -83,12 +73,17 @@ Error run_matmul(Call *call, const Matmul *matmul) {
     if (matmul->batches == 0 || matmul->rows == 0 || matmul->columns == 0) {
         return NULL;
     }
-    const int64_t each = smaller(matmul->rows + TILE_ROWS, TASK_WORK) *
-                         smaller(whole_panels(matmul->columns), TASK_WORK) *
-                         smaller(matmul->depth + PANEL, TASK_WORK);
-    const Work work = {matmul, divide_upwards(matmul->rows, BLOCK_ROWS),
-                       divide_upwards(matmul->columns, BLOCK_COLUMNS),
-                       divide_upwards(TASK_WORK, each)};
-    const int64_t groups = divide_upwards(matmul->batches, work.batches_per_task);
-    return run_tasks(call, multiply_blocks, &work, groups * work.row_blocks * work.column_blocks);
+    // The epilogue takes about as long as a panel's depth.
+    const double depth = (double)matmul->depth + PANEL;
+    const Work work = {matmul,
+                       cut_product(call, &(Product){.batches = matmul->batches,
+                                                    .rows = matmul->rows,
+                                                    .columns = matmul->columns,
+                                                    .most_rows = BLOCK_ROWS,
+                                                    .most_columns = BLOCK_COLUMNS,
+                                                    .least_columns = LEAST_COLUMNS,
+                                                    .element_cycles = depth * MULTIPLY_CYCLES,
+                                                    .row_cycles = depth * PACK_CYCLES,
+                                                    .column_cycles = depth * PACK_CYCLES})};
+    return run_cut(call, &work.cut, multiply_blocks, &work);
 }

@@ -1,8 +1,6 @@
 // Cuts a loop nest into blocks for the session's threads.
-#include "library.h"
+#include "cut.h"
 
-// About the cycles that make a task worth handing to another thread.
-#define TASK_CYCLES (1 << 15)
 #define STRIDED_COLUMNS 64
 
 typedef struct {
@@ -27,7 +25,9 @@ Error run_nest(Call *call, const Nest *nest) {
     if (rows == 0 || columns == 0) {
         return NULL;
     }
-    const int64_t vectors = divide_upwards(TASK_CYCLES, smaller(nest->cost, TASK_CYCLES));
+    const int64_t cycles = task_cycles(call, (double)rows * (double)divide_upwards(columns, LANES) *
+                                                 (double)nest->cost);
+    const int64_t vectors = divide_upwards(cycles, smaller(nest->cost, cycles));
     // Blocks are whole cache lines wide, so that two threads seldom write to one.
     const int64_t widest = nest->is_strided && rows > 1
                                ? STRIDED_COLUMNS

@@ -14,6 +14,7 @@
 #define EP_FAIL 11
 #define CPU_MEMORY 0
 #define REQUIRED 0
+#define VARIADIC 2
 
 // Null for success.
 typedef void *Status;
@@ -39,7 +40,10 @@ struct CustomOp {
     int (*get_input_characteristic)(const CustomOp *op, size_t index);
     int (*get_output_characteristic)(const CustomOp *op, size_t index);
     int (*get_input_memory_type)(const CustomOp *op, size_t index);
-    void *variadic[4];
+    int (*get_least_inputs)(const CustomOp *op);
+    int (*are_inputs_alike)(const CustomOp *op);
+    int (*get_least_outputs)(const CustomOp *op);
+    int (*are_outputs_alike)(const CustomOp *op);
     Status (*create_kernel_v2)(const CustomOp *op, const Slot *api, const void *info,
                                void **kernel);
     Status (*compute_v2)(void *kernel, void *context);
@@ -57,13 +61,22 @@ struct CustomOp {
     each(CustomOpDomain_Add, 27, Status, void *, const CustomOp *)                                 \
     each(AddCustomOpDomain, 28, Status, void *, void *)                                            \
     each(GetTensorMutableData, 51, Status, void *, void **)                                        \
+    each(GetTensorElementType, 60, Status, const void *, int *)                                    \
     each(GetDimensionsCount, 61, Status, const void *, size_t *)                                   \
     each(GetDimensions, 62, Status, const void *, int64_t *, size_t)                               \
     each(GetTensorTypeAndShape, 65, Status, const void *, void **)                                 \
+    each(KernelInfoGetAttribute_int64, 86, Status, const void *, const char *, int64_t *)          \
+    each(KernelInfoGetAttribute_string, 87, Status, const void *, const char *, char *, size_t *)  \
     each(KernelContext_GetInput, 90, Status, const void *, size_t, void **)                        \
     each(KernelContext_GetOutput, 91, Status, void *, size_t, const int64_t *, size_t, void **)    \
+    each(ReleaseStatus, 93, void, Status)                                                          \
     each(ReleaseTensorTypeAndShapeInfo, 99, void, void *)                                          \
     each(ReleaseCustomOpDomain, 101, void, void *)                                                 \
+    each(KernelInfoGetAttributeArray_int64, 163, Status, const void *, const char *, int64_t *,    \
+         size_t *)                                                                                 \
+    each(KernelInfo_GetInputCount, 230, Status, const void *, size_t *)                            \
+    each(KernelInfo_GetOutputCount, 231, Status, const void *, size_t *)                           \
+    each(KernelInfoGetConstantInput_tensor, 249, Status, const void *, size_t, int *, void **)     \
     each(KernelContext_ParallelFor, 274, Status, const void *, void (*)(void *, size_t),           \
          size_t, size_t, void *)
 // clang-format on

@@ -15,6 +15,19 @@ OVERLOADED i64v divide_index(i64v index, i64v size) {
 
 INLINE int64_t divide_upwards(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
+INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
+
+// The results of a pooling whose window has `room` to move. ONNX Runtime rounds a lack of room
+// towards zero.
+INLINE int64_t pooled_size(int64_t room, int64_t stride, bool rounds_up) {
+    return 1 + ((room + (rounds_up && room > 0 ? stride - 1 : 0)) / stride);
+}
+
+// `active`, for a loop whose bounds are multiples of `unit`. The compiler then drops the masks.
+INLINE lanes lanes_in_units(lanes active, int64_t unit) {
+    return unit % LANES ? active : ALL_LANES;
+}
+
 // The size that two sizes broadcast to, or -1.
 INLINE int64_t broadcast_size(int64_t a, int64_t b) {
     if (a == 1 || a == b) {

@@ -1,21 +1,8 @@
 #include "tile.h"
 
-#include <stdlib.h>
-
-#define PANEL_VECTORS (PANEL / LANES)
-
 #define UNROLLED_STEPS 4
 // A tile that is wider than the registers is done in passes, which share its prefetching.
 #define PASSES (TILE_COLUMNS / PANEL / TILE_PANELS)
-
-// The optimiser must not see through a pinned value. It would otherwise load several steps ahead
-// and keep a pointer for each row, and then run out of registers.
-#define PIN_POINTER(x) __asm__("" : "+r"(x))
-#ifdef __aarch64__
-#define PIN_VECTOR(x) (void)(x)
-#else
-#define PIN_VECTOR(x) __asm__ volatile("" : "+v"(x) : : "memory")
-#endif
 
 // Where a tile is in its operands. Two pointers and a stride reach all rows, or all panels.
 typedef struct {
@@ -142,10 +129,21 @@ void multiply_tile(const Tile *tile, int64_t rows, int64_t columns) {
 
 // How much of a transposed operand is turned at once: PANEL columns of this many rows.
 #define STRIP 64
+// So few, such as the colours of an image, are quicker moved one by one.
+#define FEW_COLUMNS 4
 
 // `to` gets `rows` by `columns` floats, the transpose of what `strip` has.
 static void transpose_strip(const float *strip, float *to, int64_t stride, int64_t rows,
                             int64_t columns) {
+    if (columns <= FEW_COLUMNS) {
+        for (int64_t column = 0; column < columns; column++) {
+#pragma unroll 4
+            for (int64_t row = 0; row < rows; row++) {
+                to[(row * stride) + column] = strip[(column * STRIP) + row];
+            }
+        }
+        return;
+    }
     for (int64_t column = 0; column < columns; column += LANES) {
         const lanes active = first_lanes(columns - column);
         for (int64_t row = 0; row < rows; row += LANES) {
@@ -204,5 +202,5 @@ Error fetch_panels(const void *frame, Operand operand, Block block) {
 }
 
 float *allocate_floats(int64_t count) {
-    return aligned_alloc(CACHE_LINE, (size_t)whole_panels(count + 1) * sizeof(float));
+    return take_scratch(whole_panels(count + 1) * (int64_t)sizeof(float));
 }

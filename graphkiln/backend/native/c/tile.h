@@ -2,11 +2,31 @@
 #pragma once
 
 #include "library.h"
+#include "scratch.h"
 
 // The most rows and columns that `multiply_tile` takes.
 #define TILE_ROWS 6
 #define TILE_COLUMNS 64
-#define CACHE_LINE 64
+// Up to so many rows wait for their weights, and prefetch those that lie so many bytes ahead.
+#define FEW_ROWS 4
+#define STREAM_DISTANCE 8192
+// A tile of fewer columns has too few sums to keep the multipliers busy.
+#define LEAST_COLUMNS (LANES == 16 ? 2 * PANEL : PANEL)
+#define PANEL_VECTORS (PANEL / LANES)
+// About the cycles of one multiplication in a tile, of reading one float that is not in the core's
+// own caches, and of fetching one such through a prologue.
+#define MULTIPLY_CYCLES (0.5 / LANES)
+#define READ_CYCLES 0.25
+#define PACK_CYCLES 1.0
+
+// The optimiser must not see through a pinned value. It would otherwise load several steps ahead
+// and keep a pointer for each row, and then run out of registers.
+#define PIN_POINTER(x) __asm__("" : "+r"(x))
+#if defined(__aarch64__) || defined(VECTOR_HEADER)
+#define PIN_VECTOR(x) (void)(x)
+#else
+#define PIN_VECTOR(x) __asm__ volatile("" : "+v"(x) : : "memory")
+#endif
 
 // result = left times right, or result += left times right.
 typedef struct {
@@ -39,5 +59,5 @@ Error fetch_rows(const void *frame, Operand operand, Block block);
 // The same, as panels at `block.tile` whose spare columns are zero. Its stride is not used.
 Error fetch_panels(const void *frame, Operand operand, Block block);
 
-// Room for `count` floats that starts on a cache line, or null. `free` gives it back.
+// Room for `count` floats that starts on a cache line, or null. `release_scratch` gives it back.
 float *allocate_floats(int64_t count);

@@ -10,7 +10,9 @@
 #define INLINE static inline __attribute__((always_inline, unused))
 #define OVERLOADED INLINE __attribute__((overloadable))
 
-#if defined(__AVX512F__)
+// A test may choose the width, and bring a VECTOR_HEADER for it.
+#ifdef LANES
+#elif defined(__AVX512F__)
 #define LANES 16
 #elif defined(__AVX2__)
 #define LANES 8
@@ -22,7 +24,9 @@ typedef float f32v __attribute__((ext_vector_type(LANES)));
 typedef double f64v __attribute__((ext_vector_type(LANES)));
 typedef int32_t i32v __attribute__((ext_vector_type(LANES)));
 typedef int64_t i64v __attribute__((ext_vector_type(LANES)));
+typedef uint16_t u16v __attribute__((ext_vector_type(LANES)));
 typedef uint8_t u8v __attribute__((ext_vector_type(LANES)));
+typedef int8_t i8v __attribute__((ext_vector_type(LANES)));
 // A true lane has all of its bits set.
 typedef i32v boolv;
 // One bit for each lane that takes part. The other lanes never touch memory.
@@ -49,7 +53,9 @@ INLINE void store_all(float *to, f32v x) { __builtin_memcpy(to, &x, sizeof x); }
 //   load_part, store_part     of some lanes; a load gives zero in the others
 //   above(a, b), below(a, b)  `a > b ? a : b` and `a < b ? a : b`, so a NaN in b stays
 //   zip_low, zip_high         interleave the lower or upper halves of two vectors
-#if LANES == 16
+#ifdef VECTOR_HEADER
+#include VECTOR_HEADER
+#elif LANES == 16
 #include "vector_avx512.h"
 #elif LANES == 8
 #include "vector_avx2.h"
@@ -152,6 +158,7 @@ LANE_BY_LANE(f32v, float)
 LANE_BY_LANE(i32v, int32_t)
 LANE_BY_LANE(i64v, int64_t)
 LANE_BY_LANE(u8v, uint8_t)
+LANE_BY_LANE(i8v, int8_t)
 
 OVERLOADED f32v load(const float *base, int64_t offset, lanes active) {
     return load_part(base + offset, active);
@@ -164,14 +171,39 @@ OVERLOADED void store(float *base, int64_t offset, f32v x, lanes active) {
 WHOLE_OR_BY_LANE(i32v, int32_t)
 WHOLE_OR_BY_LANE(i64v, int64_t)
 WHOLE_OR_BY_LANE(u8v, uint8_t)
+WHOLE_OR_BY_LANE(i8v, int8_t)
 
 STRIDED(f32v, float)
 STRIDED(i32v, int32_t)
 STRIDED(i64v, int64_t)
 STRIDED(u8v, uint8_t)
+STRIDED(i8v, int8_t)
 
 // Turns the rows of a square into its columns. Each round of zips moves one bit of the index.
 INLINE void transpose_square(f32v rows[LANES]) {
+#if LANES == 8
+    // AVX2 has no zip across the halves of a vector, so these are exchanged in a round of their
+    // own.
+    f32v pairs[8];
+    f32v fours[8];
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) {
+        pairs[i] = __builtin_shufflevector(rows[i], rows[i + 1], 0, 8, 1, 9, 4, 12, 5, 13);
+        pairs[i + 1] = __builtin_shufflevector(rows[i], rows[i + 1], 2, 10, 3, 11, 6, 14, 7, 15);
+    }
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) {
+        const int from = (i / 4 * 4) + (i % 4 / 2);
+        fours[i] = __builtin_shufflevector(pairs[from], pairs[from + 2], 0, 1, 8, 9, 4, 5, 12, 13);
+        fours[i + 1] =
+            __builtin_shufflevector(pairs[from], pairs[from + 2], 2, 3, 10, 11, 6, 7, 14, 15);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        rows[i] = __builtin_shufflevector(fours[i], fours[i + 4], 0, 1, 2, 3, 8, 9, 10, 11);
+        rows[i + 4] = __builtin_shufflevector(fours[i], fours[i + 4], 4, 5, 6, 7, 12, 13, 14, 15);
+    }
+#else
 #pragma unroll
     for (int round = 1; round < LANES; round *= 2) {
         f32v zipped[LANES];
@@ -182,6 +214,7 @@ INLINE void transpose_square(f32v rows[LANES]) {
         }
         __builtin_memcpy(rows, zipped, sizeof zipped);
     }
+#endif
 }
 
 // `across_lanes` combines all lanes in a tree, and leaves the result in each of them.

@@ -22,6 +22,8 @@ INLINE f32v load_part(const float *from, lanes active) {
 }
 
 INLINE void store_part(float *to, f32v x, lanes active) {
+    // Otherwise clang makes a masked move of a choice between a new value and the stored one.
+    __asm__("" : "+x"(x));
     if (__builtin_expect(active == ALL_LANES, 1)) {
         store_all(to, x);
     } else {
