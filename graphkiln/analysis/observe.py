@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from graphkiln.analysis.shapes import Fact
-from graphkiln.ir import protos
+from graphkiln.ir import protos, regions
 from graphkiln.ort.profiler import profile
 from graphkiln.ort.session import NO_PREPACKING, Feed, OrtError
 from graphkiln.runtime.manifest import UNOPTIMISED, SessionSpec
@@ -16,7 +16,7 @@ def observe(folder: Path, spec: SessionSpec, feed: Feed | None) -> dict[str, Fac
     """What the main graph's nodes made, by name; nothing if the model does not run."""
     if feed is None:
         return {}
-    model = protos.read_graph(folder / spec.model)
+    model = regions.read_expanded(folder / spec.model)
     for body in protos.bodies(model):  # The profile does not escape names.
         for index, node in enumerate(body.node):
             node.name = str(index) if body is model.graph else ""

@@ -11,13 +11,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from graphkiln.analysis.shapes import Fact, Facts
+from graphkiln.analysis.shapes import Dim, Fact, Facts
 from graphkiln.analysis.shapes.fact import is_static, of_input
 from graphkiln.ir import native, walk
 from graphkiln.ir.operators import KERNEL_DOMAINS, MEASURING, REDUCTIONS, is_random
 
 _ALL, _FIRST, _REST = slice(None), slice(1), slice(1, None)
-_DECIDING = {
+DECIDING = {
     **dict.fromkeys(("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow"), _ALL),
     **dict.fromkeys(("ImageDecoder", "MelWeightMatrix", "NonMaxSuppression", "NonZero"), _ALL),
     **dict.fromkeys(("Range", "RemovePadding", "StringNormalizer", "StringSplit"), _ALL),
@@ -77,7 +77,12 @@ class Sizes:
     def _infer(self, *, trust_run: bool) -> Facts:
         facts = Facts.of_model(self._model, self._shapes)
         data = set(self._model.graph.inputs)  # The tensors whose values differ from run to run.
+        named: dict[str, Dim] = {}
+        _learn_names(self._model.graph.inputs, facts, named)
         for node in self._model.graph:
+            for inner in walk.inside(node):
+                if inner.domain == native.DOMAIN:
+                    facts.promised[inner] = [_declared(value, named) for value in inner.outputs]
             facts.infer(node)
             if node.domain == native.DOMAIN:  # Inner shapes were declared from inference.
                 facts.assume({v: of_input(v) for v in node.outputs if not v.is_graph_output()})
@@ -90,6 +95,7 @@ class Sizes:
                     may_trust |= native.HAS_FIXED_SHAPES in node.attributes
                     if may_trust and (seen := self._observe().get(value.name)) is not None:
                         facts.assume({value: seen._replace(dtype=seen.dtype or fact.dtype)})
+            _learn_names([v for v in node.outputs if not v.is_graph_output()], facts, named)
             if node.op_type in MEASURING and not node.domain:
                 varies = not is_sized
             else:
@@ -101,6 +107,23 @@ class Sizes:
         return facts
 
 
+def _learn_names(values: Sequence[ir.Value], facts: Facts, named: dict[str, Dim]) -> None:
+    """In a session graph, the sizes that the outputs of kernels share a name with are equal."""
+    for value in values:
+        for label, size in zip(value.shape or (), facts.of(value).shape or (), strict=False):
+            if isinstance(label, ir.SymbolicDim) and label.value and isinstance(size, int):
+                named[str(label)] = size
+
+
+def _declared(value: ir.Value, named: Mapping[str, Dim]) -> Fact:
+    """What is known of a kernel's output in a body, where no run observes it."""
+    fact = of_input(value)
+    if fact.shape is None or value.shape is None:
+        return fact
+    pairs = zip(value.shape, fact.shape, strict=True)
+    return fact._replace(shape=tuple(named.get(str(label), size) for label, size in pairs))
+
+
 def _is_decided_by(node: ir.Node, data: set[ir.Value], facts: Facts) -> bool:
     operands: Sequence[ir.Value | None] = ()
     if walk.subgraphs(node) or node.domain not in _OWN_DOMAINS:
@@ -109,8 +132,8 @@ def _is_decided_by(node: ir.Node, data: set[ir.Value], facts: Facts) -> bool:
         operands = walk.reads(node)
     elif node.domain == native.DOMAIN:
         operands = native.size_lists(node)
-    elif node.op_type in _DECIDING:
-        operands = node.inputs[_DECIDING[node.op_type]]
+    elif node.op_type in DECIDING:
+        operands = node.inputs[DECIDING[node.op_type]]
     elif node.domain == "com.microsoft" and node.op_type not in _TAKE_INDICES:
         lengths = (value for value in node.inputs if facts.of(value).dtype in _LENGTH_TYPES)
         operands = () if "MatMul" in node.op_type else list(lengths)

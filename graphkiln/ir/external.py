@@ -1,13 +1,17 @@
 """Find a model's external data, and confine it to the model's own files."""
 
-from collections.abc import Iterable
+import functools
+import hashlib
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import onnx
 
 from graphkiln.errors import Code, explaining_os
-from graphkiln.ir import protos
+from graphkiln.ir import omitted, protos
 from graphkiln.ir.read import LFS_POINTER, OWN_FILE, invalid, read_proto, text_syntax
+from graphkiln.ir.tensors import chunks
+from graphkiln.ir.wire import Span
 
 
 def data_files(model: Path) -> dict[str, Path]:
@@ -17,9 +21,35 @@ def data_files(model: Path) -> dict[str, Path]:
 
 
 def is_plain(model: Path, data: Iterable[Path]) -> bool:
-    """Whether ONNX Runtime can open it: it reads no text, and follows no link out of the folder."""
+    """Whether ONNX Runtime can open the file as it is, or needs a copy that we have saved.
+
+    It reads no text, follows no link out of the folder, and dies of a bias without a name.
+    """
     home = model.parent.resolve()
-    return not text_syntax(model) and all(file.is_relative_to(home) for file in data)
+    is_readable = not text_syntax(model) and all(file.is_relative_to(home) for file in data)
+    return is_readable and not omitted.has_unnamed_bias(read_proto(model))
+
+
+def check_checksums(proto: onnx.ModelProto, model: Path, files: Mapping[str, Path]) -> None:
+    """The standard's `checksum` is the SHA-1 of the file. Some writers give the tensor's own."""
+
+    @functools.cache
+    def sha1(location: str, offset: int = 0, length: int | None = None) -> str:
+        digest, file = hashlib.sha1(usedforsecurity=False), files[location]
+        rest = max(file.stat().st_size - offset, 0)
+        for chunk in chunks(Span(file, offset, rest if length is None else min(length, rest))):
+            digest.update(chunk)
+        return digest.hexdigest()
+
+    for tensor in filter(protos.is_external, protos.tensors(proto)):
+        entries = protos.external_entries(tensor)
+        location, stated = entries.get("location", ""), entries.get("checksum", "").strip().lower()
+        if not stated or location not in files or stated == sha1(location):
+            continue
+        span = entries.get("offset", "0"), entries.get("length", "")
+        if not all(each.isdecimal() for each in span) or stated != sha1(location, *map(int, span)):
+            what = f"the external data file {location!r} of tensor {tensor.name!r}"
+            raise invalid(model, f"{what} fails its checksum; it is damaged, or of another model")
 
 
 def locate(proto: onnx.ModelProto, model: Path) -> dict[str, Path]:

@@ -14,9 +14,11 @@ import onnx
 import onnx_ir as ir
 
 from graphkiln.errors import one_line
-from graphkiln.ir import external, maps, names, protos, sparse, walk
+from graphkiln.ir import annotations, external, maps, names, omitted, protos, sparse, walk
+from graphkiln.ir.inline import inline
 from graphkiln.ir.operators import Opset, is_random
 from graphkiln.ir.read import OWN_FILE, invalid, read_proto
+from graphkiln.ir.save import to_proto
 from graphkiln.ir.tensors import MappedTensor, Scratch, belongs_on_disk, chunks
 from graphkiln.ir.validate import GraphError, validate
 from graphkiln.ir.wire import Span
@@ -40,6 +42,8 @@ class Loaded:
     path: Path
     data_files: tuple[Path, ...]
     scratch: Scratch
+    is_trainable: bool = False
+    """Whether the file has `training_info`, which `model` does not hold."""
 
     @property
     def size(self) -> int:
@@ -54,20 +58,27 @@ def load(path: Path, work: Path, *, as_written: bool = False) -> Loaded:
     """
     proto = read_proto(path)
     files = external.locate(proto, path)
-    scratch = Scratch(work)
+    external.check_checksums(proto, path, files)
+    scratch, is_trainable = Scratch(work), any(each.ByteSize() for each in proto.training_info)
+    del proto.training_info[:]
     try:
         if not proto.opset_import:
             raise GraphError("the model imports no opset; the file may be truncated")
         _place_tensors(proto, files | {OWN_FILE: path.resolve()}, scratch)
         model = from_proto(proto, scratch, as_written=as_written)
+        if not as_written and omitted.is_bias_left_to_calls(proto):
+            inline(model)
+            model = from_proto(to_proto(model), scratch)
     except GraphError as error:
         raise invalid(path, str(error)) from None
-    return Loaded(model, path, tuple(dict.fromkeys(files.values())), scratch)
+    return Loaded(model, path, tuple(dict.fromkeys(files.values())), scratch, is_trainable)
 
 
 def from_proto(proto: onnx.ModelProto, scratch: Scratch, *, as_written: bool = False) -> ir.Model:
     """Convert a model whose external tensors are already checked and at absolute paths."""
     _tidy(proto)
+    if not as_written:
+        omitted.drop_unnamed_biases(proto)
     model = _deserialize(proto)
     validate(model)
     for root in walk.roots(model):
@@ -225,7 +236,7 @@ def _normalise_node(
         return
     for value in node.outputs:
         if not value.is_graph_output() and not as_written:
-            value.shape = None  # Declared shapes go stale; only inferred ones are used.
+            annotations.forget_shape(value)  # Declared ones go stale; only inferred ones are used.
     if not node.name and is_random(node) and not as_written:
         node.name = f"draw/{node.outputs[0].name}"  # Verification pairs random nodes by name.
     if node.op_type == "Constant" and opset.is_plain(node) and len(node.attributes) == 1:
@@ -238,6 +249,7 @@ def _normalise_node(
             value.const_value = tensor
         else:
             lifted = ir.Value(name=value.name, const_value=tensor)
+            annotations.take_over(lifted, value)
             value.replace_all_uses_with(lifted)
             walk.unlink(node)
             if lifted.name:

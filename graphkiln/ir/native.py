@@ -1,6 +1,11 @@
 """How the nodes that call our own kernels are stored in a session graph."""
 
-import onnx_ir as ir
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # Stepping through a session needs onnx alone.
+    import onnx_ir as ir
 
 DOMAIN = "graphkiln.native"
 """As in `backend/native/c/operators.c`."""

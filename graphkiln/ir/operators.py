@@ -21,6 +21,9 @@ UNARY = frozenset(
 )
 """Elementwise operators of one input that keep its element type."""
 
+RANKINGS = frozenset({"ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "TopK", "Unique"})
+"""Operators whose result depends on the order of their input's elements by size."""
+
 COMPARISONS = frozenset({"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 
 BROADCASTING = COMPARISONS | frozenset(

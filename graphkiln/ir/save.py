@@ -1,11 +1,12 @@
 """Write a loaded model, streaming its weights from where they lie."""
 
 from pathlib import Path
+from typing import BinaryIO
 
 import onnx
 import onnx_ir as ir
 
-from graphkiln.ir import maps, protos, sparse, wire
+from graphkiln.ir import annotations, maps, protos, sparse, wire
 from graphkiln.ir.tensors import chunks
 
 # Protobuf cannot parse a message of 2 GiB.
@@ -55,6 +56,7 @@ def to_proto(model: ir.Model) -> onnx.ModelProto:
     proto.graph.name = proto.graph.name or "main"
     sparse.restore(proto)
     maps.restore(proto)
+    annotations.drop_dangling(proto)
     return proto
 
 
@@ -102,15 +104,23 @@ def _list_initializers_as_inputs(proto: onnx.ModelProto) -> None:
         main.input.append(listed)
 
 
+def append_weight(file: BinaryIO, span: wire.Span) -> int:
+    """Add a tensor to a data file, and return its offset there."""
+    # Runtimes map large tensors, which must then start on a page.
+    alignment = 65536 if span.length >= 1 << 20 else _CACHE_LINE
+    file.write(bytes(-file.tell() % alignment))
+    offset = file.tell()
+    file.writelines(chunks(span))
+    return offset
+
+
 def _write_data_file(weights: list[onnx.TensorProto], path: Path) -> None:
     with path.open("wb") as file:
         for tensor in weights:
             span = protos.span_of(tensor)
-            # Runtimes map large tensors, which must then start on a page.
-            alignment = 65536 if span.length >= 1 << 20 else _CACHE_LINE
-            file.write(bytes(-file.tell() % alignment))
-            protos.point_at(tensor, wire.Span(Path(path.name), file.tell(), span.length))
-            file.writelines(chunks(span))
+            protos.point_at(
+                tensor, wire.Span(Path(path.name), append_weight(file, span), span.length)
+            )
 
 
 def _write_inline(slim: bytes, path: Path) -> None:

@@ -1,47 +1,58 @@
-"""From what a user points at, a file, a folder or a zip, to the model file."""
+"""From what a user points at, a file, a folder or a zip, to the model's files."""
 
 import contextlib
 import os
 import shutil
-import tempfile
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.ir import foreign
-from graphkiln.ir.read import TEXT_SUFFIXES, invalid
+from graphkiln.ir.folders import Folder
+from graphkiln.ir.read import invalid
+from graphkiln.scratch import scratch_folder
 
-_USUAL_NAME = "model.onnx"
-_OTHER_SUFFIXES = (".safetensors", ".pt", ".pth", ".pt2", ".bin", ".pb", ".h5", ".keras", ".tflite")
 _MAX_MEMBERS = 100_000
 
 
 @contextlib.contextmanager
-def opened(model: object, work: Path | None = None, limit: int | None = None) -> Iterator[Path]:
-    """Yield the model file. A zip of at most `limit` bytes is unpacked in `work` for that long."""
+def unpacked(model: object, work: Path | None = None, limit: int | None = None) -> Iterator[Path]:
+    """Yield the path itself. For a zip of at most `limit` bytes, yield its contents in `work`."""
     if not isinstance(model, str | os.PathLike):
         message = f"a model is given as a path, not as {type(model).__name__}; save it to a file"
         raise GraphkilnError(Code.INVALID_MODEL, message)
-    path = Path(model)
-    if path.is_dir():
-        yield _model_in(path, path.resolve())
-    elif _is_zip(path):
-        with tempfile.TemporaryDirectory(prefix="graphkiln-", dir=work) as folder:
-            _unpack(path, Path(folder), limit)
-            yield _model_in(Path(folder), path)
-    else:
+    if not _is_zip(path := Path(model)):
         yield path
+        return
+    with scratch_folder(work) as folder:
+        _unpack(path, folder, limit)
+        while len(entries := _visible(folder)) == 1 and entries[0].is_dir():
+            folder = entries[0]
+        yield folder
+
+
+def _visible(folder: Path) -> list[Path]:
+    return [each for each in folder.iterdir() if not each.name.startswith((".", "__MACOSX"))]
 
 
 @contextlib.contextmanager
-def bundle(given: Path) -> Iterator[Path]:
-    """Yield the folder of a bundle, which may be zipped."""
-    if not _is_zip(given):
-        yield given
-        return
-    with opened(given) as model:
-        yield model.parent
+def whole(model: object, work: Path | None = None, limit: int | None = None) -> Iterator[Folder]:
+    """Yield all the graphs of a file, a folder or a zip, with the files that go with them."""
+    with unpacked(model, work, limit) as path:
+        yield Folder.read(path, _shown(model)) if path.is_dir() else Folder.of_file(path)
+
+
+@contextlib.contextmanager
+def opened(model: object, work: Path | None = None, limit: int | None = None) -> Iterator[Path]:
+    """Yield the one graph of a file, a folder or a zip."""
+    with whole(model, work, limit) as folder:
+        yield folder.sole()
+
+
+def _shown(model: object) -> Path:
+    assert isinstance(model, str | os.PathLike)
+    return Path(model).resolve() if Path(model).is_dir() else Path(model)
 
 
 def _is_zip(path: Path) -> bool:
@@ -50,34 +61,6 @@ def _is_zip(path: Path) -> bool:
             return file.read(4) in (b"PK\x03\x04", b"PK\x05\x06")
     except OSError:  # Reading the model says why.
         return False
-
-
-def _files(folder: Path) -> Iterator[Path]:
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
-
-
-def _model_in(folder: Path, given: Path) -> Path:
-    """Of the models that are nearest the top: the only one, or the one with the usual name."""
-    files = list(_files(folder))
-    found = [file for file in files if file.suffix.lower() == ".onnx"]
-    found = found or [file for file in files if file.suffix.lower() in TEXT_SUFFIXES]
-    if not found:
-        for file in files:
-            if (
-                file.suffix in _OTHER_SUFFIXES
-                and file.is_file()
-                and (hint := foreign.explain(file))
-            ):
-                raise invalid(given, f"it holds no .onnx file, but {file.name}: {hint}")
-        raise invalid(given, "it holds no .onnx file")
-    depth = min(len(file.parts) for file in found)
-    found = [file for file in found if len(file.parts) == depth]
-    if len(chosen := [file for file in found if file.name == _USUAL_NAME] or found) > 1:
-        listed = ", ".join(repr(file.relative_to(folder).as_posix()) for file in chosen[:8])
-        raise invalid(given, f"it holds {len(chosen)} models; give one of them: {listed}")
-    return chosen[0]
 
 
 def _unpack(path: Path, folder: Path, limit: int | None) -> None:

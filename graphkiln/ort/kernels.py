@@ -9,9 +9,28 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.ir.read import invalid
+from graphkiln.ort.operator_names import unknown_operators
 from graphkiln.ort.session import VERSION, OrtError, open_plain
 
 OLDEST_OPSET = 7
+"""From this one on, ONNX Runtime has kernels for all the usual operators."""
+
+DOMAINS = frozenset({"", "ai.onnx.ml", "com.microsoft"})
+"""Those whose operators ONNX Runtime brings along."""
+
+# Where in its own code it was thrown: a path, a line and a C++ signature.
+_SOURCE_LINE = re.compile(
+    r"\S+\.(cc|h):\d+ [^(]*\([^()]*\)( const)?( \[with [^\]]*\])?(::<lambda\(\)>)? "
+)
+_LACKS_OPERATOR = "NOT_IMPLEMENTED", "is not a registered function/op", "No Op registered for"
+# A kernel's refusal of what the standard allows, or of this host.
+_LACKS_FEATURE = re.compile(
+    r"Failed to construct locale|is not currently registered or supported|bad_alloc|"
+    r"Exception during initialization.*(not (yet |currently )?(supported|implemented)|"
+    r"does ?n[o']t support)",
+    re.S | re.I,
+)
 
 
 def missing_operator(model: Path, name: str) -> str | None:
@@ -24,17 +43,21 @@ def missing_operator(model: Path, name: str) -> str | None:
 
 
 def explain_refusal(error: OrtError, name: str) -> str:
-    """Say which operator ONNX Runtime lacks, or raise `invalid_model` if that is not the cause."""
+    """Say what ONNX Runtime or the host lacks, or else raise `invalid_model`."""
     detail = re.sub(r"^.*?(Load model from .*? failed:|\d+ : [A-Z_]+ : (?!Load))", "", str(error))
-    detail = one_line(Exception(detail))
-    signs = "NOT_IMPLEMENTED", "is not a registered function/op", "No Op registered for"
-    if any(sign in str(error) for sign in signs):
+    detail = one_line(Exception(_SOURCE_LINE.sub("", detail)))
+    if any(sign in str(error) for sign in _LACKS_OPERATOR):
         return f"ONNX Runtime lacks an operator that the model uses: {detail}"
+    if _LACKS_FEATURE.search(str(error)):
+        return f"ONNX Runtime cannot run the model on this host: {detail}"
     raise GraphkilnError(Code.INVALID_MODEL, f"{name}: ONNX Runtime refuses it: {detail}") from None
 
 
 def check_readable(model: ir.Model, name: str) -> None:
-    """Raise `unsupported_model` if the model's IR version or an opset is too new."""
+    """Raise `unsupported_model` if the model's IR version or an opset is too new.
+
+    An operator that its opset does not have is an `invalid_model`.
+    """
 
     def refuse(what: str, newest: int) -> GraphkilnError:
         limit = f"ONNX Runtime {VERSION} reads up to {newest}"
@@ -50,6 +73,8 @@ def check_readable(model: ir.Model, name: str) -> None:
     newest = next((version for version in versions if _reads(version, "", OLDEST_OPSET)), 0)
     if model.ir_version > newest:
         raise refuse(f"it has IR version {model.ir_version}", newest)
+    if fault := next(unknown_operators(model), None):
+        raise invalid(Path(name), fault)
 
 
 @functools.cache

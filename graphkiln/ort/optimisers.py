@@ -1,13 +1,6 @@
-"""Find out which of ONNX Runtime's optimisers change a model.
-
-No API lists them. Their names are only logged, from native code to standard error, so the model is
-opened in a child process: redirecting this one's would swallow the output of its other threads.
-"""
+"""Find out which of ONNX Runtime's optimisers change a model, from its log in a child process."""
 
 import json
-import os
-import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,42 +8,18 @@ import onnxruntime as ort
 
 from graphkiln.ort.session import open_session
 from graphkiln.runtime.manifest import SessionSpec
-
-_LOGGED = re.compile(r"GraphTransformer (\S+) modified: (\d)")
-
-# Small rules are logged only as their group, but can be disabled one by one.
-_GROUPED = {
-    "Level1_RuleBasedTransformer": (
-        *("CastChainElimination", "CastElimination", "ConvAddFusion", "ConvBNFusion"),
-        *("ConvMulFusion", "DivMulFusion", "EliminateDropout", "EliminateIdentity"),
-        *("EliminateSlice", "ExpandElimination", "FuseReluClip", "GemmSumFusion"),
-        *("GemmTransposeFusion", "LabelEncoderFusion", "MatMul_BatchNormalization_Fusion"),
-        *("NoopElimination", "NotWhereFusion", "Pad_Fusion", "PreShapeNodeElimination"),
-        "UnsqueezeElimination",
-    ),
-    "Level2_RuleBasedTransformer": ("ClipQuantRewrite", "ReluQuantRewrite"),
-}
-
-UNSOUND = frozenset({"DoubleQDQPairsRemover", "GatherToSliceFusion"})
-"""These gain next to nothing, and go wrong only on inputs that verification may well not try."""
+from graphkiln.runtime.optimisers import GROUPS, logged
 
 
 def suspects(folder: Path, spec: SessionSpec) -> list[str]:
     """Optimisers that could be behind a wrong session: those that changed the graph come first."""
-    paths = str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")
-    child = subprocess.run(
-        [sys.executable, "-P", "-m", __name__, folder, json.dumps(vars(spec))],
-        env=os.environ
-        | {"ORT_DISABLE_TELEMETRY": "1", "PYTHONPATH": os.pathsep.join(filter(None, paths))},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        check=False,
-    )
-    logged = _LOGGED.findall(child.stderr.decode(errors="replace"))
-    changed = [name for name, modified in logged if modified == "1"]
+    ran, has_opened = logged(__name__, [str(folder), json.dumps(vars(spec))])
+    changed = [name for name, has_changed in ran if has_changed]
     # One that fails may not get as far as its log line, so the others are suspects too.
-    names = changed + [name for name, _ in logged] if child.returncode else changed
-    return list(dict.fromkeys(each for name in names for each in (*_GROUPED.get(name, ()), name)))
+    names = changed if has_opened else changed + [name for name, _ in ran]
+    rules = (each for name in names for each in GROUPS.get(name, [name]))
+    allowed = {*(spec.allowed_optimizers or ()), *spec.vnni_optimizers}
+    return [name for name in dict.fromkeys(rules) if name in allowed]
 
 
 if __name__ == "__main__":

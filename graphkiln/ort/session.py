@@ -5,11 +5,11 @@ our bugs for a model that does not run, so it is caught here alone, closely roun
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import onnxruntime as ort
 
@@ -22,6 +22,8 @@ from graphkiln.runtime.providers import CPU_PROVIDER
 VERSION: str = ort.__version__
 
 NO_PREPACKING = {"session.disable_prepacking": "1"}
+
+T = TypeVar("T")
 
 Feed = dict[str, Any]
 """A value for each input, by its name."""
@@ -42,6 +44,19 @@ def calling_ort() -> Iterator[None]:
         raise OrtError(str(error) or type(error).__name__) from error
 
 
+def _interruptibly(call: Callable[[], T]) -> T:
+    """Python handles signals between its own steps only, so `call` gets another thread.
+
+    After Ctrl-C that is left behind, until ONNX Runtime notices the caller's request to stop.
+    """
+    thread = ThreadPoolExecutor(1)
+    try:
+        with calling_ort():
+            return thread.submit(call).result()
+    finally:
+        thread.shutdown(wait=False)
+
+
 class Session:
     """One session, or several that run as one. `borrowed` is what it reads but does not own."""
 
@@ -50,16 +65,12 @@ class Session:
         self._borrowed = borrowed
 
     def run(self, names: Sequence[str] | None, feed: Mapping[str, Any]) -> list[Any]:
-        """Compute the outputs `names`, or all of them, in such a way that Ctrl-C stops it.
-
-        Python handles signals between its own steps only, so the model runs on another thread.
-        """
+        """Compute the outputs `names`, or all of them, in such a way that Ctrl-C stops it."""
         options = ort.RunOptions()
-        with ThreadPoolExecutor(1) as thread, calling_ort():
-            try:
-                outputs: list[Any] = thread.submit(self._session.run, names, feed, options).result()
-            finally:
-                options.terminate = True
+        try:
+            outputs: list[Any] = _interruptibly(lambda: self._session.run(names, feed, options))
+        finally:
+            options.terminate = True
         return outputs
 
     def run_directly(self, names: Sequence[str] | None, feed: Mapping[str, Any]) -> list[Any]:
@@ -107,8 +118,7 @@ def open_all(folder: Path, specs: Sequence[SessionSpec], interface: Interface) -
     """Open graphs that run one after another."""
     if len(specs) == 1:
         return open_session(folder, specs[0])
-    with calling_ort():
-        return Session(open_segments(folder, specs, interface, quiet=True))
+    return Session(_interruptibly(lambda: open_segments(folder, specs, interface, quiet=True)))
 
 
 def open_plain(
@@ -170,5 +180,8 @@ def _opened(
     options: ort.SessionOptions,
     borrowed: object = None,
 ) -> Session:
-    with calling_ort():
-        return Session(open_spec(folder, spec, options, graph), borrowed)
+    try:
+        return _interruptibly(lambda: Session(open_spec(folder, spec, options, graph), borrowed))
+    except KeyboardInterrupt:
+        options.set_load_cancellation_flag(True)
+        raise

@@ -4,7 +4,7 @@ import math
 
 import onnx_ir as ir
 
-from graphkiln.rewrite import Builder, Scalar, Var, one_of, op, rule
+from graphkiln.rewrite import Builder, Change, Scalar, Var, exact, one_of, op, rule
 from graphkiln.rewrite.pattern import OneOf, Pattern
 
 x, low, high, slope = Var("x"), Scalar("low"), Scalar("high"), Scalar("slope")
@@ -28,9 +28,11 @@ def _is_single_precision(x: ir.Value, g: Builder) -> bool:
     return g.dtype(x) in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
-@rule(one_of(op.Min(op.Max(x, low), high), op.Max(op.Min(x, high), low)))
+@exact(one_of(op.Min(op.Max(x, low), high), op.Max(op.Min(x, high), low)))
 def fuse_clip(x: ir.Value, low: float, high: float, g: Builder) -> ir.Value | None:
     """A Max and a Min with ordered bounds are a Clip."""
+    if 0 in (low, high):  # Each of these operators has its own choice between 0.0 and -0.0.
+        g.changes |= Change.SIGN_OF_ZERO
     is_exact = g.opset.version >= 11 or _is_single_precision(x, g)
     return g.Clip(x, min=low, max=high) if low <= high and is_exact else None
 
@@ -41,7 +43,7 @@ def _bounds(node: ir.Node, g: Builder) -> tuple[float | None, float | None]:
     return g.attribute(node, "min"), g.attribute(node, "max")
 
 
-@rule(
+@exact(
     one_of(
         op.Clip(one_of(op.Clip(x).named("inner"), op.Relu(x).named("inner"))),
         op.Relu(op.Clip(x).named("inner")),
@@ -62,7 +64,7 @@ def merge_clips(node: ir.Node, inner: ir.Node, x: ir.Value, g: Builder) -> ir.Va
     return g.Clip(x, min=lowest, max=highest)
 
 
-@rule(
+@exact(
     one_of(
         op.Where(one_of(op.Greater(x, 0), op.GreaterOrEqual(x, 0)), x, op.Mul(x, slope)),
         op.Where(one_of(op.Less(x, 0), op.LessOrEqual(x, 0)), op.Mul(x, slope), x),
@@ -77,7 +79,7 @@ def fuse_leaky_relu(x: ir.Value, slope: float, g: Builder) -> ir.Value | None:
 _relu6_of_shifted = op.Clip(op.Add(x, 3), min=0, max=6)
 
 
-@rule(_times(_relu6_of_shifted, 1 / 6))
+@rule(_times(_relu6_of_shifted, 1 / 6), changes=Change.ARITHMETIC)
 def fuse_hard_sigmoid(x: ir.Value, g: Builder) -> ir.Value | None:
     """`clip(x + 3, 0, 6) / 6` is HardSigmoid."""
     return g.HardSigmoid(x, alpha=1 / 6, beta=0.5) if _is_single_precision(x, g) else None
@@ -87,7 +89,8 @@ def fuse_hard_sigmoid(x: ir.Value, g: Builder) -> ir.Value | None:
     one_of(
         _gated(_relu6_of_shifted, 1 / 6),
         op.Mul(x, op.HardSigmoid(x, alpha=Var("alpha"), beta=0.5)),
-    )
+    ),
+    changes=Change.ARITHMETIC,
 )
 def fuse_hard_swish(x: ir.Value, alpha: float | None, g: Builder) -> ir.Value | None:
     """`x * clip(x + 3, 0, 6) / 6` is HardSwish or, before opset 14, `x * HardSigmoid(x)`."""
@@ -98,13 +101,13 @@ def fuse_hard_swish(x: ir.Value, alpha: float | None, g: Builder) -> ir.Value | 
     return g.Mul(x, g.HardSigmoid(x, alpha=1 / 6, beta=0.5))
 
 
-@rule(op.Mul(x, op.Sigmoid(one_of(x, op.Mul(x, slope)))))
+@rule(op.Mul(x, op.Sigmoid(one_of(x, op.Mul(x, slope)))), changes=Change.ARITHMETIC)
 def fuse_swish(x: ir.Value, slope: float | None, g: Builder) -> ir.Value | None:
     """`x * sigmoid(a * x)` is Swish, from opset 24."""
     return g.Swish(x, alpha=slope) if _is_single_precision(x, g) else None
 
 
-@rule(op.Mul(x, op.Tanh(op.Softplus(x))))
+@rule(op.Mul(x, op.Tanh(op.Softplus(x))), changes=Change.ARITHMETIC)
 def fuse_mish(x: ir.Value, g: Builder) -> ir.Value:
     """`x * tanh(softplus(x))` is Mish, from opset 18."""
     return g.Mish(x)
@@ -126,7 +129,7 @@ GELU = _gated(
 )
 
 
-@rule(GELU)
+@rule(GELU, changes=Change.ARITHMETIC)
 def fuse_gelu(x: ir.Value, tanh: ir.Node | None, g: Builder) -> ir.Value | None:
     """The erf and tanh formulas of GELU are Gelu, from opset 20."""
     if not _is_single_precision(x, g):

@@ -10,8 +10,20 @@ from graphkiln.analysis.shapes.site import Undecided
 from graphkiln.ir.operators import operand
 from graphkiln.ir.tensors import Array
 from graphkiln.passes.growth import may_copy
-from graphkiln.passes.sensitivity import ignoring_rounding, not_seen_rounded
-from graphkiln.rewrite import Builder, Const, Maybe, Scalar, Var, any_op, one_of, op, rule
+from graphkiln.passes.quantisers import may_quantise, would_lose_bits, would_untie
+from graphkiln.rewrite import (
+    Builder,
+    Change,
+    Const,
+    Maybe,
+    Scalar,
+    Var,
+    any_op,
+    exact,
+    one_of,
+    op,
+    rule,
+)
 from graphkiln.rewrite.pattern import Op, Pattern
 
 x, w, k, bias = Var("x"), Const("w"), Const("k"), Const("bias")
@@ -32,15 +44,14 @@ def _arithmetic(source: Pattern) -> Op:
     return any_op("Add", "Div", "Mul", "Sub")(source, k)
 
 
-def _is_exact(factors: Array | float) -> bool:
-    """Whether these are all powers of two, by which a float is scaled without rounding."""
-    return bool((np.abs(np.frexp(factors)[0]) == 0.5).all())
-
-
-def _check_rounding(node: ir.Node, factors: Array | float, g: Builder) -> None:
-    """A result that comes out whole, and is then rounded, must not end up just below that."""
-    if not _is_exact(factors) and node.outputs[0] not in g.editor.analysis(not_seen_rounded):
-        raise Undecided
+def _declare(scale: Array | float, shift: Array | float, g: Builder) -> None:
+    """Say what moving a scale and a shift across a sum changes. A power of two rounds nothing."""
+    if np.any(scale != 1):
+        g.changes |= Change.OVERFLOW
+    if np.any(shift) or not (np.abs(np.frexp(scale)[0]) == 0.5).all():
+        g.changes |= Change.ROUNDING
+    if np.any(np.less(scale, 0)):
+        g.changes |= Change.SIGN_OF_ZERO
 
 
 def _check_cancellation(terms: Array, total: Array) -> None:
@@ -60,16 +71,16 @@ def _read_arithmetic(
     if varies and (varies != [axis] or shape[axis] != count):
         raise Undecided
     values = np.broadcast_to(g.array(k).astype(np.float64).reshape(-1), (count,))
-    if node.op_type in ("Div", "Mul"):
-        _check_rounding(node, values, g)
     ones, zeros = np.ones(count), np.zeros(count)
     with np.errstate(divide="ignore"):
-        return {
+        affine = {
             "Add": Affine(ones, values),
             "Sub": Affine(ones, -values),
             "Mul": Affine(values, zeros),
             "Div": Affine(1 / values, zeros),
         }[node.op_type]
+    _declare(values if node.op_type == "Div" else affine.scale, affine.shift, g)
+    return affine
 
 
 def _read_batchnorm(node: ir.Node, count: int, g: Builder) -> Affine:
@@ -103,7 +114,7 @@ def _scaled(w: ir.Value, grouped: tuple[int, ...], scale: Array, g: Builder) -> 
         return w
     if g.dtype(w) not in _FLOATS or math.prod(grouped) * g.dtype(w).itemsize > _MAX_WEIGHT_BYTES:
         raise Undecided
-    if not may_copy(w):
+    if not may_copy(w) or would_untie(w, g):
         raise Undecided
     weights = g.array(w)
     with np.errstate(all="ignore"):
@@ -153,7 +164,7 @@ def _apply_after(
 _layer = any_op("Conv", "ConvTranspose", "Gemm")(x, w, Maybe(bias)).named("layer")
 
 
-@rule(op.BatchNormalization(_layer))
+@rule(op.BatchNormalization(_layer), changes=Change.ARITHMETIC)
 def fuse_conv_batchnorm(
     node: ir.Node, layer: ir.Node, w: ir.Value, bias: ir.Value | None, g: Builder
 ) -> ir.Value:
@@ -161,16 +172,17 @@ def fuse_conv_batchnorm(
     return _apply_after(layer, w, bias, _read_batchnorm(node, _outputs_of(layer, w, g)[1], g), g)
 
 
-@rule(_arithmetic(_layer))
+@exact(_arithmetic(_layer))
 def fuse_conv_scale_shift(
     node: ir.Node, layer: ir.Node, w: ir.Value, bias: ir.Value | None, k: ir.Value, g: Builder
-) -> ir.Value:
+) -> ir.Value | None:
     """Fold a scale or shift of whole channels into the Conv, ConvTranspose or Gemm before it."""
     rank, count = _outputs_of(layer, w, g)
-    return _apply_after(layer, w, bias, _read_arithmetic(node, k, rank, 1, count, g), g)
+    affine = _read_arithmetic(node, k, rank, 1, count, g)
+    return None if would_lose_bits(w, affine.scale, g) else _apply_after(layer, w, bias, affine, g)
 
 
-@rule(op.BatchNormalization(op.MatMul(x, w)))
+@rule(op.BatchNormalization(op.MatMul(x, w)), changes=Change.ARITHMETIC)
 def fuse_matmul_batchnorm(node: ir.Node, x: ir.Value, w: ir.Value, g: Builder) -> ir.Value | None:
     """A matmul of two matrices followed by BatchNormalization is a Gemm."""
     if g.rank(x) != 2 or g.rank(w) != 2:
@@ -183,7 +195,7 @@ def fuse_matmul_batchnorm(node: ir.Node, x: ir.Value, w: ir.Value, g: Builder) -
 _matmul = op.MatMul(x, w)
 
 
-@rule(any_op("Div", "Mul")(one_of(op.Add(_matmul, bias), _matmul), k))
+@exact(any_op("Div", "Mul")(one_of(op.Add(_matmul, bias), _matmul), k))
 def fuse_matmul_scale(
     node: ir.Node, x: ir.Value, w: ir.Value, bias: ir.Value | None, k: ir.Value, g: Builder
 ) -> ir.Value | None:
@@ -192,11 +204,13 @@ def fuse_matmul_scale(
     if len(shape) != 2 or (bias is not None and g.rank(bias) > 1):
         return None
     scale = _read_arithmetic(node, k, rank, rank - 1, shape[1], g).scale
+    if would_lose_bits(w, scale, g):
+        return None
     matmul = g.MatMul(x, _scaled(w, shape, scale, g))
     return matmul if bias is None else g.Add(matmul, _stored(g.array(bias) * scale, w, g))
 
 
-@rule(_arithmetic(op.BatchNormalization(x).named("norm")))
+@rule(_arithmetic(op.BatchNormalization(x).named("norm")), changes=Change.ARITHMETIC)
 def fuse_batchnorm_scale_shift(
     node: ir.Node, norm: ir.Node, x: ir.Value, k: ir.Value, g: Builder
 ) -> ir.Value | None:
@@ -227,9 +241,9 @@ _step = one_of(_arithmetic(x).named("step"), op.BatchNormalization(x).named("ste
 
 
 def _read_step(
-    layer: ir.Node,
     step: ir.Node,
     x: ir.Value,
+    w: ir.Value,
     k: ir.Value | None,
     rank: int,
     count: int,
@@ -240,9 +254,13 @@ def _read_step(
         raise Undecided
     if k is None:
         affine = _read_batchnorm(step, count, g)
+        g.changes |= Change.ARITHMETIC
     else:
         affine = _read_arithmetic(step, k, rank, 1, count, g)
-        _check_rounding(layer, affine.scale, g)
+    if affine.shift.any():  # Where it cancels `x`, the layer was given exact zeros.
+        g.changes |= Change.EXACT_ZEROS
+    if would_lose_bits(w, affine.scale, g):
+        raise Undecided
     # Centring before the sum is more exact than after it, which shows for a large shift.
     limit = 0 if g.dtype(x) == ir.DataType.FLOAT16 else 16
     if not np.abs(affine.shift).max(initial=0) <= limit:
@@ -250,7 +268,7 @@ def _read_step(
     return affine
 
 
-@rule(op.Conv(_step, w, Maybe(bias)))
+@exact(op.Conv(_step, w, Maybe(bias)))
 def fuse_scale_shift_conv(
     node: ir.Node,
     step: ir.Node,
@@ -262,7 +280,7 @@ def fuse_scale_shift_conv(
 ) -> ir.Value | None:
     """Fold a scale into the Conv after it; a shift too, if the Conv does not pad."""
     shape, groups = _weight_shape(w), g.attribute(node, "group")
-    scale, shift = _read_step(node, step, x, k, len(shape), shape[1] * groups, g)
+    scale, shift = _read_step(step, x, w, k, len(shape), shape[1] * groups, g)
     grouped = groups, shape[0] // groups, shape[1], math.prod(shape[2:])
     if shift.any():
         if any(g.attribute(node, "pads") or ()) or g.attribute(node, "auto_pad").startswith("SAME"):
@@ -275,30 +293,32 @@ def fuse_scale_shift_conv(
     return g.like(node, x, _scaled(w, grouped, scale.reshape(groups, 1, -1, 1), g), bias)
 
 
-@rule(op.ConvTranspose(any_op("Div", "Mul")(x, k).named("step"), w))
+@exact(op.ConvTranspose(any_op("Div", "Mul")(x, k).named("step"), w))
 def fuse_scale_conv_transpose(
     node: ir.Node, step: ir.Node, x: ir.Value, w: ir.Value, k: ir.Value, g: Builder
 ) -> ir.Value:
     """Fold a scale into the ConvTranspose after it. A shift would differ at the borders."""
     shape = _weight_shape(w)
-    scale = _read_step(node, step, x, k, len(shape), shape[0], g).scale
+    scale = _read_step(step, x, w, k, len(shape), shape[0], g).scale
     weights = _scaled(w, (shape[0], math.prod(shape[1:])), scale[:, None], g)
     return g.like(node, x, weights, operand(node, 2))
 
 
-@rule(op.Gemm(any_op("Div", "Mul")(x, Scalar("factor")).named("step"), Var("b")))
+@exact(op.Gemm(any_op("Div", "Mul")(x, Scalar("factor")).named("step"), Var("b")))
 def fuse_scale_gemm(
     node: ir.Node, step: ir.Node, x: ir.Value, factor: float, b: ir.Value, g: Builder
 ) -> ir.Value | None:
     """Fold a factor on the left operand of a Gemm into its `alpha`."""
+    if may_quantise(b, g):
+        return None  # Quantisers pass over such a Gemm, so the factor goes into its weights.
     if g.dtype(x) != ir.DataType.FLOAT or not _is_moderate(factor) or _ends_composite(x):
         return None
-    _check_rounding(node, factor, g)
+    _declare(factor, 0, g)
     alpha = g.attribute(node, "alpha") * (factor if step.op_type == "Mul" else 1 / factor)
     return g.like(node, x, b, operand(node, 2), alpha=alpha) if _is_moderate(alpha) else None
 
 
-@rule(op.Gemm(_step, w, Maybe(bias), transA=0))
+@exact(op.Gemm(_step, w, Maybe(bias), transA=0))
 def fuse_scale_shift_gemm(
     node: ir.Node,
     step: ir.Node,
@@ -312,7 +332,7 @@ def fuse_scale_shift_gemm(
     shape, is_flipped = _weight_shape(w), bool(g.attribute(node, "transB"))
     if len(shape) != 2 or (bias is not None and set(g.shape(bias)[:-1]) - {1}):
         return None
-    scale, shift = _read_step(node, step, x, k, 2, shape[is_flipped], g)
+    scale, shift = _read_step(step, x, w, k, 2, shape[is_flipped], g)
     weights = _scaled(w, shape, scale if is_flipped else scale[:, None], g)
     if not shift.any():
         return g.like(node, x, weights, bias)
@@ -327,7 +347,10 @@ def _is_moderate(factor: float) -> bool:
     return 1e-6 <= abs(factor) <= 1e6
 
 
-@rule(any_op("Div", "Mul")(any_op("Div", "Mul")(x, Scalar("a")).named("inner"), Scalar("b")))
+@rule(
+    any_op("Div", "Mul")(any_op("Div", "Mul")(x, Scalar("a")).named("inner"), Scalar("b")),
+    changes=Change.ARITHMETIC,
+)
 def merge_scales(
     node: ir.Node, inner: ir.Node, x: ir.Value, a: float, b: float, g: Builder
 ) -> ir.Value | None:
@@ -335,8 +358,6 @@ def merge_scales(
     if g.dtype(x) not in (ir.DataType.FLOAT, ir.DataType.DOUBLE) or _ends_composite(x):
         return None
     if not (_is_moderate(a) and _is_moderate(b)):
-        return None
-    if node.outputs[0] not in g.editor.analysis(ignoring_rounding):
         return None
     a, b = (f if n.op_type == "Mul" else 1 / f for f, n in ((a, inner), (b, node)))
     if max(abs(a), abs(a * b)) > _MAX_CANCELLATION:  # It would magnify the change in rounding.

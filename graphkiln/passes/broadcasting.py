@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from graphkiln.analysis.shapes.fact import broadcast_shapes
 from graphkiln.ir.operators import BROADCASTING, constant
-from graphkiln.rewrite import Builder, Var, any_op, op, rule
+from graphkiln.rewrite import Builder, Var, any_op, exact, op
 
 # These only broadcast from opset 8.
 _LATE = frozenset({"Max", "Mean", "Min", "Sum"})
@@ -13,7 +13,7 @@ _LATE = frozenset({"Max", "Mean", "Min", "Sum"})
 _MAX_OPERANDS = 16
 
 
-@rule(op.Expand(Var("x"), Var("target")))
+@exact(op.Expand(Var("x"), Var("target")))
 def make_expand_target_constant(
     node: ir.Node, x: ir.Value, target: ir.Value, g: Builder
 ) -> ir.Value | None:
@@ -26,7 +26,7 @@ def make_expand_target_constant(
     return g.Expand(x, shape=sizes) if all(isinstance(size, int) for size in sizes) else None
 
 
-@rule(any_op(BROADCASTING)())
+@exact(any_op(BROADCASTING)())
 def absorb_broadcast(node: ir.Node, g: Builder) -> ir.Value | None:
     """Drop an Expand or ConstantOfShape before an operator that broadcasts to the same shape."""
     for index, value in enumerate(node.inputs if len(node.inputs) <= _MAX_OPERANDS else ()):
@@ -44,7 +44,7 @@ def absorb_broadcast(node: ir.Node, g: Builder) -> ir.Value | None:
     return None
 
 
-@rule(any_op("Expand", "Reshape")(op.ConstantOfShape().named("fill"), Var("target")))
+@exact(any_op("Expand", "Reshape")(op.ConstantOfShape().named("fill"), Var("target")))
 def merge_fills(node: ir.Node, fill: ir.Node, target: ir.Value, g: Builder) -> ir.Value | None:
     """A filled tensor that is expanded or reshaped can be made in its final shape."""
     if g.fact(target).content != g.shape(node.outputs[0]):

@@ -10,21 +10,22 @@ from graphkiln.ir import tensors, walk
 from graphkiln.ir.attributes import attribute_key
 from graphkiln.ir.operators import constant
 from graphkiln.ir.tensors import MappedTensor
-from graphkiln.rewrite import Editor, sweep
+from graphkiln.rewrite import Editor, exact_sweep
 
 _A = ir.AttributeType
 # Max and Min are left out: which of 0.0 and -0.0 they return depends on the order.
 _UNORDERED = frozenset({"Add", "And", "Equal", "Mul", "Or", "Xor"})
 
 
-@sweep
+@exact_sweep
 def merge_equal_constants(editor: Editor) -> None:
     """Keep one of several constants with the same type, shape and bits."""
     alike: defaultdict[Hashable, list[ir.Value]] = defaultdict(list)
     for graph in walk.graphs(editor.root):
         for value in graph.initializers.values():
             tensor = constant(value)
-            if tensor is not None and not value.is_graph_output():
+            is_inner = walk.is_read(value) and not value.is_graph_output()
+            if tensor is not None and is_inner and not _is_zero_point(tensor):
                 # Small constants stay in their own subgraph, where shape inference looks for them.
                 scope = None if isinstance(tensor, MappedTensor) else graph
                 alike[scope, tensors.outline(tensor)].append(value)
@@ -40,7 +41,16 @@ def merge_equal_constants(editor: Editor) -> None:
                 editor.release([value])
 
 
-@sweep
+def _is_zero_point(tensor: ir.TensorProtocol) -> bool:
+    """Whether it may be that of signed weights.
+
+    ONNX Runtime makes those unsigned, which keeps their sums exact on an x86 without VNNI, only if
+    each has a zero point of its own.
+    """
+    return tensor.dtype == ir.DataType.INT8 and len(tensor.shape) <= 1
+
+
+@exact_sweep
 def merge_common_subexpressions(editor: Editor) -> None:
     """Keep one of several nodes that compute the same thing, or the same list of sizes."""
     _merge_within(editor, editor.root, ChainMap())
@@ -62,7 +72,7 @@ def _merge_within(editor: Editor, graph: ir.Graph, seen: ChainMap[Hashable, ir.N
             seen[key] = node
         elif editor.may_fire(node.outputs[0]):
             for old, new in zip(node.outputs, first.outputs, strict=True):
-                if walk.is_read(old):
+                if editor.is_needed(old):
                     editor.replace(old, new)
             editor.remove(node)
 

@@ -4,16 +4,24 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from graphkiln.ir import walk
+from graphkiln.ir import annotations, walk
 from graphkiln.ir.operators import RUNTIME
-from graphkiln.rewrite import Builder, Const, Editor, Var, op, rule, sweep
+from graphkiln.rewrite import (
+    Builder,
+    Const,
+    Editor,
+    Var,
+    exact,
+    exact_sweep,
+    op,
+)
 
 _BRANCHES = {"then_branch": Var("then"), "else_branch": Var("otherwise")}
 # The only rank that these operators accept for their first input.
 _FIXED_RANKS = {"GRU": 3, "LSTM": 3, "RNN": 3}
 
 
-@rule(op.If(Const("condition"), **_BRANCHES))
+@exact(op.If(Const("condition"), **_BRANCHES))
 def inline_constant_if(
     condition: ir.Value, then: ir.Graph, otherwise: ir.Graph, g: Builder
 ) -> list[ir.Value] | None:
@@ -22,7 +30,7 @@ def inline_constant_if(
     return g.inline(then if taken.item() else otherwise) if taken.size == 1 else None
 
 
-@rule(op.If(**_BRANCHES))
+@exact(op.If(**_BRANCHES))
 def inline_only_viable_branch(
     node: ir.Node, then: ir.Graph, otherwise: ir.Graph, g: Builder
 ) -> list[ir.Value] | None:
@@ -70,7 +78,7 @@ def _consumers_first(graph: ir.Graph) -> Iterator[ir.Node]:
             yield from _consumers_first(subgraph)
 
 
-@sweep
+@exact_sweep
 def remove_unused_branch_outputs(editor: Editor) -> None:
     """Stop the branches of an If from computing outputs that nothing reads."""
     for node in _consumers_first(editor.root):
@@ -86,6 +94,7 @@ def remove_unused_branch_outputs(editor: Editor) -> None:
                     dropped.append(branch.outputs.pop(index))
         attributes = list(node.attributes.values())
         slim = ir.Node("", "If", node.inputs, attributes, num_outputs=len(kept), name=node.name)
+        annotations.absorb(slim, node)
         for value in slim.outputs:
             value.name = editor.names.fresh("if")
         node.graph.insert_before(node, slim)

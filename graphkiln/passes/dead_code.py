@@ -1,10 +1,10 @@
 """Remove what no output depends on. Inputs stay: they are the model's interface."""
 
 from graphkiln.ir import walk
-from graphkiln.rewrite import Editor, sweep
+from graphkiln.rewrite import Editor, exact_sweep
 
 
-@sweep
+@exact_sweep
 def remove_dead_code(editor: Editor) -> None:
     """Remove nodes and constants that nothing reads."""
     for node in reversed(list(walk.nodes(editor.root))):
@@ -12,5 +12,9 @@ def remove_dead_code(editor: Editor) -> None:
             editor.remove(node)
     for graph in walk.graphs(editor.root):
         for value in list(graph.initializers.values()):
-            if not value.is_graph_input() and not walk.is_read(value) and editor.may_fire(value):
+            if (
+                not value.is_graph_input()
+                and not editor.is_needed(value)
+                and editor.may_fire(value)
+            ):
                 editor.release([value])

@@ -11,8 +11,8 @@ from graphkiln.ir import walk
 from graphkiln.ir.operators import constant
 from graphkiln.ir.tensors import Array
 from graphkiln.ort.session import OrtError, open_plain
-from graphkiln.passes import growth
-from graphkiln.rewrite import Builder, any_op, op, rule
+from graphkiln.passes import growth, quantisers
+from graphkiln.rewrite import Builder, any_op, exact, op
 
 _MAX_BYTES = 128 << 20
 
@@ -22,7 +22,7 @@ _QUANTISATION = frozenset({"DequantizeLinear", "DynamicQuantizeLinear", "Quantiz
 _BOUNDED = frozenset({"Compress", "NonZero", "Reshape", "Slice", "Squeeze", "Unique"})
 
 
-@rule(any_op()())
+@exact(any_op()())
 def fold_constants(node: ir.Node, g: Builder) -> list[ir.Value | None] | None:
     """Replace an operator on constants with its result, within the growth budget."""
     if any(value is not None and constant(value) is None for value in node.inputs):
@@ -34,6 +34,9 @@ def fold_constants(node: ir.Node, g: Builder) -> list[ir.Value | None] | None:
         or walk.subgraphs(node)
         or not g.opset.is_pure(node)
     ):
+        return None
+    is_kept = node.op_type == "Transpose" and not growth.freed_share(operands[0])
+    if is_kept and quantisers.would_untie(operands[0], g):
         return None
     if _unpacks_weights(node, g) or sum(map(growth.size_of, operands)) > _MAX_BYTES:
         return None
@@ -53,7 +56,7 @@ def fold_constants(node: ir.Node, g: Builder) -> list[ir.Value | None] | None:
     return [g.constant(folded[value]) if value in folded else None for value in node.outputs]
 
 
-@rule(op.Constant())
+@exact(op.Constant())
 def store_constant(node: ir.Node, g: Builder) -> ir.Value | None:
     """A Constant node that no longer names an output becomes an initializer."""
     (value,) = node.outputs

@@ -3,10 +3,21 @@
 import onnx_ir as ir
 
 from graphkiln.analysis.shapes import dims
-from graphkiln.ir.operators import Opset, operand
+from graphkiln.ir.operators import Opset, constant, operand
 from graphkiln.passes.no_ops import keeps_shape
+from graphkiln.passes.quantisers import may_quantise
 from graphkiln.passes.transposes import permutation
-from graphkiln.rewrite import Builder, Const, Maybe, Var, any_op, one_of, op, rule
+from graphkiln.rewrite import (
+    Builder,
+    Change,
+    Const,
+    Maybe,
+    Var,
+    any_op,
+    one_of,
+    op,
+    rule,
+)
 
 a, b = Var("a"), Var("b")
 _matmul = any_op("Gemm", "MatMul")
@@ -21,7 +32,7 @@ def _is_float_matmul(a: ir.Value, b: ir.Value, g: Builder) -> bool:
     return g.rank(a) == g.rank(b) == 2 and g.dtype(b).is_floating_point()
 
 
-@rule(op.Add(_matmul(a, b).named("matmul"), Var("bias")))
+@rule(op.Add(_matmul(a, b).named("matmul"), Var("bias")), changes=Change.ROUNDING)
 def fuse_matmul_add(
     node: ir.Node, matmul: ir.Node, a: ir.Value, b: ir.Value, bias: ir.Value, g: Builder
 ) -> ir.Value | None:
@@ -29,6 +40,8 @@ def fuse_matmul_add(
     if operand(matmul, 2) is not None or bias is matmul.outputs[0]:
         return None
     if not _is_float_matmul(a, b, g) or not keeps_shape(g, node, matmul.outputs[0]):
+        return None
+    if constant(bias) is None and may_quantise(b, g):
         return None
     if matmul.op_type == "Gemm":
         return g.like(matmul, a, b, bias, beta=None)
@@ -39,7 +52,8 @@ def fuse_matmul_add(
     one_of(
         _matmul(op.Transpose(a).named("left"), b),
         _matmul(a, op.Transpose(b).named("right")),
-    )
+    ),
+    changes=Change.ROUNDING,
 )
 def fuse_transpose_gemm(
     node: ir.Node, left: ir.Node | None, right: ir.Node | None, a: ir.Value, b: ir.Value, g: Builder
@@ -49,6 +63,8 @@ def fuse_transpose_gemm(
     assert transpose is not None
     if not _is_float_matmul(a, b, g) or permutation(transpose, g) != [1, 0]:
         return None
+    if may_quantise(b, g):
+        return None
     if node.op_type == "MatMul":
         return g.Gemm(a, b, **{flag: 1})
     return g.like(node, a, b, operand(node, 2), **{flag: int(not g.attribute(node, flag))})
@@ -57,7 +73,8 @@ def fuse_transpose_gemm(
 @rule(
     op.Reshape(
         _matmul(any_op("Flatten", "Reshape")(a), Const("w"), Maybe(Const("bias"))).named("matmul")
-    )
+    ),
+    changes=Change.ROUNDING,
 )
 def unflatten_matmul(
     node: ir.Node, matmul: ir.Node, a: ir.Value, w: ir.Value, bias: ir.Value | None, g: Builder

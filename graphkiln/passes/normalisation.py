@@ -8,7 +8,17 @@ import onnx_ir as ir
 from graphkiln.analysis.shapes.fact import is_static
 from graphkiln.analysis.shapes.site import Undecided, from_front
 from graphkiln.ir.operators import operand
-from graphkiln.rewrite import Builder, Const, Scalar, Var, any_op, one_of, op, rule
+from graphkiln.rewrite import (
+    Builder,
+    Change,
+    Const,
+    Scalar,
+    Var,
+    any_op,
+    one_of,
+    op,
+    rule,
+)
 from graphkiln.rewrite.pattern import OneOf, Pattern
 
 x, axes, epsilon = Var("x"), Var("axes"), Scalar("epsilon")
@@ -43,7 +53,10 @@ def _unit_gain(x: ir.Value, axes: list[int] | None, g: Builder) -> tuple[ir.Valu
     return g.constant(np.ones(sizes), like=x), -count
 
 
-@rule(_over_root_mean_square(op.Sub(x, op.ReduceMean(x, axes=axes, keepdims=1))))
+@rule(
+    _over_root_mean_square(op.Sub(x, op.ReduceMean(x, axes=axes, keepdims=1))),
+    changes=Change.ARITHMETIC,
+)
 def fuse_layer_norm(
     x: ir.Value, axes: list[int] | None, square_axes: list[int] | None, epsilon: float, g: Builder
 ) -> ir.Value | None:
@@ -54,7 +67,7 @@ def fuse_layer_norm(
     return g.LayerNormalization(x, gain, axis=axis, epsilon=epsilon)
 
 
-@rule(_over_root_mean_square(x))
+@rule(_over_root_mean_square(x), changes=Change.ARITHMETIC)
 def fuse_rms_norm(
     x: ir.Value, square_axes: list[int] | None, epsilon: float, g: Builder
 ) -> ir.Value | None:
@@ -68,7 +81,7 @@ def fuse_rms_norm(
 _norm = any_op("LayerNormalization", "RMSNormalization")(x, Const("gain")).named("norm")
 
 
-@rule(any_op("Add", "Mul")(_norm, Var("k")))
+@rule(any_op("Add", "Mul")(_norm, Var("k")), changes=Change.ROUNDING)
 def fuse_norm_scale_shift(
     node: ir.Node, norm: ir.Node, x: ir.Value, gain: ir.Value, k: ir.Value, g: Builder
 ) -> ir.Value | None:

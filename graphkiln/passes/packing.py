@@ -10,7 +10,7 @@ from graphkiln.analysis.shapes.fact import is_static
 from graphkiln.analysis.shapes.site import Undecided, from_front
 from graphkiln.ir import walk
 from graphkiln.passes.views import view_as
-from graphkiln.rewrite import Builder, Editor, Scalar, Var, op, rule
+from graphkiln.rewrite import Builder, Editor, Scalar, Var, exact, op
 
 x = Var("x")
 _concat = op.Concat().named("concat")
@@ -36,7 +36,7 @@ def _slice(x: ir.Value, cuts: list[layout.Cut], g: Builder) -> ir.Value:
     return g.Slice(x, starts=starts, ends=ends, axes=axes, steps=strided)
 
 
-@rule(op.Concat())
+@exact(op.Concat())
 def flatten_concat(node: ir.Node, g: Builder) -> ir.Value | None:
     """Splice inner Concats into the outer one, rejoin a whole Split, and drop empty parts."""
     if _is_inner_concat(node, g):
@@ -73,7 +73,7 @@ def _is_empty_along(axis: int, value: ir.Value | None, g: Builder) -> bool:
     return shape is not None and shape[axis] == 0
 
 
-@rule(op.Split(_concat), shared=True)
+@exact(op.Split(_concat), shared=True)
 def cancel_concat_split(node: ir.Node, concat: ir.Node, g: Builder) -> list[ir.Value | None] | None:
     """Splitting at the seams of a Concat gives its parts back."""
     axis = _axis(concat, g)
@@ -100,7 +100,7 @@ def _seams(editor: Editor) -> dict[ir.Node, dict[tuple[Dim, Dim], int]]:
     return {}
 
 
-@rule(op.Slice(_concat), shared=True)
+@exact(op.Slice(_concat), shared=True)
 def slice_part_of_concat(node: ir.Node, concat: ir.Node, g: Builder) -> ir.Value | None:
     """A Slice of exactly one part of a Concat is that part."""
     cuts = _fixed_cuts(node, g)
@@ -111,7 +111,7 @@ def slice_part_of_concat(node: ir.Node, concat: ir.Node, g: Builder) -> ir.Value
     return _part_at(concat, cuts[0].axis, taken.start, len(taken), g)
 
 
-@rule(op.Gather(_concat, Scalar("index")), shared=True)
+@exact(op.Gather(_concat, Scalar("index")), shared=True)
 def gather_part_of_concat(
     node: ir.Node, concat: ir.Node, index: int, g: Builder
 ) -> ir.Value | None:
@@ -122,7 +122,7 @@ def gather_part_of_concat(
     return None if part is None else view_as(g, part, g.shape(node.outputs[0]))
 
 
-@rule(op.Slice(op.Slice(x).named("inner")))
+@exact(op.Slice(op.Slice(x).named("inner")))
 def merge_slices(node: ir.Node, inner: ir.Node, x: ir.Value, g: Builder) -> ir.Value | None:
     """Two Slices are one if they cut different axes, or go forwards along one of known length."""
     cuts = {cut.axis: cut for cut in _fixed_cuts(inner, g)}
@@ -139,7 +139,7 @@ def merge_slices(node: ir.Node, inner: ir.Node, x: ir.Value, g: Builder) -> ir.V
     return _slice(x, list(cuts.values()), g) if cuts else None
 
 
-@rule(op.Squeeze(op.Slice(x).named("inner"), axes=Var("axes")))
+@exact(op.Squeeze(op.Slice(x).named("inner"), axes=Var("axes")))
 def slice_and_squeeze_to_gather(
     inner: ir.Node, x: ir.Value, axes: list[int] | None, g: Builder
 ) -> ir.Value | None:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from graphkiln.analysis.shapes import dims, layout
 from graphkiln.analysis.shapes.fact import is_static
 from graphkiln.analysis.shapes.site import Undecided
-from graphkiln.rewrite import Builder, Var, op, rule
+from graphkiln.rewrite import Builder, Change, Var, exact, op, rule
 
 _pad = op.Pad(Var("x"), mode="constant", constant_value=Var("fill")).named("pad")
 
@@ -28,7 +28,7 @@ def _total_pads(
     return [a + f * b for a, f, b in zip(own, factors or [1] * len(extra), extra, strict=True)]
 
 
-@rule(op.Conv(_pad))
+@exact(op.Conv(_pad))
 def fuse_pad_conv(
     node: ir.Node, pad: ir.Node, x: ir.Value, fill: float | None, g: Builder
 ) -> ir.Value:
@@ -37,7 +37,7 @@ def fuse_pad_conv(
     return g.like(node, x, *node.inputs[1:], pads=pads, auto_pad=None)
 
 
-@rule(op.ConvTranspose(_pad, output_shape=None))
+@exact(op.ConvTranspose(_pad, output_shape=None))
 def fuse_pad_conv_transpose(
     node: ir.Node, pad: ir.Node, x: ir.Value, fill: float | None, g: Builder
 ) -> ir.Value | None:
@@ -49,7 +49,7 @@ def fuse_pad_conv_transpose(
     return g.like(node, x, *node.inputs[1:], pads=pads, auto_pad=None)
 
 
-@rule(op.AveragePool(_pad, kernel_shape=Var("kernel")))
+@rule(op.AveragePool(_pad, kernel_shape=Var("kernel")), changes=Change.ROUNDING)
 def fuse_pad_average_pool(
     node: ir.Node, pad: ir.Node, x: ir.Value, fill: float | None, kernel: list[int], g: Builder
 ) -> ir.Value | None:

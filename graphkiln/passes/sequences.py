@@ -7,14 +7,22 @@ from graphkiln.analysis.shapes.site import Undecided, from_front
 from graphkiln.ir import walk
 from graphkiln.ir.operators import RUNTIME, constant, operand
 from graphkiln.passes.views import view_as
-from graphkiln.rewrite import Builder, Maybe, Scalar, Var, any_op, op, rule
+from graphkiln.rewrite import (
+    Builder,
+    Maybe,
+    Scalar,
+    Var,
+    any_op,
+    exact,
+    op,
+)
 
 position = Scalar("position")
 _literal = any_op("SequenceConstruct", "SequenceEmpty")().named("items")
 _constructed = op.SequenceConstruct().named("items")
 
 
-@rule(op.SequenceInsert())
+@exact(op.SequenceInsert())
 def merge_sequence_insert(node: ir.Node, g: Builder) -> ir.Value | None:
     """Inserting into a listed sequence makes a longer list."""
     consumer = walk.sole_consumer(node.outputs[0])
@@ -48,7 +56,7 @@ def _is_fixed_insert(node: ir.Node, g: Builder) -> bool:
     return is_insert and g.opset.attribute(node, "position") is not RUNTIME
 
 
-@rule(op.SequenceErase(_constructed, Maybe(position)))
+@exact(op.SequenceErase(_constructed, Maybe(position)))
 def merge_sequence_erase(items: ir.Node, position: int | None, g: Builder) -> ir.Value | None:
     """Erasing from a listed sequence makes a shorter list."""
     values = list(items.inputs)
@@ -56,19 +64,19 @@ def merge_sequence_erase(items: ir.Node, position: int | None, g: Builder) -> ir
     return g.SequenceConstruct(*values) if values else None
 
 
-@rule(op.SequenceAt(_constructed, position), shared=True)
+@exact(op.SequenceAt(_constructed, position), shared=True)
 def resolve_sequence_at(items: ir.Node, position: int) -> ir.Value | None:
     """An item of a listed sequence is the tensor that was put there."""
     return items.inputs[from_front(position, len(items.inputs))]
 
 
-@rule(op.SequenceLength(_literal), shared=True)
+@exact(op.SequenceLength(_literal), shared=True)
 def resolve_sequence_length(items: ir.Node, g: Builder) -> ir.Value:
     """The length of a listed sequence is a constant."""
     return g.constant(np.int64(len(items.inputs)))
 
 
-@rule(op.ConcatFromSequence(_constructed, axis=Var("axis"), new_axis=Var("stack")), shared=True)
+@exact(op.ConcatFromSequence(_constructed, axis=Var("axis"), new_axis=Var("stack")), shared=True)
 def resolve_sequence_concat(items: ir.Node, axis: int, stack: int, g: Builder) -> ir.Value | None:
     """Concatenating a listed sequence is Concat. Stacking is too, where it adds no nodes."""
     if not stack:
@@ -86,7 +94,7 @@ def resolve_sequence_concat(items: ir.Node, axis: int, stack: int, g: Builder) -
     return view_as(g, g.Concat(*items.inputs, axis=axis), stacked)
 
 
-@rule(op.SplitToSequence(Var("x"), axis=Var("axis"), keepdims=Var("keep"), split=Var("split")))
+@exact(op.SplitToSequence(Var("x"), axis=Var("axis"), keepdims=Var("keep"), split=Var("split")))
 def resolve_split_to_sequence(
     node: ir.Node, x: ir.Value, axis: int, keep: int, split: int | list[int] | None, g: Builder
 ) -> ir.Value | None:

@@ -10,7 +10,7 @@ from graphkiln.analysis.shapes import Shape
 from graphkiln.analysis.shapes.fact import is_static
 from graphkiln.ir import walk
 from graphkiln.ir.operators import BROADCASTING, VIEWS
-from graphkiln.rewrite import Builder, any_op, rule
+from graphkiln.rewrite import Builder, any_op, exact
 
 _REARRANGING = VIEWS | {"Cast", "Concat", "Gather", "Slice", "Transpose", "Where"}
 _WITH_CONTENT = (
@@ -21,7 +21,7 @@ _WITH_CONTENT = (
 _MAX_ANCESTORS = 48
 
 
-@rule(any_op(_WITH_CONTENT)())
+@exact(any_op(_WITH_CONTENT)())
 def fold_known_sizes(node: ir.Node, g: Builder) -> ir.Value | None:
     """Replace a small integer result that shape inference knows with a constant."""
     (output,) = node.outputs
@@ -29,7 +29,7 @@ def fold_known_sizes(node: ir.Node, g: Builder) -> ir.Value | None:
     return g.constant(fact.array(), like=output) if is_static(fact.content) else None
 
 
-@rule(any_op(_REARRANGING)())
+@exact(any_op(_REARRANGING)())
 def shorten_size_arithmetic(node: ir.Node, g: Builder) -> ir.Value | None:
     """Take a list of sizes from earlier values in one step, where that takes several now."""
     fact = g.fact(node.outputs[0])

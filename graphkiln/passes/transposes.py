@@ -10,7 +10,7 @@ from graphkiln.analysis.shapes.site import from_front
 from graphkiln.analysis.shapes.views import is_only_zero
 from graphkiln.ir import walk
 from graphkiln.ir.operators import BROADCASTING, UNARY, constant
-from graphkiln.rewrite import Builder, Var, any_op, op, rule
+from graphkiln.rewrite import Builder, Var, any_op, exact, op
 
 x = Var("x")
 
@@ -33,13 +33,13 @@ def _transposed(value: ir.Value, perm: Sequence[int], g: Builder) -> ir.Value:
     return value if list(perm) == sorted(perm) else g.Transpose(value, perm=perm)
 
 
-@rule(op.Transpose(op.Transpose()), shared=True)
+@exact(op.Transpose(op.Transpose()), shared=True)
 def merge_transposes(node: ir.Node, g: Builder) -> ir.Value:
     """Two transposes are one, with the permutations composed."""
     return _transposed(_data_operands(node)[0], permutation(node, g), g)
 
 
-@rule(op.Reshape(op.Transpose(op.Reshape(x).named("flat"), perm=[0, 2, 1])))
+@exact(op.Reshape(op.Transpose(op.Reshape(x).named("flat"), perm=[0, 2, 1])))
 def unflatten_transpose(node: ir.Node, flat: ir.Node, x: ir.Value, g: Builder) -> ir.Value | None:
     """Swapping the last two axes needs no flattening of those before them."""
     shape, rank = g.shape(x), g.rank(x)
@@ -95,7 +95,7 @@ def _rebuilt(
     return g.like(node, *inputs)
 
 
-@rule(op.Transpose(any_op(_ELEMENTWISE, _ALONG_AXIS)()), shared=True)
+@exact(op.Transpose(any_op(_ELEMENTWISE, _ALONG_AXIS)()), shared=True)
 def lift_transpose(node: ir.Node, g: Builder) -> ir.Value | None:
     """Move a Transpose up through elementwise operators when fewer transposes remain."""
     perm, source = permutation(node, g), node.inputs[0]
@@ -150,7 +150,7 @@ def _region_above(root: ir.Node, rank: int, g: Builder) -> tuple[list[ir.Node], 
     return region, list(leaves)
 
 
-@rule(any_op(BROADCASTING, "Concat")(), shared=True)
+@exact(any_op(BROADCASTING, "Concat")(), shared=True)
 def sink_transposes(node: ir.Node, g: Builder) -> ir.Value | None:
     """Transpose the result once, where several operands are transposed alike."""
     operands = dict.fromkeys(_data_operands(node))

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from graphkiln.analysis.shapes import Shape, dims
 from graphkiln.analysis.shapes.site import Undecided
 from graphkiln.ir.operators import VIEWS, constant
-from graphkiln.rewrite import Builder, Var, any_op, one_of, op, rule
+from graphkiln.rewrite import Builder, Var, any_op, exact, one_of, op
 
 x = Var("x")
 _view = any_op(VIEWS, "Transpose")
@@ -59,7 +59,7 @@ def _is_view(node: ir.Node, g: Builder) -> bool:
     return moved == sorted(moved)
 
 
-@rule(
+@exact(
     one_of(
         op.Squeeze(op.Unsqueeze(x, axes=Var("axes")), axes=Var("axes")),
         op.Unsqueeze(op.Squeeze(x, axes=Var("axes")), axes=Var("axes")),
@@ -71,7 +71,7 @@ def cancel_squeeze(x: ir.Value, axes: list[int] | None) -> ir.Value | None:
     return x if axes else None
 
 
-@rule(_view(_view(x).named("inner")), shared=True)
+@exact(_view(_view(x).named("inner")), shared=True)
 def merge_views(node: ir.Node, inner: ir.Node, x: ir.Value, g: Builder) -> ir.Value | None:
     """Two changes of shape are one."""
     if not _is_view(node, g) or not _is_view(inner, g):
@@ -79,7 +79,7 @@ def merge_views(node: ir.Node, inner: ir.Node, x: ir.Value, g: Builder) -> ir.Va
     return view_as(g, x, g.shape(node.outputs[0]))
 
 
-@rule(op.Reshape(any_op(VIEWS)(x), Var("target")), shared=True)
+@exact(op.Reshape(any_op(VIEWS)(x), Var("target")), shared=True)
 def skip_view_before_reshape(
     node: ir.Node, x: ir.Value, target: ir.Value, g: Builder
 ) -> ir.Value | None:
@@ -89,7 +89,7 @@ def skip_view_before_reshape(
     return g.like(node, x, target) if never_zero or g.attribute(node, "allowzero") else None
 
 
-@rule(op.Reshape(x, Var("target")))
+@exact(op.Reshape(x, Var("target")))
 def make_reshape_target_constant(
     node: ir.Node, x: ir.Value, target: ir.Value, g: Builder
 ) -> ir.Value | None:

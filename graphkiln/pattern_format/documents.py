@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,14 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver(_FLOAT, re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
 
 
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """For `json.loads`, which would keep the last of two equal keys without a word."""
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"{key!r} is given twice")
+    return dict(pairs)
+
+
 def read(path: Path, what: str) -> bytes:
     """Enough of a file of `what` to parse it, or to see that it is too large."""
     unreadable = f"cannot read the {what} in {str(path)!r}"
@@ -59,15 +68,24 @@ def fault(name: str, reason: str, line: int | None = None) -> GraphkilnError:
     return invalid_options(f"{where}: {reason}")
 
 
+def _as_yaml(text: str) -> str:
+    """Undo what editors and web pages add. Every line keeps its number."""
+    text = re.sub(r"(?m)^[ \t]*(```|// ).*", "", text)
+    text = re.sub(r"(?m)(^[- \xa0]+|:\xa0)", lambda gap: gap[0].replace("\xa0", " "), text)
+    if text.lstrip()[:1] in "{[":  # JSON is YAML, but for its tabs.
+        return text.replace("\t", " ")
+    if re.search(r"(?m)^ +[^\s#]", text):  # Beside spaces, a tab's width would be a guess.
+        return text
+    return re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text)
+
+
 def parse(content: bytes, name: str) -> tuple[Any, yaml.Node]:
     """The data, and the tree that knows its lines."""
     refuse = functools.partial(fault, name)
     if len(content) > MAX_FILE_BYTES:
         raise refuse(f"such a file is at most {MAX_FILE_BYTES >> 10} KiB")
     try:
-        text = content.decode(json.detect_encoding(content))
-        # JSON is YAML, but for its tabs.
-        loader = _Loader(text.replace("\t", " ") if text.lstrip()[:1] in "{[" else text)
+        loader = _Loader(_as_yaml(content.decode(json.detect_encoding(content))))
         tree = loader.get_single_node()
         data = tree and loader.construct_document(tree)
     except yaml.MarkedYAMLError as error:

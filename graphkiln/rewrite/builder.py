@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from graphkiln.analysis.shapes import Fact, Shape
 from graphkiln.analysis.shapes.site import Site, Undecided
-from graphkiln.ir import walk
+from graphkiln.ir import annotations, walk
 from graphkiln.ir.operators import RUNTIME, Signature, constant, find_signature
 from graphkiln.ir.tensors import Array
 from graphkiln.rewrite import support
@@ -21,6 +21,8 @@ _ANY_TYPE = frozenset(
     {"Concat", "Gather", "Identity", "Reshape", "Shape", "Slice", "Split", "Squeeze", "Transpose"}
     | {"Unsqueeze", "SequenceConstruct"}
 )
+# Tools that quantise or place a model are told of these by name.
+_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 class Builder:
@@ -34,11 +36,14 @@ class Builder:
     def __init__(self, editor: Editor, root: ir.Node, matched: Sequence[ir.Node]) -> None:
         self.editor = editor
         self.opset = editor.opset
+        self.changes = editor.changes
+        """How the replacement may differ in floating point."""
         self._facts = editor.facts
         self._root = root
         self._matched = matched
         self._nodes: list[ir.Node] = []
         self._constants: list[ir.Value] = []
+        self._originals: dict[ir.Node, ir.Node] = {}
         self._branch: ir.Graph | None = None
 
     @property
@@ -143,6 +148,8 @@ class Builder:
         if len(inputs) < signature.schema.min_input:
             raise Undecided
         node = ir.Node("", op_type, inputs, spelled, num_outputs=outputs)
+        if like is not None:
+            self._originals[node] = like
         return self._add(node, like.name if like and like.name else op_type)
 
     def extension(
@@ -160,6 +167,20 @@ class Builder:
         node = ir.Node(domain, op_type, inputs, ir.convenience.convert_attributes(attributes))
         self._facts.promised[node] = [result]
         return self._add(node, op_type).outputs[0]
+
+    def choose(
+        self, condition: ir.Value, then: Callable[[], ir.Value], otherwise: Callable[[], ir.Value]
+    ) -> ir.Value:
+        """Make an If. Each function makes the nodes of its branch, and returns the last value."""
+        branches = {}
+        for name, make in (("then_branch", then), ("else_branch", otherwise)):
+            start = len(self._nodes)
+            result = make()
+            result.type = ir.TensorType(self.dtype(result))
+            branches[name] = ir.Graph([], [result], nodes=self._nodes[start:], name=name)
+            del self._nodes[start:]
+        node = ir.Node("", "If", [condition], ir.convenience.convert_attributes(branches))
+        return self._add(node, "If").outputs[0]
 
     def _value_of(self, operand: Operand) -> ir.Value | None:
         return self.constant(operand) if isinstance(operand, np.ndarray | np.generic) else operand
@@ -214,17 +235,42 @@ class Builder:
         nodes = [*self._take_branch(graph), *self._nodes]
         graph.insert_before(root, nodes)
         for old, new in zip(root.outputs, replacements, strict=False):
-            if new is not None and walk.is_read(old):
+            if new is not None and editor.is_needed(old):
                 editor.replace(old, stored.get(new, new), is_fresh=new in fresh)
                 fresh.discard(new)
         editor.remove(root)
         editor.release([*(node.outputs[0] for node in nodes), *stored.values()])
+        self._hand_down(replacements)
         return nodes
+
+    def _hand_down(self, replacements: Sequence[ir.Value | None]) -> None:
+        """Give the new nodes the names and the descriptions of those that they stand for.
+
+        A copy stands for its original, and another node for one of its own type that is gone. The
+        last node absorbs the rest, and if it stands for none yet, is named after their layer.
+        """
+        made = [node for node in self._nodes if node.graph is not None]
+        known = (self._root, *self._matched, *self._originals.values())
+        gone = {node: None for node in known if node.graph is None}
+        last = next((node for node in map(walk.producer, replacements) if node in made), None)
+        for node in sorted(made, key=lambda each: (each not in self._originals, each is last)):
+            kinds = [node.op_type, *((*_LAYERS, self._root.op_type) if node is last else ())]
+            alike = (each for kind in kinds for each in gone if each.op_type == kind)
+            if (original := self._originals.get(node) or next(alike, None)) is None:
+                continue
+            annotations.absorb(node, original)
+            if original in gone:
+                del gone[original]
+                node.name = original.name or node.name
+        for node in gone:
+            if last is not None:
+                annotations.absorb(last, node)
 
     def discard(self) -> None:
         """Forget the new nodes, which still count as consumers of their inputs."""
         for node in self._nodes:
-            walk.clear_inputs(node)
+            for each in (node, *walk.inside(node)):
+                walk.clear_inputs(each)
 
     def _take_branch(self, graph: ir.Graph) -> list[ir.Node]:
         branch = self._branch

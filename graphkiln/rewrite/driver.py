@@ -49,7 +49,7 @@ class Driver:
         editor = self._editor
         for sweep in self._sweeps:
             started = time.perf_counter()
-            self._trace.rule = sweep.name
+            self._trace.rule, editor.changes = sweep.name, sweep.changes
             sweep.function(editor)
             self._trace.seconds[self._trace.pass_name, sweep.name] += time.perf_counter() - started
         editor.touched.clear()
@@ -101,6 +101,7 @@ class Driver:
         matched = [node for key, node in bound.items() if isinstance(key, Op)]
         if not rule.shared and not _is_self_contained(matched, root):
             return None
+        editor.changes = rule.changes
         builder = Builder(editor, root, matched)
         given = {**bound, "g": builder, "node": root}
         self._trace.rule = rule.name
@@ -109,7 +110,9 @@ class Driver:
         except DECLINED:
             result = None
         replacements = self._checked(root, result)
-        if replacements is None or not editor.may_fire(root.outputs[0]):
+        editor.changes = builder.changes
+        others = (editor.gate.hides(builder.changes, value) for value in root.outputs[1:])
+        if replacements is None or not all(others) or not editor.may_fire(root.outputs[0]):
             builder.discard()
             return None
         self._firings_left -= 1

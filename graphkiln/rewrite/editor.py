@@ -5,12 +5,15 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
+from graphkiln.analysis.bounds import Bounds
+from graphkiln.analysis.exactness import Change
 from graphkiln.analysis.shapes import Facts
-from graphkiln.ir import tensors, walk
+from graphkiln.ir import annotations, tensors, walk
 from graphkiln.ir.names import Names
 from graphkiln.ir.operators import constant, find_signature
 from graphkiln.ir.tensors import MappedTensor, Scratch
 from graphkiln.ort import kernels
+from graphkiln.rewrite.gate import Gate
 from graphkiln.rewrite.trace import Trace
 
 T = TypeVar("T")
@@ -26,15 +29,26 @@ class Editor:
     """
 
     def __init__(
-        self, facts: Facts, scratch: Scratch, trace: Trace, *, lowering: bool = False
+        self,
+        facts: Facts,
+        scratch: Scratch,
+        trace: Trace,
+        gate: Gate | None = None,
+        *,
+        lowering: bool = False,
     ) -> None:
-        self._lowering = lowering
+        self.is_lowering = lowering
+        """Whether the graph is for a session, and so for no other tool to read."""
         self.facts = facts
         self.model = facts.model
         self.root = facts.root
         self.opset = facts.opset
         self.scratch = scratch
         self.trace = trace
+        self.bounds = Bounds(facts)
+        self.gate = gate or Gate(facts)
+        self.changes = Change.ANYTHING
+        """What the rule or sweep at work declares that it may change."""
         self.names = Names(self.root)
         self.touched: list[ir.Node] = []
         """Nodes whose inputs or consumers changed, for the driver to look at again."""
@@ -44,13 +58,16 @@ class Editor:
 
     def name_for(self, node: ir.Node, root: ir.Node) -> str:
         """Name a new value. In lowering, the name says which tensor it helps to compute."""
-        if self._lowering and root.outputs[0].name:
+        if self.is_lowering and root.outputs[0].name:
             return self.names.fresh(root.outputs[0].name.partition(LOWERED)[0] + LOWERED)
         return self.names.fresh(node.op_type.lower())
 
     def may_fire(self, value: ir.Value) -> bool:
         """Ask before each change, naming the value that it concerns."""
-        return self.trace.admit(value.name)
+        if not self.gate.hides(self.changes, value) or not self.trace.admit(value.name):
+            return False
+        self.gate.note_edit()
+        return True
 
     def analysis(self, analyse: Callable[["Editor"], T]) -> T:
         """Run a whole-graph analysis once in each round of the driver."""
@@ -62,6 +79,7 @@ class Editor:
     def forget_analyses(self) -> None:
         """Start a new round."""
         self._analyses.clear()
+        self.gate.start_round()
 
     def add_constant(self, value: ir.Value, graph: ir.Graph) -> ir.Value:
         """Store a new constant in `graph`. An equal small one, made before, is used instead."""
@@ -89,6 +107,7 @@ class Editor:
 
     def replace(self, old: ir.Value, new: ir.Value, *, is_fresh: bool = False) -> None:
         """Make everything that reads `old` read `new`. A fresh value also takes its name."""
+        self.gate.note_replacement(old, new, is_fresh=is_fresh)
         for consumer, index in old.uses():
             walk.set_input(consumer, index, new)
             self.facts.disturb(consumer)
@@ -100,15 +119,29 @@ class Editor:
             assert graph is not None
             if not self.can_take_name(old, new):
                 new = self._copy_as_output(new, old)
-            new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
-            new.metadata_props.update(old.metadata_props)
+            new.type, new.shape = old.type, old.shape
             self._positions[new] = self._take_positions(old, graph)
             for index in self._positions[new]:
                 graph.outputs[index] = new
         elif not is_fresh:
+            annotations.describe_like(new, old)
+            if old.producer() is not None:
+                self._rename_parameter(name, new.name or "")
             return
+        annotations.take_over(new, old)
+        self._rename_parameter(new.name or "", name)
         old.name = self.names.fresh("replaced")
         new.name = name
+
+    def is_needed(self, value: ir.Value) -> bool:
+        """Whether a node or the caller reads `value`, or an annotation names it as a parameter."""
+        return walk.is_read(value) or value.name in self.analysis(_parameters)
+
+    def _rename_parameter(self, old: str, new: str) -> None:
+        parameters = self.analysis(_parameters)
+        for entry in parameters.pop(old, ()):
+            entry.update({role: new for role, name in entry.items() if name == old})
+            parameters.setdefault(new, []).append(entry)
 
     def _take_positions(self, output: ir.Value, graph: ir.Graph) -> list[int]:
         """Where `graph` lists `output`. One search serves all its outputs, until some move."""
@@ -140,7 +173,7 @@ class Editor:
     def is_dead(self, node: ir.Node) -> bool:
         """Whether nothing reads `node`. A custom operator may have effects, so it never is."""
         # The outputs of a wide Split lose their consumers in order, so the last is asked first.
-        if any(map(walk.is_read, reversed(node.outputs))):
+        if any(map(self.is_needed, reversed(node.outputs))):
             return False
         return all(
             self.opset.signature(each) is not None
@@ -161,7 +194,7 @@ class Editor:
             producer = value.producer()
             if producer is None:
                 graph = value.graph
-                is_unused = not value.is_graph_input() and not walk.is_read(value)
+                is_unused = not value.is_graph_input() and not self.is_needed(value)
                 if is_unused and graph is not None and value.name is not None:
                     del graph.initializers[value.name]
             elif producer.graph is not None and self.is_dead(producer):
@@ -174,3 +207,12 @@ class Editor:
             walk.clear_inputs(each)
             walk.unlink(each)
         return read
+
+
+def _parameters(editor: Editor) -> dict[str, list[dict[str, str]]]:
+    """For the name of each scale or zero point, the quantisation annotations that give it."""
+    found: dict[str, list[dict[str, str]]] = {}
+    for entry in annotations.quantisation_entries(editor.root):
+        for name in entry.values():
+            found.setdefault(name, []).append(entry)
+    return found

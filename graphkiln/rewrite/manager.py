@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 
+import onnx_ir as ir
+
+from graphkiln.analysis.bounds import Bounds
 from graphkiln.analysis.shapes import Facts
 from graphkiln.analysis.shapes.annotate import Annotator
 from graphkiln.errors import one_line
-from graphkiln.ir import composites, inline
+from graphkiln.ir import composites, inline, walk
 from graphkiln.ir.load import Loaded
 from graphkiln.ir.validate import callers_first
 from graphkiln.rewrite import Editor, Rule, Sweep, prepare
 from graphkiln.rewrite.driver import Driver
+from graphkiln.rewrite.gate import Gate
 from graphkiln.rewrite.trace import Trace
 
 
@@ -28,12 +32,19 @@ class PassManager:
         self._model = loaded.model
         self._scratch = loaded.scratch
         self._trace = trace
-        self._main = Editor(Facts.of_model(self._model), self._scratch, trace, lowering=lowering)
+        facts = Facts.of_model(self._model)
+        self.gate = Gate(facts)
+        self._main = Editor(facts, self._scratch, trace, self.gate, lowering=lowering)
 
     @property
     def facts(self) -> Facts:
         """What is known about the main graph, also about the nodes that rules have made."""
         return self._main.facts
+
+    @property
+    def bounds(self) -> Bounds:
+        """What is proven of the sizes of the main graph's values."""
+        return self._main.bounds
 
     def run_pass(self, name: str, rules: Sequence[Rule | Sweep]) -> None:
         """Apply a pass's rules to the main graph and to every function."""
@@ -58,13 +69,16 @@ class PassManager:
         facts = self._main.facts
         facts.infer_graph(facts.root)
         annotator = Annotator(facts)
-        for node in facts.root:
-            # ONNX Runtime shares buffers by the names of sizes, so one annotator gives them all.
-            is_ours = node.domain == composites.DOMAIN or node in facts.promised
-            if is_ours or facts.opset.signature(node) is not None:
-                for value in node.outputs:
-                    if value.name and not value.is_graph_output():
-                        annotator.declare(value)
+        # In a body, ONNX Runtime's own inference does, until it meets an operator of ours.
+        bodies = (g for g in walk.graphs(facts.root) if any(n in facts.promised for n in g))
+        for graph in dict.fromkeys((facts.root, *bodies)):
+            for node in graph:
+                # ONNX Runtime shares buffers by the names of sizes, so one annotator gives all.
+                is_ours = node.domain == composites.DOMAIN or node in facts.promised
+                if is_ours or facts.opset.signature(node) is not None:
+                    for value in node.outputs:
+                        if value.name and not _keeps_declaration(value, facts):
+                            annotator.declare(value)
         if fix_outputs:
             prepare.declare_fixed_outputs(facts)
 
@@ -77,4 +91,12 @@ class PassManager:
                 continue
             callers[-1].infer_graph(callers[-1].root)
             callers.append(Facts.of_function(function, callers))
-            yield Editor(callers[-1], self._scratch, self._trace)
+            yield Editor(callers[-1], self._scratch, self._trace, self.gate)
+
+
+def _keeps_declaration(value: ir.Value, facts: Facts) -> bool:
+    """The model's outputs do. A Loop that runs no iteration goes by those of its body."""
+    if not value.is_graph_output() or value.graph is None:
+        return False
+    is_kernel_of_branch = not value.graph.inputs and value.producer() in facts.promised
+    return value.graph is facts.root or not (value.shape is None or is_kernel_of_branch)

@@ -1,7 +1,9 @@
 """Apply the options that change a model's interface or opset, before any rule runs."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import onnx
 import onnx_ir as ir
@@ -9,13 +11,16 @@ import onnx_ir as ir
 from graphkiln.analysis.shapes import Facts
 from graphkiln.analysis.shapes.annotate import Annotator
 from graphkiln.errors import Code, GraphkilnError, explaining, invalid_options, suggest
-from graphkiln.ir import protos, walk
+from graphkiln.ir import converter, protos, walk
 from graphkiln.ir.inline import inline
-from graphkiln.ir.load import Loaded, from_proto
+from graphkiln.ir.load import Loaded, from_proto, load
 from graphkiln.ir.operators import constant
-from graphkiln.ir.save import to_proto
+from graphkiln.ir.save import save, to_proto
 from graphkiln.ir.validate import GraphError
 from graphkiln.ort import kernels
+from graphkiln.rewrite import legacy
+
+_FLOAT_OR_UNKNOWN = ir.DataType.FLOAT, None
 
 
 def spell_shape(shape: Sequence[object] | ir.Shape) -> str:
@@ -56,13 +61,83 @@ def pin_inputs(model: ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:
     check_shapes(model.graph, shapes, "input_shapes")
     for value in model.graph.inputs:
         if (sizes := shapes.get(value.name or "")) is not None:
-            old = value.shape or [None] * len(sizes)
-            value.shape = ir.Shape(o if n < 0 else n for o, n in zip(old, sizes, strict=True))
+            _resize(value, {axis: size for axis, size in enumerate(sizes) if size >= 0}, len(sizes))
             default = value.const_value
             if default is not None and not fits(value.shape, default.shape.numpy()):
                 raise invalid_options(
                     f"input_shapes: the default of {value.name!r} has another shape"
                 )
+    emptied = [name for name, sizes in shapes.items() if 0 in sizes]
+    if emptied and _has_nothing_to_compute(model):
+        raise invalid_options(
+            f"input_shapes: {spell_shape(shapes[emptied[0]])} fixes {emptied[0]!r} as empty, which "
+            "leaves the model nothing to compute; -1, not 0, leaves an axis as it is"
+        )
+
+
+def _resize(value: ir.Value, sizes: Mapping[int, int | None], rank: int) -> None:
+    """Change some axes of a declared shape. Each keeps its denotation."""
+    value.shape = ir.Shape([None] * rank) if value.shape is None else value.shape.copy()
+    for axis, size in sizes.items():
+        value.shape[axis] = size
+
+
+def _has_nothing_to_compute(model: ir.Model) -> bool:
+    """An empty input beside others has its uses, as the past of a decoder's first step."""
+    facts = Facts.inferred(model)
+    inputs = [value for value in model.graph.inputs if not value.is_initializer()]
+    return all(0 in (value.shape or ()) for value in inputs) or all(
+        0 in (facts.of(value).shape or ()) for value in model.graph.outputs
+    )
+
+
+def _zeros(value: ir.Value) -> list[int]:
+    return [
+        axis for axis, size in enumerate(value.shape or ()) if isinstance(size, int) and not size
+    ]
+
+
+def declared_zeros(graph: ir.Graph, shapes: Mapping[str, Sequence[int]] = {}) -> str | None:
+    """Explain the first input whose sizes of 0 seem meant as dynamic, unless `shapes` sets them.
+
+    One empty axis after the first, with outputs that are not empty, is taken at its word.
+    """
+    is_output_empty = any(map(_zeros, graph.outputs))
+    inputs = [value for value in graph.inputs if not value.is_initializer()]
+    for value in inputs:
+        if value.shape is None or not (zeros := _zeros(value)) or value.name in shapes:
+            continue
+        if is_output_empty or len(zeros) > 1 or zeros == [0] or all(map(_zeros, inputs)):
+            free = ",".join(str(n) if isinstance(n, int) and n > 0 else "-1" for n in value.shape)
+            return (
+                f"input {value.name!r} is declared as {spell_shape(value.shape)}: old exporters "
+                "write 0 for a dynamic size, but ONNX Runtime then takes only empty tensors; "
+                f"the input shape {value.name}:{free} makes those zeros dynamic"
+            )
+    return None
+
+
+def free_zeros(loaded: Loaded, shapes: Mapping[str, Sequence[int]], work: Path) -> Loaded:
+    """Make an input's declared zeros dynamic, if `shapes` gives another size for one of them.
+
+    ONNX Runtime would hold the original to its zeros, so a copy in `work` takes its place.
+    """
+    graph = loaded.model.graph
+    freed = [
+        value
+        for value in graph.inputs
+        if len(sizes := shapes.get(value.name or "", ())) == len(value.shape or ())
+        and any(sizes[axis] for axis in _zeros(value))
+    ]
+    if not freed:
+        return loaded
+    inner = (value for each in walk.graphs(graph) for value in each.outputs)
+    for value in (*freed, *inner):
+        if value.shape is not None:
+            _resize(value, dict.fromkeys(_zeros(value)), len(value.shape))
+    copy = Path(tempfile.mkdtemp(dir=work), loaded.path.name).with_suffix(".onnx")
+    save(loaded.model, copy, external=bool(loaded.data_files))
+    return replace(load(copy, work), is_trainable=loaded.is_trainable)
 
 
 def declare_fixed_outputs(facts: Facts) -> None:
@@ -70,8 +145,8 @@ def declare_fixed_outputs(facts: Facts) -> None:
     for value in facts.model.graph.outputs:
         known = facts.of(value).shape
         if known is not None and value.shape is not None and len(known) == len(value.shape):
-            sizes = zip(value.shape, known, strict=True)
-            value.shape = ir.Shape(new if isinstance(new, int) else old for old, new in sizes)
+            fixed = {axis: size for axis, size in enumerate(known) if isinstance(size, int)}
+            _resize(value, fixed, len(known))
 
 
 def find_tensors(model: ir.Model, names: Sequence[str], option: str) -> list[ir.Value]:
@@ -114,14 +189,22 @@ def flatten(loaded: Loaded, wanted: Callable[[ir.Function], bool] = lambda _: Tr
     return replace(loaded, model=from_proto(to_proto(loaded.model), loaded.scratch))
 
 
-def _shrinking_resizes(model: ir.Model) -> Iterator[ir.Node]:
-    """At opset 10, ONNX Runtime's nearest Resize rounds up where it shrinks, and down elsewhere."""
-    for node in walk.model_nodes(model):
-        if node.op_identifier() == ("", "Resize", ""):
+def _would_change(node: ir.Node, current: int, opset: int) -> str | None:
+    """How onnx's converter would change the meaning of a standard node, if it would."""
+    match node.op_type:
+        case "Resize" if current < 11 <= opset:
+            # At opset 10, ONNX Runtime's nearest Resize rounds up where it shrinks, else down.
             scales = constant(node.inputs[-1])
             may_shrink = scales is None or (scales.numpy() < 1).any()
             if may_shrink and node.attributes.get_string("mode", "nearest") == "nearest":
-                yield node
+                return "would pick other elements wherever it shrinks an axis"
+        case "Dropout" if current < 12 <= opset and any(map(walk.is_read, node.outputs[1:])):
+            return "would give another mask"
+        case "GroupNormalization" if current < 21 <= opset:
+            return "has a scale for each group, and would need one for each channel"
+        case "Scan" if current < 9 <= opset:
+            return "would lose its batch axis"
+    return None
 
 
 def _let_added_reshapes_be_empty(before: onnx.ModelProto, after: onnx.ModelProto) -> None:
@@ -136,35 +219,63 @@ def _let_added_reshapes_be_empty(before: onnx.ModelProto, after: onnx.ModelProto
 
 
 def upgrade(loaded: Loaded, opset: int | None) -> Loaded:
-    """Convert the model to a newer `opset`. Without one, check that its own is new enough."""
+    """Convert the model to a newer `opset`. Without one, check that its own can be run."""
     model, name = loaded.model, loaded.path.name
     current = model.opset_imports.get("")
+    if opset is None and legacy.needs_reshape_upgrade(model):
+        opset = legacy.FIRST_MODERN_OPSET
     if opset is None or opset == current or current is None:
-        if current is not None and current < kernels.OLDEST_OPSET:
+        if (node := legacy.first_legacy_node(model)) is not None:
             raise GraphkilnError(
                 Code.UNSUPPORTED_MODEL,
-                f"{name}: it uses opset {current}, but ONNX Runtime reads opset "
-                f"{kernels.OLDEST_OPSET} and later; upgrade it with the `opset` option",
+                f"{name}: it uses opset {current}, but ONNX Runtime runs {node.op_type} only from "
+                f"opset {kernels.OLDEST_OPSET} on; upgrade it with the `opset` option",
             )
         return loaded
     if not current < opset <= kernels.newest_opset():
         span = f"from the model's own, {current}, to {kernels.newest_opset()}"
         raise invalid_options(f"opset: cannot convert to {opset}; it must be {span}")
     what = f"{name}: cannot convert opset {current} to {opset}"
-    if current < 11 <= opset and (node := next(_shrinking_resizes(model), None)):
-        reason = f"{walk.describe(node)} would pick other elements wherever it shrinks an axis"
-        raise GraphkilnError(Code.UNSUPPORTED_MODEL, f"{what}: {reason}")
+    for node in walk.model_nodes(model):
+        if not node.domain and (change := _would_change(node, current, opset)):
+            raise GraphkilnError(Code.UNSUPPORTED_MODEL, f"{what}: {walk.describe(node)} {change}")
     # The converter skips functions, whose bodies must share the model's opset.
-    model = flatten(loaded).model
+    loaded = flatten(loaded)
+    if current < legacy.FIRST_MODERN_OPSET:
+        loaded = _converted(loaded, legacy.FIRST_MODERN_OPSET - 1, what)
+        with explaining(Code.UNSUPPORTED_MODEL, what, GraphError):
+            legacy.modernise(loaded.model)
+    if current < 11 <= opset and (mistyped := _first_mistyped(loaded.model)) is not None:
+        cause = "would get float32 constants beside data of another type"
+        raise GraphkilnError(Code.UNSUPPORTED_MODEL, f"{what}: {walk.describe(mistyped)} {cause}")
+    return _converted(loaded, opset, what)
+
+
+def _first_mistyped(model: ir.Model) -> ir.Node | None:
+    """At opset 11 their attributes become inputs. The converter does not always notice the type."""
+    nodes = [n for n in walk.model_nodes(model) if n.op_type in ("Clip", "Pad") and not n.domain]
+    nodes = [n for n in nodes if n.attributes.get_string("mode", "constant") == "constant"]
+    if not nodes:
+        return None
+    facts = Facts.inferred(model)
+    return next((n for n in nodes if facts.of(n.inputs[0]).dtype not in _FLOAT_OR_UNKNOWN), None)
+
+
+def _converted(loaded: Loaded, opset: int, what: str) -> Loaded:
+    model = loaded.model
     proto = to_proto(model)
     with explaining(Code.UNSUPPORTED_MODEL, what, Exception):  # Its errors have many types.
-        converted = onnx.version_converter.convert_version(proto, opset)
+        converted = converter.convert(proto, opset)
     if opset >= 14:
         _let_added_reshapes_be_empty(proto, converted)
     # Only the nodes and their constants are taken: the converter drops or rewrites the rest.
+    described = {tensor.name: tensor.doc_string for tensor in proto.graph.initializer}
     for field in ("node", "initializer"):
         proto.graph.ClearField(field)
         getattr(proto.graph, field).extend(getattr(converted.graph, field))
+    for tensor in proto.graph.initializer:
+        if described.get(tensor.name):
+            tensor.doc_string = described[tensor.name]
     del proto.opset_import[:]
     proto.opset_import.extend(converted.opset_import)
     if model.ir_version < 4:  # From IR version 4 on, a listed initializer could be overridden.

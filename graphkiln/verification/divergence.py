@@ -35,7 +35,7 @@ def first_divergence(
             for model, values in zip(models, made, strict=True)
         ]
         for rtol in _TOLERANCES:
-            for feed in reference.feeds:
+            for feed in reference.all_feeds:
                 results = (session.run(names, feed) for session in sessions)
                 for name, want, got in zip(names, next(results), next(results), strict=True):
                     distances = compare(want, got, (), Tolerance(0, 0))

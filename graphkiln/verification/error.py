@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln.ir.tensors import Array
+
 
 def relative_error(expected: Sequence[Any], actual: Sequence[Any]) -> float:
     """The largest error of any output. One of another shape, or with new NaNs, is infinitely far.
@@ -25,6 +27,15 @@ def has_content(value: Any) -> bool:
     return bool(np.any(array[np.isfinite(array)]) if array.dtype.kind == "f" else array.size)
 
 
+def is_comparable(want: Array, got: Array) -> bool:
+    """Whether tensors of floats have one shape and type, and the same NaNs and infinities."""
+    if want.shape != got.shape or want.dtype != got.dtype:
+        return False
+    finite = np.isfinite(want)
+    is_kept = np.array_equal(want[~finite], got[~finite], True)
+    return is_kept and np.array_equal(finite, np.isfinite(got))
+
+
 def _error(expected: Any, actual: Any) -> float:
     if isinstance(expected, list) and isinstance(actual, list):
         return relative_error(expected, actual)
@@ -35,9 +46,9 @@ def _error(expected: Any, actual: Any) -> float:
         return math.inf
     if want.dtype.kind != "f":
         return np.count_nonzero(want != got) / max(want.size, 1)
-    finite = np.isfinite(want)
-    if not np.isfinite(got[finite]).all() or not np.array_equal(want[~finite], got[~finite], True):
+    if not is_comparable(want, got):
         return math.inf
+    finite = np.isfinite(want)
     unit = np.float64(np.abs(want[finite]).max(initial=0) or 1)  # Squares must not overflow.
     exact, actual = (each[finite].astype(np.float64) / unit for each in (want, got))
     gap, size = np.linalg.norm(actual - exact), np.linalg.norm(exact)

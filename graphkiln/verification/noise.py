@@ -1,7 +1,7 @@
 """Perturb weights and inputs by a rounding error, to see how far a correct run can move."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -12,6 +12,7 @@ from graphkiln.ir.load import Loaded
 from graphkiln.ir.operators import constant
 from graphkiln.ir.read import read_proto
 from graphkiln.ir.tensors import Array
+from graphkiln.verification.quantised import scales_of
 
 # Constants that other operators read are parameters (scales of a Resize, bounds), not weights.
 _WEIGHTED = frozenset(
@@ -24,8 +25,48 @@ _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 _MAX_BYTES = 32 << 20
 
 
-def weights_of(loaded: Loaded) -> dict[str, ir.TensorProtocol]:
-    """The weights to perturb, by their names in the model file."""
+class Round(NamedTuple):
+    """One measurement of the noise."""
+
+    units: int
+    """How far weights and inputs move, in the last place."""
+    scales: float = 0
+    """How far the scales of quantisers move, so that a few values round to the next step."""
+    last_scales: float = 0
+    """The same for the last quantisers, where few values are left to do so."""
+    is_one_way: bool = False
+    """Whether all inputs move away from zero. A long sum averages other moves out."""
+
+
+ROUNDS = (
+    Round(1),
+    Round(1, 1e-5, 1e-4, is_one_way=True),
+    Round(2, 5e-5, 1e-3),
+    Round(4, 2e-4, 4e-3),
+    Round(4, 2e-4, 4e-3, is_one_way=True),
+)
+"""The first is always made. The others come before a mismatch is believed: a quantised model moves
+in rare jumps that one try can miss."""
+
+
+class Weights(NamedTuple):
+    """The constants to perturb, by their names in the model file."""
+
+    plain: dict[str, ir.TensorProtocol]
+    scales: dict[str, tuple[ir.TensorProtocol, bool]]
+    """With whether each is a last one."""
+
+    def perturbed(self, rng: np.random.Generator, how: Round) -> dict[str, Array]:
+        """Their values in one round."""
+        arrays = {name: perturb(w.numpy(), rng, how.units) for name, w in self.plain.items()}
+        for name, (scale, is_last) in self.scales.items() if how.scales else ():
+            factor = 1 + rng.choice([-1, 1]) * (how.last_scales if is_last else how.scales)
+            arrays[name] = np.asarray(scale.numpy() * factor, scale.dtype.numpy())
+        return arrays
+
+
+def weights_of(loaded: Loaded) -> Weights:
+    """Those of a model."""
     uses = Counter[str]()
     for body in protos.bodies(read_proto(loaded.path)):
         if isinstance(body, onnx.GraphProto):
@@ -44,10 +85,16 @@ def weights_of(loaded: Loaded) -> dict[str, ir.TensorProtocol]:
         total += tensor.nbytes
         if total <= _MAX_BYTES:
             weights[name] = tensor
-    return weights
+    scales = {
+        value.name: (value.const_value, is_last)
+        for value, is_last in scales_of(loaded.model.graph).items()
+        if value.name and uses[value.name] == 1 and value.const_value is not None
+        if value.const_value.dtype in _FLOATS
+    }
+    return Weights(weights, scales)
 
 
-def perturb(value: Any, rng: np.random.Generator, units: int) -> Any:
+def perturb(value: Any, rng: np.random.Generator, units: int, *, is_one_way: bool = False) -> Any:
     """Move each float by `units` in the last place, up or down.
 
     Whole numbers stay: they are exact, and often counts, masks or thresholds.
@@ -56,7 +103,7 @@ def perturb(value: Any, rng: np.random.Generator, units: int) -> Any:
         return value
     bits = np.array(value).view(f"i{value.dtype.itemsize}")
     steps = rng.integers(0, 2, value.shape, np.int8) * np.int8(2 * units) - np.int8(units)
-    moved: Array = np.asarray(bits + steps).view(value.dtype)
+    moved: Array = np.asarray(bits + (np.abs(steps) if is_one_way else steps)).view(value.dtype)
     with np.errstate(invalid="ignore"):
         is_free = np.isfinite(moved) & np.isfinite(value) & (value != np.rint(value))
     return np.where(is_free, moved, value)

@@ -1,5 +1,6 @@
 """Grow a random model step by step. Each step is run, and taken back if ONNX Runtime refuses it."""
 
+import copy
 import random
 
 import numpy as np
@@ -7,10 +8,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from graphkiln.ort import kernels
-from graphkiln.ort.session import open_plain
-from tests.conformance.judge import try_run
+from graphkiln.ort.session import OrtError, open_plain
 
-_OPSETS = (7, 9, 10, 11, 12, 13, 13, 14, 15, 17, 18, 18, 19, 20, 21, 23, 24)
+OPSETS = (7, 9, 10, 11, 12, 13, 13, 14, 15, 17, 18, 18, 19, 20, 21, 23, 24)
 _LIMIT = 200
 _MAX_ELEMENTS = 2000
 
@@ -29,7 +29,7 @@ class Growing:
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.numbers = np.random.default_rng(seed)
-        self.opset = self.choice((*_OPSETS, kernels.newest_opset()))
+        self.opset = self.choice((*OPSETS, kernels.newest_opset()))
         self.has_specials = self.chance(0.2)
         self.nodes, self.initializers, self.functions, self.inputs = [], [], [], []
         self.feeds = [{} for _ in range(4)]
@@ -37,6 +37,9 @@ class Growing:
         self.count = 0
         self.depth = 0
         self.has_open_ranks = False
+        self.start()
+
+    def start(self):
         for _ in range(self.choice((1, 2, 2))):
             self._add_input()
 
@@ -136,7 +139,8 @@ class Growing:
     def attempt(self, step):
         """Take a step, which returns the tensors that later ones may read; or change nothing."""
         lists = self.nodes, self.initializers, self.functions, self.inputs
-        before = [list(each) for each in lists], dict(self.arrays), list(map(dict, self.feeds))
+        feeds = [copy.copy(feed) for feed in self.feeds]
+        before = [list(each) for each in lists], dict(self.arrays), feeds
         try:
             made = step(self)
             self._observe([made] if isinstance(made, str) else made)
@@ -151,16 +155,22 @@ class Growing:
         model = self.model([onnx.ValueInfoProto(name=name) for name in names])
         try:
             session = open_plain(model.SerializeToString(), threads=1)
-        except Exception:  # ONNX Runtime's errors share no base class.
+        except OrtError:
             raise Reject from None
-        results = [_tame_results(session, feed) for feed in self.feeds]
-        kept = [index for index, result in enumerate(results) if result is not None]
+        results = [_run(session, feed) for feed in self.feeds]
+        kept = [i for i, each in enumerate(results) if each and all(map(self.admits, each))]
         if kept[:1] != [0] or (len(kept) < len(results) and self.chance(0.7)):
             raise Reject
         self.feeds = [self.feeds[index] for index in kept]
         self.arrays = {name: [each[i] for i in kept] for name, each in self.arrays.items()}
         for position, name in enumerate(names):
             self.arrays[name] = [results[index][position] for index in kept]
+
+    def admits(self, array):
+        """Whether it is small, and so are its numbers, so that their rounding is not in doubt."""
+        if array.size > _MAX_ELEMENTS or array.ndim > 5 or max(array.shape, default=0) > _LIMIT:
+            return False
+        return array.dtype.kind != "f" or not (np.abs(array[np.isfinite(array)]) > _LIMIT).any()
 
     def imports(self):
         return [helper.make_opsetid("", self.opset), helper.make_opsetid("local", 1)]
@@ -193,22 +203,19 @@ class Growing:
             new = helper.make_tensor_value_info(name, element, [None] * self.array(name).ndim)
             outputs.append(next((each for each in self.inputs if each.name == name), new))
         model = self.model(outputs)
-        return model, [feed for feed in self.feeds if try_run(model, feed) is not None]
+        try:
+            session = open_plain(model.SerializeToString(), threads=1)
+        except OrtError:
+            return model, []
+        return model, [feed for feed in self.feeds if _run(session, feed) is not None]
+
+
+def _run(session, feed):
+    try:
+        return session.run_directly(None, feed)
+    except OrtError:
+        return None
 
 
 def _is_inexact(array):
     return array.dtype.kind == "f" and not np.array_equal(array * 64, np.round(array * 64))
-
-
-def _tame_results(session, feed):
-    """The results, unless the run fails or they are so large that rounding would be in doubt."""
-    try:
-        results = session.run_directly(None, feed)
-    except Exception:
-        return None
-    for array in results:
-        if array.size > _MAX_ELEMENTS or array.ndim > 5 or max(array.shape, default=0) > _LIMIT:
-            return None
-        if array.dtype.kind == "f" and (np.abs(array[np.isfinite(array)]) > _LIMIT).any():
-            return None
-    return results

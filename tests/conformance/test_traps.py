@@ -1,9 +1,7 @@
 """Small valid models on which optimisers go wrong. The first line of each says what must hold."""
 
-import json
 from pathlib import Path
 
-import numpy as np
 import onnx
 import pytest
 
@@ -11,37 +9,13 @@ import graphkiln
 from tests.bundles import assert_runs_like, bundled
 from tests.conformance.judge import assert_faithful, assert_same_values, assert_settled, compiled
 from tests.conformance.observed import assert_facts_hold
+from tests.conformance.text_models import read
 from tests.devices import assert_placed_as_reported, need_webgpu
 from tests.graphs import run
 from tests.outlines import ARITHMETIC, fused
 
 TRAPS = sorted((Path(__file__).parent / "traps").glob("*.onnxtxt"))
 each_trap = pytest.mark.parametrize("path", TRAPS, ids=lambda path: path.stem)
-
-
-def read(path):
-    """The model, and the feeds beside it or else three random ones."""
-    model = onnx.parser.parse_model(path.read_text(encoding="utf-8"))
-    if (listed := path.with_suffix(".feeds.json")).exists():
-        specs = json.loads(listed.read_text(encoding="utf-8"))
-    else:
-        defaults = {tensor.name for tensor in model.graph.initializer}
-        specs = [{v.name: declared(v) for v in model.graph.input if v.name not in defaults}] * 3
-    rng = np.random.default_rng(0)
-    return model, [{name: array(spec, rng) for name, spec in feed.items()} for feed in specs]
-
-
-def declared(value):
-    tensor = value.type.tensor_type
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-    return {"dtype": dtype.name, "shape": [dim.dim_value for dim in tensor.shape.dim]}
-
-
-def array(spec, rng):
-    dtype = np.dtype(object if spec["dtype"] == "string" else spec["dtype"])
-    if "data" in spec:
-        return np.array(spec["data"], dtype).reshape(spec["shape"])
-    return np.asarray(rng.standard_normal(spec["shape"])).astype(dtype)
 
 
 def test_all_traps_are_found():
@@ -55,18 +29,6 @@ def test_the_rules_alone_are_sound(path):
     assert_faithful(model, result, feeds)
     assert_settled(result)
     assert_facts_hold(model, feeds)
-
-
-@each_trap
-def test_the_session_is_verified_and_right(path, tmp_path):
-    model, feeds = read(path)
-    onnx.save(model, tmp_path / "trap.onnx")
-    report = graphkiln.compile(tmp_path / "trap.onnx", tmp_path / "bundle")
-    assert report.summary.verdict == "verified", report.summary.reason
-    assert not [blame for blame in report.blamed if blame.owner == "graphkiln"]
-    session = graphkiln.load_session(tmp_path / "bundle", threads=1)
-    for feed in feeds:
-        assert_same_values(run(model, feed), session.run(None, feed))
 
 
 @each_trap

@@ -1,3 +1,5 @@
+import hashlib
+
 import numpy as np
 import onnx
 import pytest
@@ -143,3 +145,20 @@ def test_a_data_file_is_replaced_only_with_its_own_model(tmp_path):
     with pytest.raises(graphkiln.GraphkilnError, match=r"not the data of other\.onnx"):
         graphkiln.compile(model, tmp_path / "other.onnx", verify=False)
     assert (tmp_path / "other.onnx.data").read_text() == "mine"
+
+
+@pytest.mark.parametrize("of", ["file", "tensor"])
+def test_data_must_match_its_checksum(tmp_path, of):
+    text = "g (float[300] x) => (float[300] y) { t = Mul (x, a) y = Add (t, b) }"
+    model = parse(text, a=normal(300), b=normal(300, seed=1))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    data = (tmp_path / "m.data").read_bytes()
+    for index, tensor in enumerate(model.graph.initializer):
+        covered = data if of == "file" else data[1200 * index :][:1200]
+        tensor.external_data.add(key="checksum", value=hashlib.sha1(covered).hexdigest().upper())
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    assert graphkiln.compile(tmp_path / "m.onnx", tmp_path / "o.onnx").summary.verdict == "verified"
+    (tmp_path / "m.data").write_bytes(data[:-1] + b"\0")
+    with pytest.raises(graphkiln.GraphkilnError, match=r"'m\.data'.* fails its checksum") as caught:
+        graphkiln.compile(tmp_path / "m.onnx", tmp_path / "o.onnx", verify=False)
+    assert caught.value.code == "invalid_model"

@@ -79,15 +79,15 @@ def test_a_hugging_face_cache(tmp_path):
 
 
 def test_a_choice_is_never_guessed(tmp_path):
-    folder = lay_out(tmp_path / "two", {"encoder.onnx": b"", "decoder.onnx": b""})
-    assert "give one of them: 'decoder.onnx', 'encoder.onnx'" in refusal(folder, tmp_path)
+    folder = lay_out(tmp_path / "two", {"m_int8.onnx": b"", "m_fp16.onnx": b""})
+    assert "give one of them: 'm_fp16.onnx', 'm_int8.onnx'" in refusal(folder, tmp_path)
 
 
 def test_a_zip_stays_in_its_folder_and_within_its_limit(tmp_path):
     (given := tmp_path / "m.zip").write_bytes(zipped({"../../m.onnx": bytes(1000)}))
     (work := tmp_path / "work").mkdir()
     with sources.opened(given, work) as model:
-        assert model.parents[1] == work
+        assert model.resolve().is_relative_to(work)
     with pytest.raises(GraphkilnError, match="1,000 bytes"), sources.opened(given, work, 999):
         pass
     assert sorted(tmp_path.rglob("*")) == [given, work]

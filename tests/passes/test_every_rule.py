@@ -75,16 +75,12 @@ def in_function(model, names):
     return helper.make_node("f", inputs, names, domain="local")
 
 
-# The results of these are rounded or divided by, for all that a body can tell.
-SENSITIVE = {"merge_scales"}
-
-
 def fits(rule, place):
     case = FIRST[rule]
     if place is in_if:
         return True
     has_sequence = "Sequence" in case.left  # Loop and Scan can only stack tensors.
-    return rule not in SENSITIVE and (place is in_function or not has_sequence)
+    return place is in_function or not has_sequence
 
 
 PLACES = [in_if, in_loop, in_scan, in_function]

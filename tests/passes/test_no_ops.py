@@ -13,6 +13,21 @@ def removed(rule, inputs, nodes, **details):
 
 
 CASES = [
+    Fires(
+        "part_narrowing_casts", "float[n] x", "i = Cast<to=6>(x) y = Cast<to=9>(i)", "Cast Abs Cast"
+    ),
+    Stays(
+        "part_narrowing_casts",
+        "nothing is lost",
+        "int32[n] x",
+        "i = Cast<to=12>(x) y = Cast<to=9>(i)",
+    ),
+    Stays(
+        "part_narrowing_casts",
+        "sizes fit",
+        "float[3,n,8] x",
+        "s = Shape(x) i = Cast<to=6>(s) y = Cast<to=9>(i)",
+    ),
     removed("remove_identity", X, "t = Identity(x)"),
     Fires("remove_identity", X, "t = Neg(x) y = Identity(t)", "Neg"),
     Stays("remove_identity", "input to output", X, "y = Identity(x)"),

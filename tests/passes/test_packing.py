@@ -10,7 +10,14 @@ STACK = "a = Unsqueeze(x, zero) b = Unsqueeze(z, zero) c = Concat<axis=0>(a, b) 
 CASES = [
     Fires("flatten_concat", XZ, JOIN + "y = Concat<axis=-1>(z, c, x)", "Concat"),
     Fires("flatten_concat", X, HALVES + "c = Concat<axis=-1>(a, b) y = Neg(c)", "Neg"),
-    Fires("flatten_concat", "float[n,2] x, float[n,0] z", JOIN + "y = Neg(c)", "Neg"),
+    Fires(
+        "flatten_concat",
+        X,
+        "c = Concat<axis=1>(x, k) y = Neg(c)",
+        "Neg",
+        k=normal(3, 0),
+        feeds=[{}],
+    ),
     Stays("flatten_concat", "other axis", XZ, JOIN + "y = Concat<axis=0>(c, k)", k=normal(1, 5)),
     Stays("flatten_concat", "would double the parts", XZ, JOIN + "y = Concat<axis=1>(c, c)"),
     Stays("flatten_concat", "swapped", X, HALVES + "y = Concat<axis=1>(b, a)"),

@@ -3,6 +3,7 @@ import onnx
 import pytest
 
 import graphkiln
+from graphkiln.ir.regions import read_expanded
 from graphkiln.patterns import constant, one_of, op, optional, pattern, wildcard
 from tests.conformance.judge import assert_same_values, compiled
 from tests.graphs import normal, parse, run
@@ -229,7 +230,7 @@ def test_the_session_is_as_fused_as_without_composites(tmp_path):
     for options in {}, {"patterns": [pattern("p", op.Conv())], "fuse_groups": True}:
         report = graphkiln.compile(tmp_path / "m.onnx", tmp_path / "out", **options)
         assert (report.summary.verdict, report.blamed) == ("verified", [])
-        session = onnx.load(tmp_path / "out/session/model.onnx")
+        session = read_expanded(tmp_path / "out/session/model.onnx")
         sessions.append([node.op_type for node in session.graph.node])
     assert sessions[0] == sessions[1]
     assert report.operators["after"] == {"Conv": 1, "BatchNormalization": 1, "Relu": 1}

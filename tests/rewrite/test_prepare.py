@@ -3,6 +3,7 @@ import onnx
 import pytest
 
 import graphkiln
+from graphkiln.ir import converter
 from graphkiln.ort.kernels import newest_opset
 from tests.graphs import normal, parse, run, write
 
@@ -33,6 +34,24 @@ def test_input_shapes_pin_sizes_and_fold_what_follows(tmp_path):
 def test_minus_one_leaves_an_axis_dynamic(tmp_path):
     model = compiled(tmp_path, SIZED, input_shapes={"x": [-1, 5]})
     assert sizes(model.graph.input[0]) == sizes(model.graph.output[0]) == ["N", 5]
+
+
+def test_an_empty_past_can_be_fixed(tmp_path):
+    text = "g (float[P] past, float[N] x) => (float[?] y) { y = Concat <axis = 0> (past, x) }"
+    assert sizes(compiled(tmp_path, text, input_shapes={"past": [0]}).graph.input[0]) == [0]
+
+
+def test_fixed_axes_keep_their_denotations(tmp_path):
+    model, meanings = parse(SIZED), ["DATA_BATCH", "DATA_FEATURE"]
+    for value in (model.graph.input[0], model.graph.output[0]):
+        for axis, meaning in zip(value.type.tensor_type.shape.dim, meanings, strict=True):
+            axis.denotation = meaning
+    onnx.save(model, tmp_path / "m.onnx")
+    graphkiln.compile(tmp_path / "m.onnx", tmp_path / "out.onnx", input_shapes={"x": [2, -1]})
+    graph = onnx.load(tmp_path / "out.onnx").graph
+    for value in (graph.input[0], graph.output[0]):
+        assert sizes(value) == [2, "M"]
+        assert [axis.denotation for axis in value.type.tensor_type.shape.dim] == meanings
 
 
 def test_test_shapes_pin_nothing(tmp_path):
@@ -71,12 +90,37 @@ def test_an_upgrade_keeps_the_meaning_and_the_interface(tmp_path):
     assert [(p.key, p.value) for p in model.metadata_props] == [("k", "v")]
 
 
+@pytest.mark.parametrize(
+    ("type", "body"),
+    [("double", "y = Pad <pads = [1, 0]> (x)"), ("float16", "y = Clip <min = 0.5> (x)")],
+)
+def test_an_upgrade_that_would_mix_types_is_refused(tmp_path, type, body):
+    with pytest.raises(graphkiln.GraphkilnError, match="float32 constants beside data of another"):
+        compiled(
+            tmp_path, f"g ({type}[N] x) => ({type}[M] y) {{ {body} }}", {"opset": 10}, opset=13
+        )
+
+
 def test_an_upgrade_opens_the_way_to_newer_operators(tmp_path):
     text = """g (float[N,64] x) => (float[N,64] y) <float r = {1.4142135}, float one = {1},
         float half = {0.5}> { p = MatMul (x, w) d = Div (p, r) e = Erf (d) a = Add (e, one)
         m = Mul (p, a) y = Mul (m, half) }"""
     model = compiled(tmp_path, text, {"opset": 11, "ir_version": 6, "w": normal(64, 64)}, opset=20)
     assert [node.op_type for node in model.graph.node] == ["MatMul", "Gelu"]
+
+
+@pytest.mark.parametrize("body", ["y = Clip <min = 0.5> (x)", "y = ThresholdedRelu (x)"])
+def test_a_child_process_converts_or_refuses_alike(tmp_path, monkeypatch, body):
+    def outcome():
+        try:
+            return compiled(tmp_path, text, {"opset": 8}, opset=13)
+        except graphkiln.GraphkilnError as error:
+            return error.code, error.message.rpartition("failed: ")[2]
+
+    text = f"g (float[N] x) => (float[N] y) {{ {body} }}"
+    here = outcome()
+    monkeypatch.setattr(converter, "_MOST_NODES_HERE", 0)
+    assert outcome() == here
 
 
 def test_an_upgrade_reaches_into_functions(tmp_path):
@@ -96,6 +140,7 @@ def test_an_upgrade_reaches_into_functions(tmp_path):
         ({"input_shapes": {"x": [1]}}, r"\[1\] does not fit input 'x', which is \[N, M\]"),
         ({"test_shapes": {"x": [1, 2, 3]}}, "test_shapes: .* does not fit"),
         ({"input_shapes": {"x": [1, 2]}, "test_shapes": {"x": [2, 2]}}, "does not fit"),
+        ({"input_shapes": {"x": [1, 0]}}, "fixes 'x' as empty.*-1, not 0, leaves an axis"),
         ({"keep": ["dimz"]}, "no tensor 'dimz'; did you mean 'dims'"),
         ({"opset": 13}, "cannot convert to 13"),
         ({"opset": 999}, "cannot convert to 999"),
@@ -111,7 +156,6 @@ def test_an_option_that_does_not_fit_the_model_is_refused(tmp_path, options, cau
     ("header", "cause"),
     [
         ({"opset": newest_opset() + 1}, f"opset {newest_opset() + 1}, but ONNX Runtime"),
-        ({"opset": 6}, "opset 6, but ONNX Runtime reads opset 7 and later"),
         ({"ir_version": 99}, "IR version 99, but ONNX Runtime"),
     ],
 )
@@ -135,3 +179,23 @@ def test_an_upgrade_that_would_change_a_resize_is_refused(tmp_path):
     model = write(tmp_path / "m.onnx", text, opset=10)
     with pytest.raises(graphkiln.GraphkilnError, match="would pick other elements"):
         graphkiln.compile(model, tmp_path / "out.onnx", opset=13, verify=False)
+
+
+@pytest.mark.parametrize(
+    ("opset", "body", "cause"),
+    [
+        (10, "d, m = Dropout (x) y = Cast <to = 1> (m)", "another mask"),
+        (18, "y = GroupNormalization <num_groups = 2> (x, s, s)", "one for each channel"),
+        (
+            8,
+            """y = Scan <num_scan_inputs = 1, body = b (float[4] e) => (float[4] o) { o = Neg (e) }>
+            ("", x)""",
+            "batch axis",
+        ),
+    ],
+)
+def test_other_upgrades_that_would_change_the_meaning_are_refused(tmp_path, opset, body, cause):
+    text = f"g (float[N,4,4] x) => (float[N,4,4] y) {{ {body} }}"
+    model = write(tmp_path / "m.onnx", text, opset=opset, s=normal(2))
+    with pytest.raises(graphkiln.GraphkilnError, match=cause):
+        graphkiln.compile(model, tmp_path / "out.onnx", opset=21, verify=False)

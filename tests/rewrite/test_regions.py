@@ -50,7 +50,9 @@ def test_extract(model, inputs, outputs, takes, operators, weights):
 
 def test_an_extracted_input_keeps_its_dynamic_axis(model):
     graphkiln.extract(model, out := model.with_name("o.onnx"), inputs="a", outputs="p")
-    assert onnx.printer.to_text(written(out).graph).startswith("g (float[n,4] a) => (float[n,2] p)")
+    assert onnx.printer.to_text(written(out).graph).startswith(
+        "g (float[n_0,4] a) => (float[n_0,2] p)"
+    )
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+from graphkiln import passes
 from tests.conformance.judge import assert_faithful, assert_settled, compiled, interface
 from tests.graphs import normal, parse
 from tests.passes.cases import operators
+from tests.rewrite.engine import rewrite
 
 FEED = {"x": normal(2, 3)}
 
@@ -102,11 +104,11 @@ def test_functions_that_are_no_longer_called_are_dropped():
         "t = Pad(x, zero) p = Conv(t, x)",
     ],
 )
-def test_a_branch_that_cannot_run_is_no_obstacle(nodes):
+def test_a_branch_that_cannot_run_is_no_obstacle(nodes, tmp_path):
     text = f"""g (float[2,3] x, bool c) => (float[?,?] y) {{ y = If(c) <
         then_branch = t () => (float[] p) {{ {nodes} }},
         else_branch = e () => (float[] q) {{ u = Neg(x) q = Identity(u) }}> }}"""
-    model = parse(text, zero=[0], nothing=[0], pair=[0, 0], far=[99])
-    result, _ = compiled(model)
+    constants = {"zero": [0], "nothing": [0], "pair": [0, 0], "far": [99]}
+    result = rewrite(tmp_path, text, passes.all_rules(), **constants)
     branches = {each.name: each.g for each in result.graph.node[-1].attribute}
     assert [node.op_type for node in branches["else_branch"].node] == ["Neg"]

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import graphkiln
+from graphkiln.analysis.shapes import Facts
 from graphkiln.ir.load import load
+from graphkiln.verification.inputs import Generator
 from graphkiln.verification.reference import Reference
 from tests.graphs import normal, write
 
@@ -22,6 +24,8 @@ def either_branch(head, prelude):
 
 VECTOR = "g (float[4] x) => (float[4] y)"
 WITH = "g (float[4] x, {}) => (float[4] y)"
+ML = '<ir_version: 8, opset_import: ["" : 17, "ai.onnx.ml" : 2]>'
+WORDS = ", ".join(f'"word {number}"' for number in range(300))
 PAIRS = {
     "negative values": (VECTOR + "{ y = Relu (x) }", VECTOR + "{ y = Abs (x) }"),
     "zeros": tuple(
@@ -73,6 +77,47 @@ PAIRS = {
         g (string[4] x) => (int64[4] y) {{ y = ai.onnx.ml.LabelEncoder
             <keys_strings = ["xylophone"], values_int64s = [{code}]> (x) }}"""
         for code in (1, 2)
+    ),
+    "the last of many words": tuple(
+        f"""{ML} g (string[N] x) => (int64[N] y) {{ y = ai.onnx.ml.LabelEncoder
+            <keys_strings = [{WORDS}], values_int64s = {[*range(299), code]}> (x) }}"""
+        for code in (1, 2)
+    ),
+    "a tree's threshold": tuple(
+        f"""{ML} g (float[N,2] x) => (float[N,1] y) <float k = {{4}}> {{ f = Div (x, k)
+            y = ai.onnx.ml.TreeEnsembleRegressor <n_targets = 1, nodes_treeids = [0, 0, 0],
+            nodes_nodeids = [0, 1, 2], nodes_featureids = [1, 0, 0], nodes_values = [7.5, 0.0, 0.0],
+            nodes_modes = ["BRANCH_{mode}", "LEAF", "LEAF"], nodes_truenodeids = [1, 0, 0],
+            nodes_falsenodeids = [2, 0, 0], target_treeids = [0, 0], target_nodeids = [1, 2],
+            target_ids = [0, 0], target_weights = [10.0, 20.0]> (f) }}"""
+        for mode in ("LEQ", "LT")
+    ),
+    "an exact threshold": tuple(
+        f"g (float[4] x) => (bool[4] y) <float z = {{0.37}}> {{ y = {kind} (x, z) }}"
+        for kind in ("Greater", "GreaterOrEqual")
+    ),
+    "huge integers": (
+        "g (int64[8] x) => (int64[8] y) { y = Identity (x) }",
+        "g (int64[8] x) => (int64[8] y) { h = Cast <to = 1> (x) y = Cast <to = 7> (h) }",
+    ),
+    "a NaN": (
+        VECTOR + "<float z = {0}> { n = IsNaN (x) y = Where (n, z, x) }",
+        VECTOR + "{ y = Identity (x) }",
+    ),
+    "an empty batch": tuple(
+        f"""g (float[N,4] x) => (float[N,2,2] y) <int64[3] s = {{{sizes}}}> {{
+            y = Reshape (x, s) }}"""
+        for sizes in ("0, 2, 2", "0, -1, 2")
+    ),
+    "axes of one name that broadcast": (
+        "g (float[N] x, float[N] z) => (float[N] y) { y = Add (x, z) }",
+        """g (float[N] x, float[N] z) => (float[N] y) {
+            a = Add (x, z) s = Shape (x) y = Reshape (a, s) }""",
+    ),
+    "an optional input that is left out": tuple(
+        f"""g (float[4] x, optional(float[4]) o) => (float[4] y) {{
+            c = OptionalHasElement (o) {branch("c", otherwise=kind)} }}"""
+        for kind in ("Abs", "Exp")
     ),
     "a sequence": tuple(
         f"g (seq(float[2]) x) => (float[2] y) <int64 i = {{{i}}}> {{ y = SequenceAt (x, i) }}"
@@ -150,16 +195,49 @@ def test_integer_divisors_are_never_zero(tmp_path):
     assert all(feed["b"].all() for feed in feeds)
 
 
-def test_with_no_input_that_runs_the_verdict_is_unverified(tmp_path):
-    text = """g (float[N] x) => (float[1009,7] y) <int64[2] s = {1009, 7}> { y = Reshape (x, s) }"""
-    summary = graphkiln.compile(write(tmp_path / "m.onnx", text), tmp_path / "out").summary
-    assert summary.verdict == "unverified"
-    assert "give a sample" in summary.reason
+def test_a_size_that_a_reshape_demands_is_solved(tmp_path):
+    text = "g (float[N] x) => (float[1013,7] y) <int64[2] s = {1013, 7}> { y = Reshape (x, s) }"
+    assert {feed["x"].shape for feed in feeds_for(tmp_path, text)} == {(7091,)}
 
 
-@pytest.mark.parametrize("element", ["int4", "uint4"])
-def test_an_input_of_a_type_that_numpy_lacks_leaves_the_model_unverified(tmp_path, element):
-    text = f"g ({element}[4] x) => (float[4] y) {{ y = Cast <to = 1> (x) }}"
-    summary = graphkiln.compile(write(tmp_path / "m.onnx", text, opset=21), tmp_path / "o").summary
-    assert summary.verdict == "unverified"
-    assert "no generated input runs" in summary.reason
+def test_floats_that_are_sizes_are_whole_and_positive(tmp_path):
+    text = """g (float[1,1,8,8] x, float[2] size) => (float[1,1,H,W] y) <int64[2] lead = {1, 1}> {
+        whole = Cast <to = 7> (size) sizes = Concat <axis = 0> (lead, whole)
+        y = Resize (x, "", "", sizes) }"""
+    assert len({tuple(feed["size"]) for feed in feeds_for(tmp_path, text)}) >= 4
+
+
+DECODER = """g (int64[batch,new] ids, int64[batch,new] position_ids, int64[batch,%s] attention_mask,
+        float[batch,%s,8] past) => (float[batch,new,8] y, float[batch,?,8] present)
+    <int64[1] axes = {1}, float one = {1}, float low = {-10000}> {
+    words = Gather (table, ids) places = Gather (table, position_ids) x = Add (words, places)
+    present = Concat <axis = 1> (past, x) keys = Transpose <perm = [0, 2, 1]> (present)
+    scores = MatMul (x, keys) wide = Unsqueeze (attention_mask, axes) kept = Cast <to = 1> (wide)
+    hidden = Sub (one, kept) bias = Mul (hidden, low) masked = Add (scores, bias)
+    weights = Softmax (masked) y = MatMul (weights, present) }"""
+
+
+@pytest.mark.parametrize(
+    "names",
+    [('"old + new"', "old"), ('"old + 1"', "old"), ("total", "past_length"), ("?", "?")],
+    ids=" ".join,
+)
+def test_a_mask_is_as_long_as_the_cache_and_the_new_tokens(tmp_path, names, monkeypatch):
+    failures = []
+    monkeypatch.setattr("graphkiln.verification.reference.plain_words", failures.append)
+    loaded = load(write(tmp_path / "m.onnx", DECODER % names, table=normal(99, 8)), tmp_path)
+    reference = Reference(loaded, tmp_path, [], {})
+    sizes = [[f[n].shape[1] for n in ("past", "ids", "attention_mask")] for f in reference.feeds]
+    assert all(past + new == mask for past, new, mask in sizes)
+    assert sum(1 < new != past > 1 for past, new, _ in sizes) >= 3
+    assert any(not feed["past"].shape[1] for feed in reference.all_feeds)
+    assert len(failures) <= 1
+
+
+def test_no_size_is_tried_that_would_take_gigabytes(tmp_path):
+    text = """g (float[1,S,2] x) => (float[1,S,S] y) {
+        t = Transpose <perm = [0, 2, 1]> (x) y = MatMul (x, t) }"""
+    model = load(write(tmp_path / "m.onnx", text), tmp_path).model
+    lengths = []
+    Generator(Facts.inferred(model), {}, [], lambda f: lengths.append(f["x"].shape[1])).generate(1)
+    assert 1000 < max(lengths) < 10_000

@@ -4,7 +4,10 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from graphkiln.analysis.shapes import dims
+from graphkiln.analysis.shapes.dims import Dim
 from graphkiln.analysis.shapes.fact import Fact, declared_type, join
+from graphkiln.analysis.shapes.facts import Facts
 from graphkiln.analysis.shapes.site import Site, Undecided, from_front, transfer
 
 # Each try infers the body again, so the work grows as a power of the nesting.
@@ -30,7 +33,31 @@ def _loop(site: Site) -> list[Fact]:
     site.facts.assume({counter: _counter(counter)})
     # The condition is carried like the other values, but is no output of the Loop.
     initial = _counter(condition), *site.inputs[2:]
-    return _carry(site, body, initial, body.inputs[1:], [condition, *site.node.outputs])[1:]
+    facts = _carry(site, body, initial, body.inputs[1:], [condition, *site.node.outputs])
+    if runs_at_least_once(site.node, site.facts):
+        outputs = zip(
+            body.outputs[len(initial) :], site.node.outputs[len(initial) - 1 :], strict=False
+        )
+        facts[len(initial) :] = (
+            _stacked(site.facts.of(each), output, 0) for each, output in outputs
+        )
+    return facts[1:]
+
+
+def runs_at_least_once(loop: ir.Node, facts: Facts) -> bool:
+    """Whether a Loop does. If not, ONNX Runtime guesses the shapes of what it stacks."""
+    contents = (facts.of(value).content for value in loop.inputs[:2] if value is not None)
+    return all(each and isinstance(each[0], int) and each[0] > 0 for each in contents)
+
+
+def _stacked(part: Fact, whole: ir.Value, axis: int) -> Fact:
+    """What holds for the results of all iterations. A size of the body's means nothing outside."""
+    if part.shape is None:
+        return Fact(part.dtype)
+    sizes: list[Dim | None] = list(part.shape)
+    sizes.insert(from_front(axis, len(sizes) + 1), None)
+    shape = (s if isinstance(s, int) else dims.atom("axis", whole, n) for n, s in enumerate(sizes))
+    return Fact(part.dtype, tuple(shape))
 
 
 @transfer("Scan")
@@ -46,7 +73,10 @@ def _scan(site: Site) -> list[Fact]:
             axis = from_front(axis, len(shape))
             shape = shape[:axis] + shape[axis + 1 :]
         site.facts.assume({value: Fact(fact.dtype, shape)})
-    return _carry(site, body, site.inputs[:states], body.inputs[:states], site.node.outputs)
+    facts = _carry(site, body, site.inputs[:states], body.inputs[:states], site.node.outputs)
+    results, outputs = body.outputs[states:], site.node.outputs[states:]
+    axes = site.attribute("scan_output_axes") or [0] * len(results)
+    return [*facts[:states], *map(_stacked, map(site.facts.of, results), outputs, axes)]
 
 
 def _counter(value: ir.Value) -> Fact:

@@ -97,12 +97,15 @@ def declared_type(value: ir.Value) -> Fact:
 
 
 def of_input(value: ir.Value) -> Fact:
-    """What ONNX Runtime checks of a model's input: its type, rank and fixed sizes."""
+    """What ONNX Runtime checks of a model's input: its type, rank and fixed sizes.
+
+    Old exporters write 0 for a size that is not fixed.
+    """
     fact = declared_type(value)
     if value.shape is None or not fact.is_tensor:
         return fact
     shape = (
-        size if isinstance(size, int) and size >= 0 else dims.atom("axis", value, axis)
+        size if isinstance(size, int) and size > 0 else dims.atom("axis", value, axis)
         for axis, size in enumerate(value.shape)
     )
     return Fact(fact.dtype, tuple(shape))

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from graphkiln.analysis.shapes import dims, standard
+from graphkiln.analysis.shapes import dims, extensions, standard
 from graphkiln.analysis.shapes.fact import UNKNOWN, Fact, declared_type, join, of_input, of_tensor
 from graphkiln.analysis.shapes.site import DECLINED, TRANSFERS, Site
 from graphkiln.ir import walk
@@ -107,8 +107,9 @@ class Facts:
             return self.promised[node]
         signature = self.opset.signature(node)
         if signature is None:
-            function = self.model.functions.get(node.op_identifier())
-            return self._call(site, function) if function is not None else self._opaque(node)
+            if (function := self.model.functions.get(node.op_identifier())) is not None:
+                return self._call(site, function)
+            return extensions.infer(site) or self._opaque(node)
         if not node.domain and node.op_type in TRANSFERS:
             try:
                 results = TRANSFERS[node.op_type](site)

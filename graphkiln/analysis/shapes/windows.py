@@ -59,6 +59,12 @@ def _conv(site: Site) -> Fact:
     return Fact(dtype, (_batch(site), weights[0], *_slid(site, weights[2:])))
 
 
+@transfer("QLinearConv")
+def _qlinear_conv(site: Site) -> Fact:
+    weights = site.shape(3)
+    return Fact(site.inputs[7].dtype, (_batch(site), weights[0], *_slid(site, weights[2:])))
+
+
 @transfer("ConvTranspose")
 def _conv_transpose(site: Site) -> Fact:
     weights = site.shape(1)
