@@ -7,6 +7,7 @@ on first use, so that `load_session` works on a host that has only numpy and onn
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from graphkiln import telemetry
 from graphkiln.errors import GraphkilnError
 from graphkiln.version import __version__
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from graphkiln.client.client import Client
     from graphkiln.options import Options
     from graphkiln.report import Report
+    from graphkiln.runtime.exported import session_options
+    from graphkiln.runtime.recording import record
     from graphkiln.runtime.session import HostMismatchWarning, load_session
     from graphkiln.tools.editing import defuse, extract, fuse, replace, structural_equal
 
@@ -34,7 +37,9 @@ __all__ = [
     "fuse",
     "load_session",
     "patterns",
+    "record",
     "replace",
+    "session_options",
     "structural_equal",
     "verify",
 ]
@@ -47,11 +52,15 @@ _HOMES = {
     "Report": "graphkiln.report",
     "compile": "graphkiln.api",
     "load_session": "graphkiln.runtime.session",
+    "record": "graphkiln.runtime.recording",
+    "session_options": "graphkiln.runtime.exported",
     "verify": "graphkiln.api",
     **dict.fromkeys(
         ("defuse", "extract", "fuse", "replace", "structural_equal"), "graphkiln.tools.editing"
     ),
 }
+
+telemetry.turn_off()
 
 if not TYPE_CHECKING:
 

@@ -18,16 +18,19 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 from pydantic.fields import FieldInfo
 
 from graphkiln.errors import invalid_options, suggest
-from graphkiln.pattern_format import check
+from graphkiln.pattern_format import check, spellings
 from graphkiln.pattern_format.data import Pattern
 
 MAX_GROUP_SIZE = 256
+
+_UNITS = {"max_error": "%", "min_speed_up": "x", "tune_seconds": "s"}
 
 File = str | os.PathLike[str]
 
@@ -80,9 +83,9 @@ class Options(BaseModel):
     target: str = _option(
         Affects.SESSION,
         "cpu",
-        "The device for the session: `cpu`, `cpu:generic`, `webgpu`, `cuda` or "
-        "`openvino`, as `name[:variant]`.",
-        Flag("cpu (the default), cpu:generic, webgpu, cuda or openvino."),
+        "The device for the session: `cpu`, `cpu:avx2` for any x86 server, `cpu:generic` for any "
+        "CPU, `webgpu`, `cuda` or `openvino`, as `name[:variant]`.",
+        Flag("cpu (the default), cpu:avx2, cpu:generic, webgpu, cuda or openvino."),
         Control(is_prominent=True),
     )
     provider_options: dict[str, str] = _option(
@@ -150,8 +153,18 @@ class Options(BaseModel):
     measure: bool = _option(
         Affects.NEITHER,
         True,
-        "Time a verified session briefly against the original, for the report.",
-        Flag("Time the session against the original."),
+        "Race the session briefly against ONNX Runtime's default, and replace it if it is slower. "
+        "That needs verification.",
+        Flag("Race the session against ONNX Runtime's default, and replace it if it is slower."),
+    )
+    min_speed_up: float | None = _option(
+        Affects.SESSION,
+        None,
+        "Fail unless the session is this many times as fast as ONNX Runtime's default.",
+        Flag("Fail unless the session is this many times as fast as ONNX Runtime's default.", "X"),
+        Control("Least speed-up to accept", "none"),
+        gt=0,
+        lt=10**6,
     )
     input_shapes: dict[str, tuple[Annotated[int, Field(ge=-1, lt=2**31)], ...]] = _option(
         Affects.GRAPH,
@@ -160,7 +173,7 @@ class Options(BaseModel):
         "as it is. Other inputs stay as they are, even if they share an axis name. "
         "An empty name means the only input.",
         Flag(
-            "Fix an input's sizes, as in x:1,3,224,224.",
+            "Fix an input's sizes, as in x:1,3,224,224; -1 leaves an axis as it is.",
             "NAME:SIZES",
             ("--input-shape", "--overwrite-input-shape"),
         ),
@@ -197,26 +210,37 @@ class Options(BaseModel):
         Affects.SESSION,
         120,
         "The time budget of tuning, and again of the search for lower precision.",
-        Flag("The time budget of --tune and of --precision."),
+        Flag("The time budget of --tune and of --max-error."),
         Control("Seconds to tune for"),
         gt=0,
         le=86400,
     )
-    precision: Literal["int8", "fp16"] | None = _option(
-        Affects.SESSION,
-        None,
-        "Lower the session's precision, within `max_error`. fp16 is for GPUs.",
-        Flag("Lower the session's precision. Needs two samples."),
-        Control("Precision (needs two samples)", "As the model has it", is_prominent=True),
-    )
     max_error: float | None = _option(
         Affects.SESSION,
         None,
-        "The relative L2 error that lower precision may cause in any output.",
-        Flag("The relative L2 error that --precision may cause."),
-        Control("Error allowed to lower precision", "0.05"),
+        "The error to allow in any output, for a faster session in lower precision. "
+        "Without it, precision never drops.",
+        Flag("Allow this much error in any output, for a faster session in lower precision."),
+        Control("Error to allow, such as 0.02", "none: full precision", is_prominent=True),
         gt=0,
         lt=1,
+    )
+    error_metric: tuple[str, ...] = _option(
+        Affects.SESSION,
+        (),
+        "How `max_error` is measured: `l2`, `cosine`, `top1`, `kl` or `rank`, for every output "
+        "that it fits, or as `OUTPUT:METRIC` for one. Other outputs have `l2`.",
+        Flag(
+            "Measure --max-error by l2 (the default), cosine, top1, kl or rank.", "[OUTPUT:]METRIC"
+        ),
+        Control("Error metrics, with commas between", "l2"),
+    )
+    precision: Literal["int16", "bf16", "int8", "int4", "fp16"] | None = _option(
+        Affects.SESSION,
+        None,
+        "Spend `max_error` on the schemes of this number format alone. fp16 is for GPUs.",
+        Flag("Spend --max-error on this alone: int16, bf16, int8, int4 or fp16.", "FORMAT"),
+        Control("Number format for that error", "Any"),
     )
     patterns: tuple[Pattern, ...] = _option(
         Affects.GRAPH,
@@ -237,7 +261,7 @@ class Options(BaseModel):
         Affects.GRAPH,
         None,
         "Upgrade to this opset first, with onnx's converter. That raises the IR "
-        "version as needed, inlines local functions, and admits models older than opset 7.",
+        "version as needed, inlines local functions, and admits all operators older than opset 7.",
         Flag("Upgrade the model to this opset."),
         Control(hint="as the model has it"),
         ge=7,
@@ -262,6 +286,45 @@ class Options(BaseModel):
         Flag("Also write the graph as text after each pass, and native kernels as loop IR and C."),
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _by_own_names(cls, values: object) -> object:
+        return cls.respelled(values) if isinstance(values, Mapping) else values
+
+    @field_validator("keep", "skip", mode="before")
+    @classmethod
+    def _as_names(cls, names: object, info: ValidationInfo) -> object:
+        if isinstance(names, str) and info.field_name == "skip":  # A tensor's may hold commas.
+            return names.replace(",", " ").split()
+        return spellings.as_names(names)
+
+    @field_validator("target", "emit", "precision", mode="before")
+    @classmethod
+    def _as_word(cls, word: object) -> object:
+        return spellings.as_word(word)
+
+    @field_validator("error_metric", mode="before")
+    @classmethod
+    def _as_metrics(cls, entries: object) -> object:
+        return spellings.as_metrics(entries)
+
+    @field_validator("input_shapes", "test_shapes", mode="before")
+    @classmethod
+    def _as_shapes(cls, shapes: object) -> object:
+        return spellings.as_shapes(shapes)
+
+    @field_validator(*_UNITS, mode="before")
+    @classmethod
+    def _without_unit(cls, number: object, info: ValidationInfo) -> object:
+        return spellings.as_number(number, _UNITS[info.field_name or ""])
+
+    @field_validator("place", mode="before")
+    @classmethod
+    def _as_devices(cls, values: object) -> object:
+        if not isinstance(values := spellings.as_pairs(values, "SELECTOR=DEVICE"), Mapping):
+            return values
+        return {selector: spellings.as_word(device) for selector, device in values.items()}
+
     @field_validator("patterns", mode="before")
     @classmethod
     def _checked(cls, patterns: object) -> tuple[Pattern, ...]:
@@ -271,7 +334,7 @@ class Options(BaseModel):
     @classmethod
     def _as_text(cls, values: object) -> object:
         """Providers take text alone. gRPC sends every number as a float."""
-        if not isinstance(values, Mapping):
+        if not isinstance(values := spellings.as_pairs(values), Mapping):
             return values
         return {
             name: str(int(value)) if isinstance(value, int | float) and value % 1 == 0 else value
@@ -292,7 +355,7 @@ class Options(BaseModel):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        for name in ("require_verified", "test_shapes", "tune", "precision"):
+        for name in ("require_verified", "test_shapes", "tune", "max_error", "min_speed_up"):
             if getattr(self, name) and not self.verify:
                 raise ValueError(f"{name} needs verification, which is switched off")
         for name, option in DECLARED.items():
@@ -300,16 +363,45 @@ class Options(BaseModel):
             is_given = name != "target" and getattr(self, name) != option.default
             if is_given and option.affects is Affects.SESSION and self.emit == "graph":
                 raise ValueError(f"{name} is for a session, but only the graph is asked for")
+        if self.min_speed_up and not self.measure:
+            raise ValueError("min_speed_up needs measure, which is switched off")
         has_budget = self.tune_seconds != DECLARED["tune_seconds"].default
-        if has_budget and not self.tune and not self.precision:
-            raise ValueError("tune_seconds needs tune or precision")
+        if has_budget and not self.tune and not self.max_error:
+            raise ValueError("tune_seconds needs tune or max_error")
         if self.max_group_size != MAX_GROUP_SIZE and not self.fuse_groups:
             raise ValueError("max_group_size needs fuse_groups")
-        if self.precision and self.max_error is None:
-            raise ValueError("precision needs max_error, the relative error to allow, such as 0.05")
-        if self.max_error is not None and not self.precision:
-            raise ValueError("max_error needs precision")
+        for name in ("precision", "error_metric"):
+            if getattr(self, name) and self.max_error is None:
+                raise ValueError(f"{name} needs max_error, the error to allow, such as 0.05")
         return self
+
+    @classmethod
+    def respelled(cls, values: Mapping[Any, Any]) -> dict[Any, Any]:
+        """Put options that are spelled as flags, or in capitals, under their own names.
+
+        One without a value is left out. Raises `ValueError` for one that is given twice.
+        """
+        spelled: dict[Any, Any] = {}
+        for key, value in values.items():
+            name, given = _NAMES.get(_letters(str(key)), key), value
+            switch = _NAMES.get(_letters(str(key)).removeprefix("no"), "")
+            if name not in DECLARED and switch and DECLARED[switch].default is True:
+                name, given = switch, spellings.opposite(value)
+            elif _letters(str(key)) == "overwriteinputshape":
+                given = spellings.with_zeros_left_alone(spellings.as_shapes(value))
+            if name in spelled:
+                raise ValueError(f"{name!r} is given twice")
+            spelled[name] = given
+        return {n: v for n, v in spelled.items() if v is not None or n not in DECLARED}
+
+    @classmethod
+    def faults(cls, values: Mapping[str, Any]) -> list[str]:
+        """What is wrong with each of these options, whatever others are given with them."""
+        try:
+            cls.model_validate(values)
+        except ValidationError as error:
+            return [cls._explain(fault) for fault in error.errors() if fault["loc"]]
+        return []
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -393,7 +485,12 @@ def _kind(held: Any) -> Kind:
     return scalars.get(held, "text")
 
 
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
+
+
 DECLARED = {name: Option.of(name, field) for name, field in Options.model_fields.items()}
+_NAMES = {_letters(each): name for name, o in DECLARED.items() for each in (name, *o.flags)}
 
 
 # Type checkers run no code, so `make docs` writes the rest of this file from `Options`.
@@ -411,13 +508,15 @@ class OptionValues(TypedDict, total=False):
     verify: bool
     require_verified: bool
     measure: bool
+    min_speed_up: float | None
     input_shapes: Mapping[str, Sequence[int]]
     test_shapes: Mapping[str, Sequence[int]]
     threads: int | None
     tune: bool
     tune_seconds: float
-    precision: Literal["int8", "fp16"] | None
     max_error: float | None
+    error_metric: Sequence[str]
+    precision: Literal["int16", "bf16", "int8", "int4", "fp16"] | None
     patterns: Any
     fuse_groups: bool
     max_group_size: int

@@ -1,5 +1,7 @@
 """What a compile did. `Summary` is stable; the other parts are diagnostics and may change."""
 
+from typing import Literal
+
 from pydantic import BaseModel, Field
 
 REPORT_VERSION = 1
@@ -22,7 +24,7 @@ class Summary(BaseModel):
     bytes_after: int = Field(description="Size of the portable graph with its external data.")
     seconds: float = Field(description="How long the compile took.")
     relative_error: float | None = Field(
-        default=None, description="If `approximate`: the relative L2 error on held-out samples."
+        default=None, description="If `approximate`: the held-out error, by `error_metric`."
     )
     speed_up: float | None = Field(
         default=None, description="Over ONNX Runtime's default session of the original, on the CPU."
@@ -47,17 +49,43 @@ class OutputCheck(BaseModel):
     )
 
 
+class OutputError(BaseModel):
+    """One output's error by its metric, over all tests, where a budget was checked."""
+
+    name: str
+    metric: str
+    error: float | None = Field(description="Null if it is not finite.")
+    passed: bool
+
+
+class Unreached(BaseModel):
+    """Nodes of the original whose work no test has shown."""
+
+    place: str = Field(description="The branch that they are in, or the output that hides them.")
+    reason: str
+    nodes: list[str] = Field(description="Their names; without one, their outputs'.")
+
+
 class Verification(BaseModel):
-    """The result of comparing a model with the original. It is true only if `verified`."""
+    """The result of comparing a model with the original.
+
+    It is true if `verified`, or if it is `approximate` within a `max_error` that was given.
+    """
 
     verdict: str = Field(description="`verified`, `approximate`, `unverified` or `different`.")
     reason: str | None = None
     samples: int = Field(default=0, description="How many of the user's samples were run.")
     generated: int = Field(default=0, description="How many generated inputs were run.")
     outputs: list[OutputCheck] = []
+    inner: list[OutputCheck] = Field(
+        default=[], description="Inner tensors that were compared, where an output hides them."
+    )
+    unreached: list[Unreached] = []
+    max_error: float | None = Field(default=None, description="The budget that `verify` was given.")
+    errors: list[OutputError] = Field(default=[], description="With it, in place of `outputs`.")
 
     def __bool__(self) -> bool:
-        return self.verdict == VERIFIED
+        return self.verdict == (VERIFIED if self.max_error is None else APPROXIMATE)
 
 
 class Blame(BaseModel):
@@ -274,27 +302,38 @@ class Tuning(BaseModel):
 
 
 class MixRecord(BaseModel):
-    """One session in lower precision that was built."""
+    """One mix of schemes that the search tried, whether or not it built a session of it."""
 
     layers: dict[str, int] = Field(description="How many layers have each scheme.")
     search_error: float | None = None
-    held_out_error: float | None = None
-    speed_up: float | None = Field(default=None, description="Over the best one before it.")
+    held_out_error: float | None = Field(
+        default=None, description="Null unless it was to be built."
+    )
+    speed_up: float | None = Field(default=None, description="Over the full-precision session.")
     rejected: str | None = None
+    is_built: bool = Field(default=True, description="If false, its figures are estimates.")
+    is_chosen: bool = Field(default=False, description="Whether it is the session's.")
 
 
 class Precision(BaseModel):
-    """The search for lower precision. Errors are relative L2, of the worst output and sample."""
+    """The search for lower precision. Errors are by `metrics`, and of the worst output."""
 
-    requested: str
+    requested: str | None = Field(
+        default=None, description="The number format; null for all schemes."
+    )
     max_error: float
+    metrics: dict[str, str] = Field(default={}, description="By output. One left out has `l2`.")
+    inputs: Literal["samples", "generated"] = Field(
+        default="samples", description="What the search and the error used."
+    )
     search_samples: list[int] = Field(description="Their numbers, from 1.")
     held_out_samples: list[int]
     reason: str | None = Field(default=None, description="Why the precision was kept, if it was.")
-    error: float | None = Field(default=None, description="On the held-out samples.")
+    error: float | None = Field(default=None, description="On the held-out inputs.")
     speed_up: float | None = Field(default=None, description="Over the full-precision session.")
     layers: dict[str, str] = Field(default={}, description="Each one's scheme, by its output.")
     mixes: list[MixRecord] = []
+    seconds: float | None = Field(default=None, description="How long the search took.")
 
 
 class Timing(BaseModel):
@@ -308,7 +347,19 @@ class Timing(BaseModel):
     rounds: int
     input_shapes: dict[str, list[int]]
     is_sample: bool = Field(description="Whether the inputs were the user's, and not generated.")
+    is_judged: bool = Field(
+        default=True, description="If false, the host was too busy to rely on these times."
+    )
+    replaced: str | None = Field(default=None, description="What took a slower session's place.")
     time_by_operator: dict[str, float] = Field(default={}, description="Shares of the session's.")
+
+
+class Decoding(BaseModel):
+    """The races of a decoder with a KV cache, on generated tokens."""
+
+    tokens: int = Field(description="Of the prompt, and so in the cache before the step.")
+    step: Timing = Field(description="For one more token.")
+    prefill: Timing | None = Field(default=None, description="For the prompt, if it takes one.")
 
 
 class KernelRecord(BaseModel):
@@ -321,7 +372,7 @@ class KernelRecord(BaseModel):
 
 
 class OtherNodes(BaseModel):
-    """Nodes of one operator that ONNX Runtime runs, for one reason."""
+    """Nodes of one operator that have no kernel, for one reason. A region may hold them."""
 
     operator: str
     nodes: int
@@ -329,13 +380,25 @@ class OtherNodes(BaseModel):
     share: float | None = Field(default=None, description="Of the session's time.")
 
 
+class Library(BaseModel):
+    """The session's kernels, compiled for one instruction set."""
+
+    isa: str = Field(description="`avx2`, `avx512` or `neon`.")
+    verdict: str = Field(description="That of the session, run with this library.")
+    reason: str | None = None
+
+
 class Native(BaseModel):
     """What a CPU session runs in graphkiln's own kernels. Shares are null if it was not timed."""
 
     reason: str | None = Field(default=None, description="Why it has none, if it has none.")
+    libraries: list[Library] = Field(default=[], description="The compiling host's first.")
     share: float | None = Field(default=None, description="Of the session's time.")
     kernels: list[KernelRecord] = Field(default=[], description="The costliest first.")
     others: list[OtherNodes] = Field(default=[], description="The costliest first.")
+    regions: list[int] = Field(
+        default=[], description="For each run of nodes that is one call: how many it holds."
+    )
 
 
 class Source(BaseModel):
@@ -366,7 +429,11 @@ class Report(BaseModel):
     warnings: list[str] = []
     stages: list[PhaseRecord] = []
     operators: dict[str, dict[str, int]] = Field(default={}, description="`before` and `after`.")
+    cpus: list[str] = Field(default=[], description="The kinds that a CPU's session opens on.")
     graph_reused: bool = Field(default=False, description="The portable graph was in the cache.")
+    is_provisional: bool = Field(
+        default=False, description="Races on a busy host chose the session, so it is not cached."
+    )
     placement: Placement | None = None
     segments: list[SegmentRecord] = []
     stage_files: list[StageFile] = []
@@ -377,7 +444,12 @@ class Report(BaseModel):
     tuning: Tuning | None = None
     precision: Precision | None = None
     timing: Timing | None = None
+    decoding: Decoding | None = None
     native: Native | None = None
     source: Source | None = None
     session_bytes: int | None = Field(default=None, description="The size of `session/`.")
     drawing: list[DrawnNode] | None = Field(default=None, description="The portable graph.")
+    carried: list[str] = Field(default=[], description="The folder's other files in the bundle.")
+    models: dict[str, "Report"] = Field(
+        default={}, description="For a folder with several graphs: the report of each."
+    )

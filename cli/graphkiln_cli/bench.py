@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from graphkiln_cli.arguments import AsJson, Bundle, repeatable
+from graphkiln_cli.arguments import AsJson, Bundle, GraphName, repeatable
 from graphkiln_cli.shapes import parse_shapes
 from graphkiln_cli.terminal import counted, say, say_rows, spell_time, spell_timing
 
@@ -15,6 +15,7 @@ _NOT_FOUND = "not found, so the bundle's portable graph raced in its place; give
 
 def bench(
     bundle: Bundle,
+    model: GraphName = None,
     original: Annotated[
         Path | None,
         typer.Option(help="The model. By default it is sought here and beside the bundle."),
@@ -40,7 +41,7 @@ def bench(
     shapes = parse_shapes("--test-shape", test_shape, bundle)
     with warnings.catch_warnings(record=True) as caught:
         result = graphkiln.tools.bench.bench(
-            bundle, original, sample or (), shapes, threads, seconds
+            bundle, original, sample or (), shapes, threads, seconds, model
         )
     for each in caught:
         say(f"warning: {each.message}", error=True)
@@ -58,7 +59,7 @@ def bench(
                 f"{timing.low:.2f}x to {timing.high:.2f}x in half of {timing.rounds} rounds",
             ),
             ("opening", " -> ".join(map(spell_time, opening))),
-            ("outputs", f"relative error {result.relative_error:.2g}"),
+            ("outputs", f"relative L2 error {result.relative_error:.2g}"),
             ("on", f"{result.provider}, {cores}"),
         ]
     )

@@ -7,7 +7,7 @@ import typer
 
 import graphkiln
 from graphkiln.errors import invalid_options
-from graphkiln_cli import progress
+from graphkiln_cli import progress, resources
 from graphkiln_cli.arguments import (
     ApiKey,
     AsJson,
@@ -67,7 +67,10 @@ def compile(
                 rows.insert(0, ("cache", f"{remote.compilation.cache}, as {remote.compilation.id}"))
                 if name:
                     rows.append(("hosted", client.bind(name, remote.compilation.id).name))
-        report = remote if server else graphkiln.compile(model, out, **options)
+            report: graphkiln.Report = remote
+        else:
+            with resources.limited():
+                report = graphkiln.compile(model, out, **options)
     if as_json:
         print(report.model_dump_json(indent=2, ensure_ascii=True))
     else:

@@ -1,18 +1,20 @@
 """The flags of a compile's options, made from their declarations."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from graphkiln.errors import invalid_options
+from graphkiln.errors import Code, explaining
 from graphkiln.options import DECLARED, Kind, Option
+from graphkiln.pattern_format.spellings import as_pairs
 from graphkiln_cli.arguments import repeatable
 from graphkiln_cli.shapes import parse_shapes
 
-_SINGLE: dict[Kind, type] = {"switch": bool, "integer": int, "number": float, "text": str}
+# A number may have a unit, which `Options` takes off.
+_SINGLE: dict[Kind, type] = {"switch": bool, "integer": int, "number": str, "text": str}
 
 
 def flag(name: str) -> Any:
@@ -26,9 +28,8 @@ def flag(name: str) -> Any:
         first, shown = f"{first}/--no-{first[2:]}", first[2:]
     elif option.default and option.kind != "text":
         shown = str(option.default)
-    return typer.Option(
-        first, *aliases, metavar=option.metavar, help=option.help, show_default=shown
-    )
+    metavar = option.metavar or ("FLOAT" if option.kind == "number" else None)
+    return typer.Option(first, *aliases, metavar=metavar, help=option.help, show_default=shown)
 
 
 def with_option_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -54,22 +55,8 @@ def given_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in options.items():
         option = DECLARED[name]
         if option.kind == "pairs":
-            options[name] = _parse_pairs(option, value)
+            with explaining(Code.INVALID_OPTIONS, option.flags[0], ValueError):
+                options[name] = as_pairs(value, option.metavar or "")
         elif option.kind == "shapes":
             options[name] = parse_shapes(option.flags[0], value)
     return options
-
-
-def _parse_pairs(option: Option, entries: Sequence[str]) -> dict[str, str]:
-    """Read entries such as `Conv=cpu`. The first part may hold `=` itself."""
-    pairs: dict[str, str] = {}
-    for entry in entries:
-        name, _, value = entry.rpartition("=")
-        if not name or not value:
-            fault = f"expected {option.metavar}, not {entry!r}"
-        elif pairs.setdefault(name, value) != value:
-            fault = f"{name!r} is given twice"
-        else:
-            continue
-        raise invalid_options(f"{option.flags[0]}: {fault}")
-    return pairs

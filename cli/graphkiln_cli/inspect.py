@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from graphkiln.errors import Code, GraphkilnError, explaining_os
-from graphkiln_cli.arguments import AsJson
-from graphkiln_cli.terminal import say_rows, spell_size, summary_rows
+from graphkiln_cli.arguments import AsJson, GraphName
+from graphkiln_cli.precision import mix_rows
+from graphkiln_cli.terminal import in_families, say_rows, spell_size, summary_rows
 
 if TYPE_CHECKING:
     from graphkiln.tools.overview import Overview
@@ -17,6 +18,7 @@ _SHOWN = 12
 
 def inspect(
     path: Annotated[Path, typer.Argument(help="A model or a bundle, as a file, folder or zip.")],
+    model: GraphName = None,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write it as a page, with the graph.")
     ] = None,
@@ -28,7 +30,7 @@ def inspect(
     if html and html.is_file() and html.suffix.lower() not in (".html", ".htm"):
         message = f"cannot write {str(html)!r}: it exists, and is not named as a page is"
         raise GraphkilnError(Code.INVALID_OUTPUT, message)
-    found = inspection.inspect(path, drawn=html is not None)
+    found = inspection.inspect(path, drawn=html is not None, model=model)
     if html:
         with explaining_os(Code.INVALID_OUTPUT, f"cannot write {str(html)!r}"):
             html.parent.mkdir(parents=True, exist_ok=True)
@@ -36,10 +38,15 @@ def inspect(
     if as_json:
         print(found.model_dump_json(indent=2, ensure_ascii=True, include={"model", "report"}))
         return
-    model = found.model
-    head = [("model", f"{model.name}, {spell_size(model.bytes)}"), ("nodes", f"{model.nodes:,}")]
-    rows = summary_rows(found.report) if found.report else head
-    say_rows(rows + _model_rows(model) + [("wrote", str(html))] * (html is not None))
+    rows = summary_rows(found.report) if found.report else []
+    if (graph := found.model) is not None and found.report is None:
+        rows = [
+            ("model", f"{graph.name}, {spell_size(graph.bytes)}"),
+            ("nodes", f"{graph.nodes:,}"),
+        ]
+    rows += mix_rows(found.report.precision) if found.report and found.report.precision else []
+    rows += _model_rows(graph) if graph else []
+    say_rows(rows + [("wrote", str(html))] * (html is not None))
 
 
 def _model_rows(model: "Overview") -> list[tuple[str, str]]:
@@ -47,8 +54,8 @@ def _model_rows(model: "Overview") -> list[tuple[str, str]]:
     rows = [
         ("made by", model.producer),
         ("opsets", f"{opsets}; IR version {model.ir_version}"),
-        *(("input", f"{name}: {kind}") for name, kind in model.inputs.items()),
-        *(("output", f"{name}: {kind}") for name, kind in model.outputs.items()),
+        *(("input", f"{name}: {kind}") for name, kind in in_families(model.inputs)),
+        *(("output", f"{name}: {kind}") for name, kind in in_families(model.outputs)),
         ("operators", _some([f"{count:,} {name}" for name, count in model.operators.items()])),
         ("functions", f"{model.functions:,}" * bool(model.functions)),
         ("weights", _some([f"{count:,} {kind}" for kind, count in model.parameters.items()])),

@@ -12,7 +12,7 @@ _TRANSFERS = ("upload", "download")
 _PHASES = (
     *("queued", "fetch", "load", "run original", "simplify", "recognise", "fuse", "save"),
     *("verify graph", "partition", "build session", "verify session", "tune", "precision"),
-    *("plan memory", "segments", "portable session", "measure", "describe", "store"),
+    *("plan memory", "libraries", "segments", "portable session", "measure", "describe", "store"),
 )
 
 

@@ -4,12 +4,14 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from graphkiln.errors import invalid_options
+from graphkiln.errors import Code, explaining, invalid_options
 from graphkiln.options import DECLARED
+from graphkiln.pattern_format import spellings
 
 FLAGS = [flag for option in DECLARED.values() if option.kind == "shapes" for flag in option.flags]
 
-_SIZES = re.compile(r"[\[(]?\s*(-?[0-9]+(\s*[,xX\u00d7]\s*-?[0-9]+)*\s*,?)?\s*[\])]?")
+_ONNXSIM_FLAG = "--overwrite-input-shape"
+_SAMPLE = re.compile(r"(?!-).*(\.np[yz]|\.json|test_data_set_\d+/?)", re.I)
 
 
 def spread(arguments: Sequence[str]) -> list[str]:
@@ -20,13 +22,21 @@ def spread(arguments: Sequence[str]) -> list[str]:
     spelled: list[str] = []
     for word in arguments:
         sizes = word.rpartition(":")[2]
-        is_shape = ":" in word and sizes and _SIZES.fullmatch(sizes) and not word.startswith("-")
+        is_shape = (
+            ":" in word and sizes and spellings.SIZES.fullmatch(sizes) and not word.startswith("-")
+        )
         flag = spelled[-2] if len(spelled) > 1 else ""
-        is_sample = flag == "--sample" and word.endswith((".npz", ".npy")) and word[0] != "-"
+        is_sample = flag == "--sample" and _SAMPLE.fullmatch(word)
         if is_sample or (is_shape and flag in FLAGS and not Path(word).exists()):
             spelled.append(flag)
-        spelled.append(word)
+        is_onnxsims = spelled[-1:] == [_ONNXSIM_FLAG] or word.startswith(f"{_ONNXSIM_FLAG}=")
+        spelled.append(_with_zeros_free(word) if is_onnxsims else word)
     return spelled
+
+
+def _with_zeros_free(word: str) -> str:
+    """To onnxsim, a size of 0 leaves its axis as it is."""
+    return re.sub(r"(?<![-0-9])0+(?![0-9])(?=[^:=]*$)", "-1", word)
 
 
 def parse_shapes(
@@ -36,16 +46,12 @@ def parse_shapes(
 
     Without `model` that name stays empty, for the compile to fill in.
     """
-    shapes: dict[str, list[int]] = {}
-    for entry in entries or ():
-        name, _, sizes = entry.strip().rpartition(":")
-        if not entry.strip() or not _SIZES.fullmatch(sizes.strip()):
-            message = f"{flag}: expected NAME:SIZES, such as x:1,3,224,224, not {entry!r}"
-            raise invalid_options(message)
-        name = _sole_input(flag, model) if model and not name else name
-        if name in shapes:
+    with explaining(Code.INVALID_OPTIONS, flag, ValueError):
+        shapes = spellings.parse_shapes(entries or ())
+    if model and "" in shapes:
+        if (name := _sole_input(flag, model)) in shapes:
             raise invalid_options(f"{flag}: {name!r} is given twice")
-        shapes[name] = [int(size) for size in re.findall(r"-?[0-9]+", sizes)]
+        shapes[name] = shapes.pop("")
     return shapes
 
 

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from graphkiln.report import Native, Outlines, Report, Timing, Verification
+from graphkiln_cli.precision import precision_rows
 
-_CLEARLY_SLOWER = 0.95
+if TYPE_CHECKING:
+    from graphkiln.report import Decoding, Native, Outlines, Report, Timing, Verification
+
 _COSTLIEST = 3
 _NOTABLE_SHARE = 0.01
+_LEAST_FAMILY = 4
 
 
 def printable(line: str) -> str:
@@ -37,20 +40,30 @@ def say_rows(rows: Iterable[tuple[str, str]]) -> None:
 
 def summary_rows(report: Report) -> list[tuple[str, str]]:
     """The before and after of a compile."""
+    if report.models:
+        return _folder_rows(report)
     summary = report.summary
     rows = [
         ("verdict", f"{summary.verdict}: {summary.reason}" if summary.reason else summary.verdict)
     ]
+    checks = report.verification
+    if (check := checks.get("session", checks.get("graph"))) is not None:
+        rows += evidence_rows(check)
     rows += [("target", summary.target)] if summary.target else []
     if report.timing is not None:
         is_cpu = (summary.target or "").startswith("cpu")
         rows.append(("speed", spell_timing(report.timing) + ", against the CPU" * (not is_cpu)))
-        if is_cpu and report.timing.high < _CLEARLY_SLOWER and report.tuning is None:
-            rows.append(("", "slower at these sizes: give --tune, and a --sample of your own"))
+        rows += [("", report.timing.replaced)] if report.timing.replaced else []
+    rows += _decoding_rows(report.decoding) if report.decoding else []
+    size = f"{spell_size(summary.bytes_before)} -> {spell_size(summary.bytes_after)}"
+    size += f"; the session is {spell_size(report.session_bytes)}" if report.session_bytes else ""
     rows += _native_rows(report.native) if report.native else []
+    if report.cpus == ["avx2"]:
+        why = "ONNX Runtime has laid it out for them; `cpu:generic` serves AVX-512 too"
+        rows.append(("suits", f"CPUs with AVX2 alone: {why}"))
     rows += [
         ("nodes", f"{summary.nodes_before:,} -> {summary.nodes_after:,}"),
-        ("size", f"{spell_size(summary.bytes_before)} -> {spell_size(summary.bytes_after)}"),
+        ("size", size),
         ("time", f"{summary.seconds:.2f} s"),
     ]
     rows += [("graph", "from the cache, and verified again")] if report.graph_reused else []
@@ -63,14 +76,48 @@ def summary_rows(report: Report) -> list[tuple[str, str]]:
         )
         raced = "as for earlier weights" if report.tuning.reused else f"{len(tried)} candidates"
         rows.append(("tuned", raced + gain))
-    if (lower := report.precision) is not None and lower.layers:
-        gain = f"{lower.speed_up:.2f}x as fast as our session in full precision"
-        gain += f"; the session is {spell_size(report.session_bytes or 0)}"
-        rows.append((lower.requested, f"{counted(len(lower.layers), 'layer')}; {gain}"))
+    rows += precision_rows(report.precision) if report.precision else []
     for blame in report.blamed:
         place = f" at {blame.tensor!r}" if blame.tensor else ""
         rows.append(("left out", f"{blame.owner}'s {blame.rule} went wrong{place}: {blame.reason}"))
-    return rows + [("warning", warning) for warning in report.warnings]
+    return rows + _closing_rows(report)
+
+
+def _closing_rows(report: Report) -> list[tuple[str, str]]:
+    more = len(report.carried) - 12
+    carried = [("carried", ", ".join(report.carried[:12]) + f" and {more} more" * (more > 0))]
+    return carried * bool(report.carried) + [("warning", warning) for warning in report.warnings]
+
+
+def _folder_rows(report: Report) -> list[tuple[str, str]]:
+    """Each graph's verdict, speed and warnings. `inspect --model` has the rest."""
+    summary, shown = report.summary, ("speed", "decoding", "prefill", "left out", "warning")
+    rows = []
+    for name, own in report.models.items():
+        (_, verdict), *others = summary_rows(own)
+        rows.append(("graph", f"{name}: {verdict}"))
+        rows += ((f"  {label}", text) for label, text in others if label in shown)
+    size = f"{spell_size(summary.bytes_before)} in {counted(len(report.models), 'graph')}"
+    size += f"; the sessions are {spell_size(report.session_bytes)}" if report.session_bytes else ""
+    verdict = f"{summary.verdict}: {summary.reason}" if summary.reason else summary.verdict
+    rows += [("verdict", verdict), ("target", summary.target or ""), ("size", size)]
+    return [*rows, ("time", f"{summary.seconds:.2f} s"), *_closing_rows(report)]
+
+
+def _decoding_rows(decoding: Decoding) -> list[tuple[str, str]]:
+    def rates(timing: Timing, tokens: int) -> str:
+        batch = next((shape[0] for shape in timing.input_shapes.values() if shape[1:]), 1)
+        before, after = (
+            1000 * tokens * batch / ms for ms in (timing.original_ms, timing.compiled_ms)
+        )
+        doubt = "; not judged, as the host was busy" * (not timing.is_judged)
+        return f"{before:,.0f} -> {after:,.0f} tokens a second ({timing.speed_up:.2f}x{doubt})"
+
+    rows = [("decoding", f"{rates(decoding.step, 1)}, with {decoding.tokens} in the cache")]
+    if decoding.prefill is not None:
+        text = f"{rates(decoding.prefill, decoding.tokens)}, for a prompt of {decoding.tokens}"
+        rows.append(("prefill", text))
+    return rows
 
 
 def spell_timing(timing: Timing) -> str:
@@ -78,6 +125,7 @@ def spell_timing(timing: Timing) -> str:
     times = f"{spell_time(timing.original_ms)} -> {spell_time(timing.compiled_ms)}"
     inputs = "a sample" if timing.is_sample else "generated inputs"
     gain = "about the same" if timing.low <= 1 <= timing.high else f"{timing.speed_up:.2f}x"
+    gain = gain if timing.is_judged else f"not judged, as the host was busy; perhaps {gain}"
     return f"{gain} ({times}, on {inputs}{_at(timing.input_shapes)})"
 
 
@@ -94,6 +142,9 @@ def _native_rows(native: Native) -> list[tuple[str, str]]:
     for each in notable[:_COSTLIEST]:
         share = "" if each.share is None else f", {each.share:.0%} of the time"
         rows.append(("rest", f"{each.nodes:,} {each.operator}{share}: {each.reason}"))
+    for library in native.libraries if len(native.libraries) > 1 else ():
+        why = f": {library.reason}; run `graphkiln check` on such a CPU" if library.reason else ""
+        rows.append((library.isa, library.verdict + why))
     return rows
 
 
@@ -134,8 +185,20 @@ def _memory_rows(report: Report) -> list[tuple[str, str]]:
 
 
 def _at(shapes: Mapping[str, Sequence[int]]) -> str:
-    spelled = (f"{name}:{','.join(map(str, sizes))}" for name, sizes in shapes.items())
-    return f" at {' '.join(spelled)}" if shapes else ""
+    sizes = {name: ",".join(map(str, shape)) for name, shape in shapes.items()}
+    return f" at {' '.join(map(':'.join, in_families(sizes)))}" if shapes else ""
+
+
+def in_families(described: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Names and descriptions, with one entry for many that are numbered and alike."""
+    families: dict[tuple[str, str], list[str]] = {}
+    for name, text in described.items():
+        families.setdefault((re.sub(r"\d.*", "*", name), text), []).append(name)
+    return [
+        (name, text)
+        for (stem, text), names in families.items()
+        for name in (names if len(names) < _LEAST_FAMILY else [f"{len(names)} x {stem}"])
+    ]
 
 
 def outline_rows(made: Report | Outlines) -> list[tuple[str, str]]:
@@ -162,9 +225,31 @@ def outline_rows(made: Report | Outlines) -> list[tuple[str, str]]:
     return rows
 
 
+def evidence_rows(result: Verification) -> list[tuple[str, str]]:
+    """The inner tensors that were compared, and the nodes that no test reached."""
+    rows = []
+    if result.inner:
+        more = f" and {len(result.inner) - 1:,} more" * (len(result.inner) > 1)
+        rows.append(("inside", f"compared {result.inner[0].name!r}{more}, which an output hides"))
+    if result.unreached:
+        first, *others = sorted(result.unreached, key=lambda each: -len(each.nodes))
+        nodes = counted(len({node for each in result.unreached for node in each.nodes}), "node")
+        more = f"; and {counted(len(others), 'more place')}" * bool(others)
+        rows.append(("untested", f"{nodes}: {first.place}, as {first.reason}{more}"))
+    return rows
+
+
 def output_rows(result: Verification) -> list[tuple[str, str]]:
     """Each output's error beside what was allowed."""
-    return [
+    budgeted = [
+        (
+            each.name,
+            f"{'ok' if each.passed else 'DIFFERS'}: {each.metric} error {_number(each.error)}, "
+            f"allowed {result.max_error:g}",
+        )
+        for each in result.errors
+    ]
+    return budgeted + [
         (
             check.name,
             f"{'ok' if check.passed else 'DIFFERS'}: largest error {_number(check.max_abs_error)} "

@@ -5,7 +5,6 @@ import functools
 import math
 import os
 import posixpath
-import tempfile
 import time
 import weakref
 from collections import Counter
@@ -27,6 +26,7 @@ from graphkiln.files import output
 from graphkiln.files.samples import Sample, pack
 from graphkiln.ir import sources
 from graphkiln.ir.external import data_files
+from graphkiln.ir.folders import Folder
 from graphkiln.options import OnProgress, OptionValues
 from graphkiln.protocol.identifiers import check_name
 from graphkiln.protocol.wire import (
@@ -41,6 +41,7 @@ from graphkiln.protocol.wire import (
 from graphkiln.report import Report
 from graphkiln.runtime.host import host_isa
 from graphkiln.runtime.manifest import digest_of
+from graphkiln.scratch import scratch_folder
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -96,16 +97,17 @@ class Client:
         parsed = output.options_for(destination := Path(out), options)
         with (
             self._timed(),
-            sources.opened(model) as source,
-            tempfile.TemporaryDirectory(prefix="graphkiln-") as scratch,
-            output.installed(destination, parsed, source) as folder,
+            sources.whole(model) as source,
+            scratch_folder() as scratch,
+            output.installed(destination, parsed, source.first) as folder,
         ):
-            data = {posixpath.normpath(place): file for place, file in data_files(source).items()}
-            packed = pack(samples, Path(scratch))
-            digest = {file: _digest(file) for file in [source, *data.values(), *packed]}
+            graph, place, data = _files_of(source, is_bundle=parsed.emit == "bundle")
+            packed = pack(samples, scratch, *source.graphs.values())
+            digest = {file: _digest(file) for file in [graph, *data.values(), *packed]}
             request = CompileRequest.parse(
                 {
-                    "model": digest[source],
+                    "model": digest[graph],
+                    "model_path": place,
                     "files": {place: digest[file] for place, file in data.items()},
                     "samples": [digest[file] for file in packed],
                     "options": parsed.model_dump(mode="json", exclude_defaults=True),
@@ -114,8 +116,11 @@ class Client:
                 }
             )
             exchange = Exchange(self._transport, self._link, on_progress)
-            compilation = exchange.run(request, {d: f for f, d in digest.items()}, folder)
-            return _read_report(folder, compilation)
+            with packed.naming():
+                compilation = exchange.run(request, {d: f for f, d in digest.items()}, folder)
+            report = _read_report(folder, compilation)
+            report.warnings += source.warnings
+            return report
 
     def session(
         self,
@@ -135,10 +140,13 @@ class Client:
 
         if options.get("emit") == "graph":
             raise invalid_options("emit='graph' makes no session: use compile")
+        with sources.whole(model) as source:
+            if len(source.graphs) > 1:
+                raise invalid_options("it has several graphs: use compile, and then load_session")
         if options.get("target", "cpu") == "cpu":
             options["target"] = _suited(self.targets())
         with contextlib.ExitStack() as cleanup:
-            scratch = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="graphkiln-"))
+            scratch = cleanup.enter_context(scratch_folder())
             bundle = Path(scratch, "b")
             self.compile(
                 model,
@@ -176,8 +184,9 @@ class Client:
             digests = [model]
         else:
             # A client sends what is in a zip. A form or the page sends the zip itself.
-            with sources.opened(model) as source:
-                digests = [_digest(file) for file in {source, Path(model)} if not file.is_dir()]
+            with sources.whole(model) as source:
+                files = {*source.graphs.values(), Path(model)}
+                digests = [_digest(file) for file in files if not file.is_dir()]
         removed = Counter[str]()
         for digest in digests:
             request = PruneRequest.parse({"model": digest})
@@ -204,6 +213,15 @@ class Client:
     def _call(self, action: Callable[[], T]) -> T:
         with self._timed():
             return self._link.retrying(action)
+
+
+def _files_of(source: Folder, *, is_bundle: bool) -> tuple[Path, str, dict[str, Path]]:
+    """The `model`, the `model_path` and the `files` of a request."""
+    if source.is_plain or not is_bundle:
+        data = data_files(graph := source.sole())
+        return graph, "", {posixpath.normpath(place): file for place, file in data.items()}
+    files, place = source.files(), source.place(source.first)
+    return files.pop(place), place, files
 
 
 def _suited(targets: Sequence[Target]) -> str:

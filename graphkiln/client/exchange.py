@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from graphkiln import paths
 from graphkiln.client import transfers
 from graphkiln.client.transport import Link, Transport
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.options import OnProgress
-from graphkiln.protocol import paths
 from graphkiln.protocol.wire import Compilation, CompileRequest, State
-from graphkiln.runtime.manifest import MANIFEST, Manifest
+from graphkiln.runtime.manifest import MANIFEST, Manifest, listed_files
 
 # Short enough that a gateway does not take the connection for idle.
 _WAIT_SECONDS = 25.0
@@ -126,7 +126,7 @@ class Exchange:
 
 def _check_manifest(folder: Path, received: Mapping[str, str]) -> None:
     """A bundle may hold code, and a program in another language trusts the manifest's digests."""
-    listed = Manifest.read(folder).files
+    listed = listed_files(Manifest.read_all(folder))
     for place in sorted((listed.keys() | received.keys()) - {MANIFEST}):
         if listed.get(place) != received.get(place):
             message = f"the service's {place!r} is not the file that the bundle's manifest lists"

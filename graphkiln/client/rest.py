@@ -135,6 +135,7 @@ class RestTransport:
             ) as response:
                 self._link.has_answered = True
                 if not response.is_success and response.status_code != also_fine:
+                    self._link.heed(response.headers.get("retry-after", ""))
                     raise self._refusal(response)
                 yield response
         except httpx.HTTPError as error:

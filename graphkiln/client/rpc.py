@@ -59,6 +59,7 @@ class GrpcTransport:
             # By default a channel waits up to two minutes before it tries a service again.
             ("grpc.initial_reconnect_backoff_ms", 200),
             ("grpc.max_reconnect_backoff_ms", 2000),
+            *messages.KEEPALIVE,
         ]
         if tls:
             trusted = Path(link.ca_file).read_bytes() if link.ca_file else None
@@ -160,6 +161,7 @@ class GrpcTransport:
             metadata = dict(cast("Iterable[tuple[str, str]]", error.trailing_metadata() or ()))
             if messages.CODE_KEY in metadata:
                 self._link.has_answered = True
+                self._link.heed(metadata.get("retry-after", ""))
                 self._link.seconds()  # An upload that was ended for lateness is refused as short.
                 raise GraphkilnError(metadata[messages.CODE_KEY], details) from None
             if error.code() in _NO_ANSWER:

@@ -43,6 +43,12 @@ class Link:
     has_answered: bool = False
     is_abandoned: bool = False
     """Set from another thread, to end the call as its deadline would."""
+    _resume_at: float = field(default=0, init=False)
+
+    def heed(self, retry_after: str) -> None:
+        """Note how many seconds a refusal asks us to wait."""
+        if retry_after.isdecimal():
+            self._resume_at = time.monotonic() + min(float(retry_after), _OUTAGE_SECONDS)
 
     def seconds(self, wanted: float = PATIENCE_SECONDS) -> float:
         """How long a step may take. Raises `deadline_exceeded` if no time is left."""
@@ -66,7 +72,8 @@ class Link:
                 if self.deadline == math.inf and now - since > patience:
                     raise
                 # Random, so that callers who were cut off together do not come back together.
-                time.sleep(max(min(pause * random.uniform(0.5, 1), self.deadline - now), 0))
+                wait = max(self._resume_at - now, 0) + pause * random.uniform(0.5, 1)
+                time.sleep(max(min(wait, self.deadline - now), 0))
                 if time.monotonic() >= self.deadline:
                     message = f"the timeout has passed; the last error: {error.message}"
                     raise GraphkilnError(Code.DEADLINE_EXCEEDED, message) from None

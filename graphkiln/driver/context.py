@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from graphkiln.analysis.workload import Workload
+from graphkiln.backend.native.printer import Source
 from graphkiln.backend.placement.layout import Layout
 from graphkiln.backend.recipe import Ingredient
 from graphkiln.driver.progress import Progress
@@ -54,9 +55,13 @@ class Context:
     """The best of the whole model so far. None if no session can be built."""
     staged: Candidate | None = None
     """The sessions of the stages, if there are several."""
+    other_libraries: dict[str, tuple[dict[str, str], Verification]] = field(default_factory=dict)
+    """By instruction set: what takes the place of each library of this host, and its verdict."""
     layout: Layout = field(init=False)
     """That of `default`."""
     segments: list[SegmentSpec] = field(default_factory=list)
+    oldest_onnxruntime: str | None = None
+    """What the finished sessions for a CPU need."""
     fallback: SessionSpec = field(init=False)
     profile: Profile = field(default_factory=dict)
     portable_segments: list[SegmentSpec] = field(default_factory=list)
@@ -89,6 +94,11 @@ class Context:
         if self.best is None:
             return []
         return [self.best, self.staged] if self.whole and self.staged else [self.default]
+
+    @property
+    def kernel_sources(self) -> list[Source]:
+        """The native kernels of those."""
+        return [source for each in self.handed_out for source in each.artifact.kernel_sources]
 
     def adopt(self, best: Candidate) -> None:
         """Make `best` the session of the whole model."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.ir import protos
+from graphkiln.ir.external import data_files, is_plain
 from graphkiln.ir.read import invalid, read_proto
 from graphkiln.ort import kernels
 
@@ -24,10 +25,14 @@ def explaining_faults(model: Path, folder: Path | None = None) -> Iterator[None]
     except (OSError, MemoryError) as error:
         cause = "out of memory" if isinstance(error, MemoryError) else one_line(error)
         raise GraphkilnError(Code.COMPILE_FAILED, f"{model.name}: {cause}") from error
+    except RecursionError:
+        message = f"{model.name}: it nests subgraphs and functions too deeply to be compiled"
+        raise GraphkilnError(Code.TOO_LARGE, message) from None
     except Exception as error:
         _blame_bad_text(model)
         # Passes trust that operators are used as the standard says. If not, that is the cause.
-        kernels.missing_operator(model, model.name)
+        if is_plain(model, data_files(model).values()):
+            kernels.missing_operator(model, model.name)
         fault = f"{type(error).__name__}: {one_line(error)}"
         raise GraphkilnError(Code.INTERNAL, f"{model.name}: a bug in graphkiln: {fault}") from error
 

@@ -3,12 +3,13 @@
 from pathlib import Path
 
 from graphkiln.backend.recipe import NATIVE
-from graphkiln.driver import drawing
+from graphkiln.driver import drawing, fleet
 from graphkiln.driver.context import Context
 from graphkiln.driver.progress import rule_records
 from graphkiln.errors import one_line
 from graphkiln.ir.save import data_path
 from graphkiln.report import APPROXIMATE, UNVERIFIED, VERIFIED, Native, Report, Source, Summary
+from graphkiln.runtime.host import ANY_ISA
 from graphkiln.runtime.manifest import (
     REPORT,
     SESSION_DUMPS,
@@ -42,10 +43,13 @@ def describe(c: Context) -> None:
 
 def _native(c: Context) -> Native:
     record = c.default.artifact.kernels.record(c.profile)
+    record.libraries = fleet.libraries(c)
     if not c.default.recipe.native:
         blame = next((each.reason for each in c.report.blamed if each.rule == NATIVE.name), None)
         is_tuned = c.report.tuning is not None and c.default.recipe.optimise
-        record.reason = blame or ("tuning has dropped them" if is_tuned else "they were left out")
+        is_replaced = c.report.timing is not None and c.report.timing.replaced
+        dropped = "the session is faster without them" if is_replaced else "they were left out"
+        record.reason = blame or ("tuning has dropped them" if is_tuned else dropped)
         record.others = []
     elif not record.kernels:
         record.reason = "no node suits one"
@@ -65,6 +69,9 @@ def write(c: Context) -> None:
     is_bundle = c.options.emit == "bundle"
     digests = {name: digest_of(path) for name, path in files.items() if is_bundle}
     c.report.session_bytes = sum(path.stat().st_size for path in session_files.values()) or None
+    # The graphs are read where the artifacts have them.
+    faster = fleet.entries(c) if c.best is not None and c.target.device == CPU else []
+    c.report.cpus = [isa for each in faster for isa in each.isas]
     c.report.stages = list(c.progress.phases.values())
     c.report = Report(summary=_summary(c), **dict(c.report))
     for name, path in files.items():
@@ -72,7 +79,7 @@ def write(c: Context) -> None:
         path.rename(c.out / name)
     (c.out / REPORT).write_text(c.report.model_dump_json(indent=2) + "\n", encoding="utf-8")
     if is_bundle:
-        _manifest(c, digests | {REPORT: digest_of(c.out / REPORT)}).write(c.out)
+        _manifest(c, faster, digests | {REPORT: digest_of(c.out / REPORT)}).write(c.out)
 
 
 def _files_under(folder: Path) -> dict[str, Path]:
@@ -93,21 +100,22 @@ def _summary(c: Context) -> Summary:
         bytes_after=sum(path.stat().st_size for path in portable if path.exists()),
         seconds=c.progress.seconds,
         relative_error=None if report.precision is None else report.precision.error,
-        speed_up=None if report.timing is None else report.timing.speed_up,
+        speed_up=report.timing.speed_up if report.timing and report.timing.is_judged else None,
     )
 
 
-def _manifest(c: Context, digests: dict[str, str]) -> Manifest:
+def _manifest(c: Context, faster: list[Entry], digests: dict[str, str]) -> Manifest:
     """On the wrong host a device's session fails to open, but a CPU's may give wrong values."""
     is_cpu = c.target.device == CPU
-    built = [Entry(c.target.fingerprint, c.whole, c.segments)] if c.best else []
+    is_special = c.options.memory_budget or any(each.recipe.is_approximate for each in c.handed_out)
     return Manifest(
         compiler=compiler_version(),
         target=c.target.name,
         fingerprint=c.target.fingerprint,
         session=c.fallback if is_cpu else c.whole,
         segments=c.portable_segments if is_cpu else c.segments,
-        faster=built if is_cpu else [],
+        faster=faster,
+        suits_any_cpu=is_cpu and c.target.fingerprint.isa == ANY_ISA and not is_special,
         fallback=c.fallback,
         files=dict(sorted(digests.items())),
         interface=c.interface,

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
+from graphkiln.backend import interlocks, versions
 from graphkiln.backend.placement import saved
 from graphkiln.backend.placement.layout import Layout
 from graphkiln.backend.split.stages import write_stages
@@ -10,8 +11,10 @@ from graphkiln.driver.context import Context
 from graphkiln.driver.sessions import build_right
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.report import Memory, Placement
+from graphkiln.runtime.host import version_of
 from graphkiln.runtime.manifest import SegmentSpec
 from graphkiln.search.candidates import Candidate
+from graphkiln.targets.target import CPU
 
 _NAMED_BACK_OFFS = 3
 
@@ -59,6 +62,15 @@ def cut_segments(c: Context) -> None:
     saved.separate_random_streams([parts.artifact.folder / s.session.model for s in segments])
     saved.separate_random_streams([c.portable_folder / s.file for s in c.report.stage_files])
     c.segments = segments if len(segments) > 1 else []
+    files = {
+        (each.artifact.folder, s.model): s for each in c.handed_out for s in each.artifact.specs
+    }
+    files |= {(parts.artifact.folder, each.session.model): each.session for each in segments}
+    needed = []
+    for (folder, _), spec in files.items() if c.target.device == CPU else ():
+        interlocks.add(folder, spec)
+        needed.append(versions.settle_oldest(folder / spec.model))
+    c.oldest_onnxruntime = max(needed, key=version_of, default=None)
 
 
 def _read_layout(c: Context, candidate: Candidate) -> Layout:

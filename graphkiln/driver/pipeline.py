@@ -7,12 +7,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 from graphkiln import targets
-from graphkiln.driver import finish, loading, partitioning, portable, sessions
+from graphkiln.driver import (
+    answering,
+    finish,
+    fleet,
+    loading,
+    partitioning,
+    portable,
+    precision,
+    racing,
+    sessions,
+)
 from graphkiln.driver.context import Context
 from graphkiln.driver.faults import explaining_faults
 from graphkiln.driver.progress import Progress
 from graphkiln.options import Options
-from graphkiln.report import Report, Tuning
+from graphkiln.report import Tuning
 from graphkiln.search.timing import Timer
 
 
@@ -49,18 +59,21 @@ STEPS = [
     # build session, verify session; blame, and again
     Step(None, sessions.build, _is_bundle),
     Step("tune", sessions.tune, lambda c: c.options.tune and _can_improve(c)),
-    Step("precision", sessions.lower_precision, lambda c: c.options.precision and _can_improve(c)),
+    Step("precision", precision.lower, lambda c: c.options.max_error and _can_improve(c)),
+    Step("measure", racing.race, lambda c: c.options.measure and c.reference and _can_improve(c)),
     Step("cut stages", partitioning.cut_stages, lambda c: c.options.segments and _has_session(c)),
     Step("plan memory", partitioning.plan_memory, _has_session),
+    Step(None, racing.judge, _is_bundle),
+    Step("libraries", fleet.build_other_libraries, fleet.has_other_libraries),
     Step("segments", partitioning.cut_segments, _has_session),
     Step("portable session", sessions.choose_portable_options, _is_bundle),
-    Step("measure", sessions.measure, sessions.can_measure),
+    Step("answers", answering.write_answers, lambda c: c.reference and _has_session(c)),
     Step("describe", finish.describe, _is_bundle),
     Step(None, finish.write),
 ]
 
 
-def run(
+def compiled(
     model: Path,
     folder: Path,
     options: Options,
@@ -70,7 +83,7 @@ def run(
     earlier: Tuning | None = None,
     cached: Path | None = None,
     timer: Timer | None = None,
-) -> Report:
+) -> Context:
     """Compile `model` into the empty `folder`, which holds no usable result if this raises.
 
     Tuning repeats the choices of `earlier`, which the caller found under the same `tuning_key`.
@@ -96,4 +109,4 @@ def run(
             if step.when(context):
                 with progress.phase(step.phase) if step.phase else contextlib.nullcontext():
                     step.run(context)
-    return context.report
+    return context

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from graphkiln.backend.build import Setup, as_they_are
+from graphkiln.backend.build import Setup, as_they_are, portable_spec
 from graphkiln.backend.native import toolchain
 from graphkiln.backend.placement import pins
 from graphkiln.backend.placement.origins import Origins
@@ -13,17 +13,14 @@ from graphkiln.backend.recipe import NATIVE, Recipe
 from graphkiln.driver.context import Context
 from graphkiln.driver.loading import open_model
 from graphkiln.driver.progress import Progress
+from graphkiln.driver.racing import original_file
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.ir.load import load
-from graphkiln.ir.save import save
 from graphkiln.ort import kernels
 from graphkiln.report import UNVERIFIED, Native, Verification
-from graphkiln.runtime.host import ANY_ISA
 from graphkiln.runtime.manifest import PORTABLE, SegmentSpec, SessionSpec
-from graphkiln.search import bisection, measuring
+from graphkiln.search import bisection
 from graphkiln.search.candidates import Candidate, CandidateBuilder
-from graphkiln.search.precision.precisions import PRECISIONS
-from graphkiln.search.precision.search import PrecisionSearch
 from graphkiln.search.tuning.search import Tuner
 from graphkiln.targets.target import CPU
 
@@ -69,9 +66,9 @@ def build_right(
             raise candidate.refusal
         if not candidate.is_wrong:
             return _nearest_to_budget(c, builder, candidate, progress)
-        if recipe.precision:  # Only stages get here with any: the search checked the whole.
+        if recipe.is_approximate:  # Only stages get here with any: the search checked the whole.
             c.report.warnings.append(f"the stages keep their precision: {candidate.result.reason}")
-            recipe = replace(recipe, precision=(), needs=frozenset())
+            recipe = replace(recipe, precision=(), formats=None, needs=frozenset())
             continue
         if (missing := kernels.missing_operator(c.portable, c.model.name)) is not None:
             raise _MissingOperator(missing)
@@ -104,6 +101,19 @@ def _nearest_to_budget(
     return plain
 
 
+def _surest(c: Context, right: Candidate) -> Candidate:
+    """A model may amplify the last digits of our kernels until no test can judge them."""
+    is_open = right.result.verdict == UNVERIFIED and c.report.verification.get("graph")
+    if not (is_open and right.artifact.kernels.by_name):
+        return right
+    plain = build_right(c, c.builder, right.sources, right.recipe.without([NATIVE]), c.progress)
+    if plain.objection is not None:
+        return right
+    c.report.native = Native(reason=f"with them it cannot be verified: {right.result.reason}")
+    c.report.warnings.append(f"the session has no native kernels: {c.report.native.reason}")
+    return plain
+
+
 def _is_native(c: Context) -> bool:
     """Whether to generate kernels. If not, the report says why."""
     if c.target.device != CPU:
@@ -111,11 +121,9 @@ def _is_native(c: Context) -> bool:
     reason = None
     if not c.options.native:
         reason = "they are switched off"
-    elif c.target.fingerprint.isa == ANY_ISA:
-        reason = f"they are built for one instruction set, and {c.target.name} is for any"
     else:
         try:
-            toolchain.for_host(c.target.fingerprint.isa)
+            toolchain.for_host(c.target.instruction_sets[0])
         except toolchain.ToolchainError as error:
             reason = str(error)
             c.report.warnings.append(f"the session has no native kernels: {reason}")
@@ -126,9 +134,11 @@ def _is_native(c: Context) -> bool:
 def build(c: Context) -> None:
     """Build the usual session. A model with a custom operator is left with its portable graph."""
     options = c.options
-    recipe = replace(Recipe.usual(c.target, options.threads, options.skip), native=_is_native(c))
+    recipe = Recipe.usual(c.target, options.threads, options.skip)
+    if _is_native(c):
+        recipe = replace(recipe, native=True, groups=recipe.groups | c.target.groups_with_native)
     try:
-        c.adopt(build_right(c, c.builder, [c.portable], recipe, c.progress))
+        c.adopt(_surest(c, build_right(c, c.builder, [c.portable], recipe, c.progress)))
     except _MissingOperator as missing:
         if c.builder.setup.placer or options.segments or options.memory_budget:
             message = f"{c.model.name}: these options need a session, but {missing}"
@@ -142,23 +152,12 @@ def tune(c: Context) -> None:
     if c.reference is None or c.best is None or not c.best.result:
         c.report.warnings.append("nothing was tuned: only verified sessions may race")
         return
-    original, feeds = c.work / "original.onnx", c.reference.feeds[: c.reference.samples or None]
-    save(open_model(c).model, original, external=True)
+    original = original_file(c)
+    feeds = c.reference.raced_feeds(range(c.reference.samples or len(c.reference.feeds)))
     tuner = Tuner(c.builder, c.best, original=original, feeds=feeds, blamed=c.blamed, timer=c.timer)
     repeated = c.earlier_tuning and tuner.repeat(c.earlier_tuning)
     c.report.tuning = repeated or tuner.run(c.options.tune_seconds)
     c.adopt(tuner.best)
-
-
-def lower_precision(c: Context) -> None:
-    """Search for a faster session in lower precision, within the error that is allowed."""
-    assert c.options.precision is not None
-    precision, seconds = PRECISIONS[c.options.precision], c.options.tune_seconds / 2
-    search = PrecisionSearch(c.builder, c.portable, precision, seconds=seconds, timer=c.timer)
-    c.adopt(search.run(c.default))
-    c.report.precision = search.record
-    if search.record.reason:
-        c.report.warnings.append(f"the session keeps its precision: {search.record.reason}")
 
 
 def choose_portable_options(c: Context) -> None:
@@ -167,7 +166,7 @@ def choose_portable_options(c: Context) -> None:
     recipe = Recipe(usual.threads, disabled_optimisers=usual.disabled_optimisers).without(c.blamed)
 
     def spec(file: str) -> SessionSpec:
-        return recipe.spec(c.target, file, "ORT_ENABLE_ALL").on_cpu()
+        return portable_spec(c.builder.setup, c.portable_folder / file, file, recipe)
 
     if c.best is not None and c.target.device == CPU:
         builder, stages = replace(c.builder, make=as_they_are), c.report.stage_files
@@ -181,13 +180,3 @@ def choose_portable_options(c: Context) -> None:
         recipe = whole.recipe
         c.record_check("portable session", whole.result)
     c.fallback = spec(PORTABLE)
-
-
-def can_measure(c: Context) -> bool:
-    """Only a session that was shown to be right is given a speed-up."""
-    return c.options.measure and c.best is not None and c.best.result.verdict != UNVERIFIED
-
-
-def measure(c: Context) -> None:
-    """Race the session briefly against the original."""
-    c.report.timing, c.profile = measuring.measure(c.builder, c.default, c.timer)

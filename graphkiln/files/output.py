@@ -2,24 +2,16 @@
 
 import contextlib
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from graphkiln import scratch
 from graphkiln.errors import Code, GraphkilnError, explaining_os, invalid_options
+from graphkiln.files import replacing
 from graphkiln.options import Options
 from graphkiln.pattern_format.files import load as load_patterns
-from graphkiln.runtime.manifest import (
-    DUMPS,
-    MANIFEST,
-    PORTABLE,
-    REPORT,
-    SESSION,
-    Manifest,
-    files_in,
-)
+from graphkiln.runtime.manifest import DUMPS, MANIFEST, PORTABLE, REPORT, SESSION, files_in
 
 
 def with_patterns_read(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,30 +40,37 @@ def options_for(out: Path, values: Mapping[str, Any]) -> Options:
 
 @contextlib.contextmanager
 def installed(out: Path, options: Options, source: Path | None = None) -> Iterator[Path]:
-    """Yield an empty folder for a result, and move that to `out` if no error is raised."""
-    is_graph = options.emit == "graph"
-    with explaining_os(Code.INVALID_OUTPUT, f"cannot write {str(out)!r}"):
-        place = out.resolve()
-        if is_graph:
-            _check_graph_path(out, source)
-        else:
-            _check_bundle_path(out, source, [MANIFEST, PORTABLE, REPORT, SESSION])
-        # On the same file system, so that the last step only renames.
-        near = next(folder for folder in (place, *place.parents) if folder.is_dir())
-        scratch = Path(tempfile.mkdtemp(prefix=".graphkiln-", dir=near))
-    try:
-        folder = scratch / "result"
-        folder.mkdir()
+    """Yield an empty folder for a result, and move that to `out` if no error is raised.
+
+    Of several processes that write to one place, the last to finish has its result there.
+    """
+    is_graph, what = options.emit == "graph", f"cannot write {str(out)!r}"
+    with contextlib.ExitStack() as held:
+        with explaining_os(Code.INVALID_OUTPUT, what), contextlib.ExitStack() as turn:
+            place = out.resolve()
+            # On the same file system, so that the last steps only rename.
+            near = next(folder for folder in (place, *place.parents) if folder.is_dir())
+            if is_graph:
+                _check_graph_path(out, source)
+            elif near == place:
+                turn.enter_context(scratch.lock(place, MANIFEST))
+                _check_bundle_path(out, source, [MANIFEST, PORTABLE, REPORT, SESSION])
+            elif place.is_file():
+                raise _refuse(out, "it is a file, and a bundle is a folder")
+            for parent in near.parents:  # An earlier run may have found fewer of the folders.
+                scratch.sweep(parent)
+            staging = held.enter_context(scratch.scratch_folder(near))
+            (folder := staging / "result").mkdir()
         yield folder
-        with explaining_os(Code.INVALID_OUTPUT, f"cannot write {str(out)!r}"):
+        with explaining_os(Code.INVALID_OUTPUT, what):
             place.parent.mkdir(parents=True, exist_ok=True)
             if is_graph:
-                _install_graph(folder, place, source)
-            else:
-                _check_bundle_path(out, source, files_in(folder))
-                _install_bundle(folder, place)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+                with scratch.lock(place.parent, place.name):
+                    _install_graph(folder, place, source)
+            elif not _install_as_new(folder, place):
+                with scratch.lock(place, MANIFEST):
+                    _check_bundle_path(out, source, files_in(folder))
+                    replacing.replace_bundle(folder, place, staging)
 
 
 def _refuse(out: Path, reason: str) -> GraphkilnError:
@@ -89,37 +88,26 @@ def _check_graph_path(out: Path, source: Path | None) -> None:
         raise _refuse(out, "it is the model itself; choose another path")
 
 
-def _own_files(bundle: Path) -> set[str]:
-    """The files of the bundle that is already in this folder, if there is one."""
-    try:
-        return {MANIFEST, *Manifest.read(bundle).files}
-    except GraphkilnError:
-        return set()
-
-
 def _check_bundle_path(out: Path, source: Path | None, files: list[str]) -> None:
-    if out.exists() and not out.is_dir():
-        raise _refuse(out, "it is a file, and a bundle is a folder")
-    own = _own_files(out)
+    own = replacing.own_files(out)
     for name in (*files, *own):
         if _is_source(out / name, source):
             raise _refuse(out, f"its {name} is the model itself; choose another folder")
-        if name not in own and (out / name).exists():
+        if name not in own and os.path.lexists(out / name):
             raise _refuse(out, f"it holds a {name} that is not part of a bundle")
 
 
-def _install_bundle(folder: Path, out: Path) -> None:
-    if not out.exists():
+def _install_as_new(folder: Path, out: Path) -> bool:
+    """Returns False if `out` is there already, perhaps since a moment ago."""
+    if out.exists():
+        return False
+    try:
         folder.rename(out)
-        return
-    # The folder itself stays: it may be a mount, or hold files that the user put beside the bundle.
-    new = files_in(folder)
-    for name in new:
-        (out / name).parent.mkdir(parents=True, exist_ok=True)
-    for name in sorted(_own_files(out), key=lambda name: name != MANIFEST):
-        (out / name).unlink(missing_ok=True)
-    for name in sorted(new, key=lambda name: name == MANIFEST):
-        (folder / name).replace(out / name)
+    except OSError:
+        if not out.is_dir():
+            raise
+        return False
+    return True
 
 
 def _is_data_of(model: Path | None, data: Path) -> bool:
@@ -132,20 +120,18 @@ def _is_data_of(model: Path | None, data: Path) -> bool:
 
 
 def _install_graph(folder: Path, out: Path, source: Path | None) -> None:
-    from graphkiln.ir.save import data_path, point_at_data_file
+    from graphkiln.ir.save import data_path
 
-    model = folder / PORTABLE
-    if data_path(model).exists():
-        if data_path(out).exists():
-            if _is_data_of(source, data_path(out)):
-                raise _refuse(data_path(out), "the model itself needs it; choose another path")
-            if not _is_data_of(out, data_path(out)):
-                raise _refuse(data_path(out), f"it exists, and is not the data of {out.name}")
-        point_at_data_file(model, data_path(out).name)
-        data_path(model).replace(data_path(out))
+    model, data = folder / PORTABLE, data_path(out)
+    was_cut_off = bool(replacing.data_stand_ins(out))
+    if data.exists() and (data_path(model).exists() or was_cut_off):
+        if _is_data_of(source, data):
+            raise _refuse(data, "the model itself needs it; choose another path")
+        if not was_cut_off and not _is_data_of(out, data):
+            raise _refuse(data, f"it exists, and is not the data of {out.name}")
     if (folder / DUMPS).exists():
         dumps = out.with_name(f"{out.name}.{DUMPS}")
         dumps.mkdir(exist_ok=True)
         for dump in (folder / DUMPS).iterdir():
             dump.replace(dumps / dump.name)
-    model.replace(out)
+    replacing.replace_model(model, out, folder.parent)

@@ -9,6 +9,14 @@ from graphkiln.errors import Code, explaining
 from graphkiln.protocol import wire
 from graphkiln.protocol.stubs import compiler_pb2 as pb
 
+KEEPALIVE = [
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 30_000),
+    ("grpc.http2.ping_timeout_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+"""With these options, either end notices within a minute that the other has vanished."""
+
 # The trailing metadata in which a failed call names its `Code`.
 CODE_KEY = "graphkiln-code"
 
@@ -26,6 +34,7 @@ def fields_of(message: Message) -> dict[str, Any]:
 def encode_request(request: wire.CompileRequest) -> pb.CompileRequest:
     message = pb.CompileRequest(model=request.model, files=request.files, samples=request.samples)
     message.no_cache, message.label = request.no_cache, request.label
+    message.model_path = request.model_path
     message.options.update(request.options)
     return message
 
@@ -36,6 +45,7 @@ def decode_request(message: pb.CompileRequest) -> wire.CompileRequest:
     return wire.CompileRequest.parse(
         {
             "model": message.model,
+            "model_path": message.model_path,
             "files": dict(message.files),
             "samples": list(message.samples),
             "options": options,

@@ -60,6 +60,11 @@ class CompileRequest(_Request):
         max_length=MAX_FILES,
         description="The model's external data: path relative to the model, to digest.",
     )
+    model_path: str = Field(
+        default="",
+        description="To send a folder: the model's own path in it. `files` are then the folder's "
+        "other files, by their paths in it.",
+    )
     samples: list[Digest] = Field(
         default=[],
         max_length=MAX_SAMPLES,
@@ -70,6 +75,16 @@ class CompileRequest(_Request):
     label: str = Field(
         default="", max_length=MAX_LABEL, description="For lists; not for the cache."
     )
+
+    @property
+    def contents(self) -> dict[str, str]:
+        """`files` for a cache key. The empty path, which no file has, stands for the model's."""
+        return self.files | ({"": self.model_path} if self.model_path else {})
+
+    @property
+    def other_graphs(self) -> list[str]:
+        """The digests of the graphs among a folder's `files`."""
+        return [digest for path, digest in self.files.items() if path.lower().endswith(".onnx")]
 
     def blobs(self) -> list[str]:
         """The digests of all that the compile reads, each once."""

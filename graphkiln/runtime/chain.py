@@ -56,7 +56,7 @@ class Part:
             if values.get(name) is not None
         }
         if not self._binds:
-            return list(self.session.run(None, feed, options))
+            return list(self.session.run(list(self.outputs), feed, options))
         binding = self.session.io_binding()
         for name, value in feed.items():
             if isinstance(value, ort.OrtValue):

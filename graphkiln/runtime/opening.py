@@ -6,8 +6,8 @@ import numpy as np
 import onnxruntime as ort
 
 from graphkiln.errors import one_line
-from graphkiln.runtime import providers
-from graphkiln.runtime.manifest import SessionSpec
+from graphkiln.runtime import host, optimisers, providers
+from graphkiln.runtime.manifest import UNOPTIMISED, UNSIGNED_WEIGHTS, SessionSpec
 
 YIELDING = {"session.force_spinning_stop": "1"}
 """For sessions that take turns: threads that go on spinning would keep the cores from the next."""
@@ -29,8 +29,19 @@ def session_options(spec: SessionSpec) -> ort.SessionOptions:
     if spec.providers != [providers.CPU_PROVIDER]:
         options.log_severity_level = 3  # It would warn of each back-off, which the report has.
     for key, value in spec.config.items():
-        options.add_session_config_entry(key, value)
+        # ONNX Runtime would follow that entry even with VNNI, at less than half of the speed.
+        if key != UNSIGNED_WEIGHTS or host.saturates():
+            options.add_session_config_entry(key, value)
     return options
+
+
+def register_library(folder: Path, spec: SessionSpec, options: ort.SessionOptions) -> None:
+    """Add the library of `spec`, if it has one."""
+    if spec.library is not None:
+        try:
+            options.register_custom_ops_library(str((folder / spec.library).absolute()))
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            raise HostError(f"{spec.library} does not load: {one_line(error)}") from None
 
 
 def open_spec(
@@ -44,20 +55,23 @@ def open_spec(
     first, path = spec.providers[0], folder / spec.model
     if (obstacle := providers.obstacle(first)) is not None:
         raise HostError(obstacle)
-    if spec.library is not None:
-        try:
-            options.register_custom_ops_library(str((folder / spec.library).absolute()))
-        except Exception as error:  # ONNX Runtime's errors share no base class.
-            raise HostError(f"{spec.library} does not load: {one_line(error)}") from None
+    register_library(folder, spec, options)
     if graph is not None and spec.model:
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, str(path.parent.absolute()))
+    disabled = set(spec.disabled_optimizers)
+    if spec.allowed_optimizers is not None and spec.graph_optimization_level != UNOPTIMISED:
+        if (unexamined := optimisers.unexamined(ort.__version__)) is None:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        disabled.update(optimisers.others(spec.allowed_optimizers), unexamined or ())
+    if spec.vnni_optimizers and not host.saturates():
+        disabled.difference_update(spec.vnni_optimizers)
     session = ort.InferenceSession(
         str(path) if graph is None else graph,
         options,
         providers=spec.providers,
         provider_options=spec.provider_options,
-        disabled_optimizers=spec.disabled_optimizers,
+        disabled_optimizers=sorted(disabled),
         enable_fallback=False,
     )
     if first not in session.get_providers():  # ONNX Runtime only warns, and uses the CPU.

@@ -68,6 +68,15 @@ def plugin_version(provider: str) -> str | None:
         return None
 
 
+def graphics_cards(provider: str) -> list[str]:
+    """The vendor's and the model's number of each GPU that a provider, once loaded, finds."""
+    import onnxruntime
+
+    found = (each.device for each in onnxruntime.get_ep_devices() if each.ep_name == provider)
+    gpus = (each for each in found if each.type == onnxruntime.OrtHardwareDeviceType.GPU)
+    return sorted({f"GPU {each.vendor_id:04x}:{each.device_id:04x}" for each in gpus})
+
+
 def cuda_architectures() -> list[str]:
     """The architecture of each GPU that NVIDIA's driver shows, such as `sm_90`."""
     try:

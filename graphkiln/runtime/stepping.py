@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from graphkiln.ir import protos, slicing
+from graphkiln.ir import regions, slicing
 from graphkiln.runtime.chain import Chain, Part, part_options
-from graphkiln.runtime.manifest import UNOPTIMISED, Interface, SessionSpec
+from graphkiln.runtime.manifest import INTERLOCK, UNOPTIMISED, Interface, SessionSpec
 from graphkiln.runtime.opening import open_spec
 
 
@@ -20,9 +20,10 @@ def open_operators(folder: Path, specs: Sequence[SessionSpec], interface: Interf
 def _parts(folder: Path, spec: SessionSpec, streams: set[int]) -> Iterator[Part]:
     # A pool for each operator would be thousands of threads.
     spec = replace(spec, graph_optimization_level=UNOPTIMISED, threads=1)
-    model = protos.read_graph(folder / spec.model)
+    model = regions.read_expanded(folder / spec.model)
     nodes, boundary = model.graph.node, slicing.Boundary(model.graph)
-    groups = [[i] for i, node in enumerate(nodes) if not slicing.is_spacer(node)] or [[]]
+    own = (not (slicing.is_spacer(node) or node.name.startswith(INTERLOCK)) for node in nodes)
+    groups = [[index] for index, is_own in enumerate(own) if is_own] or [[]]
     pieces = slicing.cut(model, groups, boundary.declare, every_output=True)
     for group, piece in zip(groups, pieces, strict=True):
         slicing.separate_random_streams(piece, streams)

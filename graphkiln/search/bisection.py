@@ -5,7 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from graphkiln.backend import lowering
-from graphkiln.backend.recipe import EVERYTHING, NATIVE, Ingredient, Kind, Recipe
+from graphkiln.backend.native.plans import Form
+from graphkiln.backend.optimisers import allowance
+from graphkiln.backend.recipe import EVERYTHING, NATIVE, WINOGRAD_TILES, Ingredient, Kind, Recipe
+from graphkiln.ir import regions
 from graphkiln.ort import optimisers
 from graphkiln.report import Blame
 from graphkiln.search.candidates import Candidate, CandidateBuilder
@@ -17,7 +20,8 @@ def blame(builder: CandidateBuilder, wrong: Candidate, portable: Path) -> dict[I
     reference, built, tensor = builder.reference, wrong.built, None
     if built and len(built.specs) == 1 and reference is not None and not reference.seeds:
         library = built.folder / name if (name := built.specs[0].library) else None
-        tensor = first_divergence(portable, built.graphs[0], reference, builder.setup.work, library)
+        with regions.expanded_file(built.graphs[0]) as graph:
+            tensor = first_divergence(portable, graph, reference, builder.setup.work, library)
     guilty = [wrong.crashed] if wrong.crashed else _fewest(builder, wrong, portable)
     owners = dict.fromkeys((Kind.OPTIMISER, Kind.EVERYTHING), "onnxruntime")
     owners[Kind.DEVICE_KERNEL] = builder.setup.target.device
@@ -41,6 +45,13 @@ def _fewest(builder: CandidateBuilder, wrong: Candidate, portable: Path) -> list
         recipe = wrong.recipe.without(left_out)
         return bool(left_out) and not builder.attempt(wrong.sources, recipe).is_wrong
 
+    # Its rounding adds up over all layers, so no single kernel would be the one to blame.
+    if wrong.built and any(
+        name.startswith(Form.CONVOLUTION) for name in wrong.built.kernels.by_name
+    ):
+        for each, tile in WINOGRAD_TILES.items():
+            if tile < wrong.recipe.schedule.winograd and is_right_without([each]):
+                return [each]
     suspects = _ours(wrong)
     # With one optimiser off, another may take its place, so the suspects are listed again.
     while not is_right_without(suspects):
@@ -67,7 +78,10 @@ def _ours(wrong: Candidate) -> list[Ingredient]:
     fired = {firing.rule for firing in built.trace.firings} if built else None
     groups = (rules for name, rules in lowering.GROUPS.items() if name in recipe.groups)
     rules = [r.name for rules in groups for r in rules if fired is None or r.name in fired]
-    kernels = built.kernels.by_name if built else ()
+    # Regions come first, since a session without kernels has none of them either.
+    kernels = (
+        [*[regions.REGION] * bool(built.kernels.regions), *built.kernels.by_name] if built else ()
+    )
     return [
         *(Ingredient(Kind.NATIVE_KERNEL, name) for name in kernels),
         *[NATIVE] * recipe.native,
@@ -77,7 +91,8 @@ def _ours(wrong: Candidate) -> list[Ingredient]:
 
 def _optimisers(builder: CandidateBuilder, recipe: Recipe, portable: Path) -> list[Ingredient]:
     """ONNX Runtime's optimisers that still change the graph, with all lowering off."""
-    spec = recipe.spec(builder.setup.target, portable.name, "ORT_ENABLE_ALL")
+    allowed = allowance(portable, builder.setup.work, for_any_cpu=True)
+    spec = recipe.spec(builder.setup.target, portable.name, "ORT_ENABLE_ALL", allowed)
     found = optimisers.suspects(portable.parent, spec)
     return [Ingredient(Kind.OPTIMISER, n) for n in found if n not in recipe.disabled_optimisers]
 

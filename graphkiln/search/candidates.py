@@ -7,16 +7,19 @@ from pathlib import Path
 
 from graphkiln.backend.artifact import Artifact
 from graphkiln.backend.build import Setup, build
+from graphkiln.backend.native.regions.joining import join
 from graphkiln.backend.native.toolchain import ToolchainError
 from graphkiln.backend.recipe import NATIVE, Ingredient, Kind, Recipe
-from graphkiln.errors import Code, GraphkilnError, one_line
+from graphkiln.errors import Code, GraphkilnError
 from graphkiln.ort.session import Feed, OrtError, Session, open_all
 from graphkiln.report import APPROXIMATE, DIFFERENT, VERIFIED, Verification
 from graphkiln.rewrite.manager import RuleCrash
 from graphkiln.runtime.manifest import Interface
-from graphkiln.search.timing import Runner
+from graphkiln.search.timing import Run, Runner
 from graphkiln.verification import seeding
+from graphkiln.verification.cutting import SavedSession
 from graphkiln.verification.reference import NOT_ASKED_FOR, Reference
+from graphkiln.verification.running import plain_words
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Candidate:
     """None if the build failed."""
     result: Verification = field(default_factory=lambda: NOT_ASKED_FOR)
     errors: Sequence[float] = ()
-    """In lower precision: the relative error on each sample, if it ran."""
+    """In lower precision: the errors on the searched and on the held-out tests, if it ran."""
     crashed: Ingredient | None = None
     """What made the build fail, if that is known."""
     refusal: GraphkilnError | None = None
@@ -83,7 +86,7 @@ class CandidateBuilder:
             if code == Code.INTERNAL:
                 raise
             refusal = GraphkilnError(code, str(error)) if code == Code.PLACEMENT_FAILED else None
-            result = _wrong(f"it cannot be built: {one_line(error)}")
+            result = _wrong(f"it cannot be built: {plain_words(error)}")
             return Candidate(sources, recipe, None, result, refusal=refusal)
 
     def check(self, candidate: Candidate, *, can_rebuild: bool = True) -> Candidate:
@@ -97,17 +100,17 @@ class CandidateBuilder:
         try:
             session = self.open(candidate)
         except OrtError as error:
-            return replace(candidate, result=_wrong(f"it does not open: {one_line(error)}"))
+            return replace(candidate, result=_wrong(f"it does not open: {plain_words(error)}"))
         if (reference := self.reference) is None:
             return candidate
         if reference.seeds and not can_rebuild:
             failure = reference.failure_to_run(session) if reference.feeds else None
             return candidate if failure is None else replace(candidate, result=_wrong(failure))
-        if candidate.recipe.precision:
+        if candidate.recipe.is_approximate:
             return self._check_error(reference, candidate, session)
         if reference.seeds:
             return replace(candidate, result=self._check_seeded(reference, candidate, session))
-        return replace(candidate, result=reference.check(lambda: session))
+        return replace(candidate, result=reference.check(lambda: session, _saved(candidate)))
 
     def open(self, candidate: Candidate) -> Session:
         """Open a candidate that was built."""
@@ -116,8 +119,10 @@ class CandidateBuilder:
     def runner(self, candidate: Candidate, feeds: Sequence[Feed]) -> Runner:
         """The candidate as an entrant in a race."""
 
-        def opened() -> Callable[[], object]:
-            session = self.open(candidate)
+        def opened(threads: int | None = None) -> Run:
+            artifact = candidate.artifact
+            specs = [replace(spec, threads=threads or spec.threads) for spec in artifact.specs]
+            session = open_all(artifact.folder, specs, self.interface)
             return lambda: [session.run_directly(None, feed) for feed in feeds]
 
         return opened
@@ -125,19 +130,19 @@ class CandidateBuilder:
     def _check_error(
         self, reference: Reference, candidate: Candidate, session: Session
     ) -> Candidate:
-        """Generated inputs are no measure of the error, but the session must run on them."""
+        """Other inputs are no measure of the error, but the session must run on them."""
         assert self.max_error is not None
         try:
-            runs = [session.run(None, feed) for feed in reference.feeds][: reference.samples]
+            runs = [session.run(None, feed) for feed in reference.feeds]
         except OrtError as error:
-            return replace(candidate, result=_wrong(f"it does not run: {one_line(error)}"))
-        errors = [reference.error(*run) for run in enumerate(runs)]
+            return replace(candidate, result=_wrong(f"it does not run: {plain_words(error)}"))
+        errors = [reference.error_over({t: runs[t] for t in ts}) for ts in reference.hold_out()]
+        distances = (reference.error(*run) for run in enumerate(runs[: reference.samples]))
         result = Verification(verdict=APPROXIMATE)
-        if not math.isfinite(worst := max(errors)):
+        if not all(map(math.isfinite, [*errors, *distances])):
             result = _wrong("an output has another shape, or is not finite")
-        elif worst > self.max_error:
-            sample = errors.index(worst) + 1
-            result = _wrong(f"its error on sample {sample} is {worst:.2g}, over {self.max_error:g}")
+        elif max(errors) > self.max_error:
+            result = _wrong(f"its error is {max(errors):.2g}, over {self.max_error:g}")
         return replace(candidate, result=result, errors=errors)
 
     def _check_seeded(
@@ -150,9 +155,14 @@ class CandidateBuilder:
         own, all_ = (sum(map(seeding.count, c.artifact.graphs)) for c in (candidate, seeded))
         if own < all_:
             return _wrong("independent random operators were merged")
-        result = reference.check(lambda: self.open(seeded))
+        result = reference.check(lambda: self.open(seeded), _saved(seeded))
         failure = reference.failure_to_run(real) if result else None
         return result if failure is None else _wrong(failure)
+
+
+def _saved(candidate: Candidate) -> SavedSession:
+    built = candidate.artifact
+    return SavedSession(built.folder, built.specs, join if built.kernels.regions else None)
 
 
 def _wrong(reason: str) -> Verification:

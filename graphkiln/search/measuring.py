@@ -1,21 +1,21 @@
-"""How much faster a session is than the original."""
+"""How much faster a session is than ONNX Runtime's default session of the original."""
 
 import statistics
-import time
-from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from graphkiln.analysis.workload import Workload
 from graphkiln.ir import protos
-from graphkiln.ort.session import OrtError, open_default
-from graphkiln.report import Timing
+from graphkiln.ort.session import Feed, OrtError, open_default
+from graphkiln.report import DIFFERENT, Timing
 from graphkiln.search.candidates import Candidate, CandidateBuilder
-from graphkiln.search.timing import Profile, Race, Timer, rounds, time_by_node, time_by_operator
+from graphkiln.search.timing import BRIEF, Profile, Race, Run, Timer, time_by_node
 
-_BRIEF_ROUNDS, _BRIEF_SECONDS, _BRIEF_TURN_SECONDS = range(3, 31), 0.6, 0.001
-_LONGEST_RUN_SECONDS = 3
+# Two sessions of one graph differ by this much through where their memory happens to lie.
+_EVEN = 0.98
+_LONGEST_PROFILE_MS = 3000
 # A profile has an event for each node in each iteration of a loop.
-_LOOP_PROFILE_SECONDS = 0.05
+_LONGEST_LOOP_PROFILE_MS = 50
 
 
 def timing_of(race: Race, workload: Workload, *, is_sample: bool) -> Timing:
@@ -34,34 +34,58 @@ def timing_of(race: Race, workload: Workload, *, is_sample: bool) -> Timing:
         rounds=len(race.baseline),
         input_shapes=workload.shapes,
         is_sample=is_sample,
+        is_judged=race.is_judged,
     )
 
 
-def measure(
-    builder: CandidateBuilder, best: Candidate, timer: Timer
-) -> tuple[Timing | None, Profile]:
-    """Nothing if the model is too large or slow, or fails in ONNX Runtime's default session."""
-    reference, workload = builder.reference, builder.setup.workload
-    if (feed := workload.feed) is None or reference is None or reference.file is None:
-        return None, {}
-    try:
-        compiled, started = builder.runner(best, [feed])(), time.perf_counter()
-        compiled()
-        if time.perf_counter() - started > _LONGEST_RUN_SECONDS:
-            return None, {}
-        original = open_default(reference.file, best.recipe.threads)
-        runs: list[Callable[[], object]] = [lambda: original.run_directly(None, feed), compiled]
-        race = rounds(runs, _BRIEF_ROUNDS, _BRIEF_SECONDS, _BRIEF_TURN_SECONDS)
-    except OrtError:
-        return None, {}
-    del runs, compiled
-    is_sample = any(feed is each for each in reference.feeds[: reference.samples])
-    timing = timing_of(race, workload, is_sample=is_sample)
-    is_quick = min(race.candidate) < _LOOP_PROFILE_SECONDS
-    can_profile = is_quick or not _loops(best.artifact.graphs[0])
-    profile = time_by_node(timer, best.artifact, [feed]) if can_profile else {}
-    timing.time_by_operator = time_by_operator(profile, best.artifact)
-    return timing, profile
+def is_slower(timing: Timing) -> bool:
+    """Whether the session has lost. A timing from `Baseline.race` says so only after two races."""
+    return timing.speed_up < _EVEN
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What the user has without graphkiln, and the inputs that candidates race it on."""
+
+    builder: CandidateBuilder
+    original: Path
+    feed: Feed
+    timer: Timer
+
+    def race(self, candidate: Candidate, wanted: float = 0) -> Timing | None:
+        """None if the default fails. A loss, or less than is `wanted`, is raced once more."""
+        reference, workload = self.builder.reference, Workload.of(self.feed)
+        assert reference is not None
+        is_sample = any(self.feed is each for each in reference.feeds[: reference.samples])
+
+        def default(threads: int | None = None) -> Run:
+            session = open_default(self.original, threads or candidate.recipe.threads)
+            return lambda: session.run_directly(None, self.feed)
+
+        def once() -> Timing:
+            race = self.timer.once(default, self.builder.runner(candidate, [self.feed]), BRIEF)
+            return timing_of(race, workload, is_sample=is_sample)
+
+        try:
+            return once() if (first := once()).speed_up < max(wanted, _EVEN) else first
+        except OrtError:
+            return None
+
+    def is_wrong(self) -> bool:
+        """Whether ONNX Runtime's default session gives other values than the model should."""
+        reference = self.builder.reference
+        assert reference is not None
+        result = reference.check(lambda: open_default(reference.seeded(self.original), None))
+        return result.verdict == DIFFERENT
+
+    def profile(self, candidate: Candidate, timing: Timing) -> Profile:
+        """Where the candidate's time goes, unless finding that out would take long."""
+        milliseconds = timing.compiled_ms
+        if milliseconds > _LONGEST_PROFILE_MS or (
+            milliseconds > _LONGEST_LOOP_PROFILE_MS and _loops(candidate.artifact.graphs[0])
+        ):
+            return {}
+        return time_by_node(self.timer, candidate.artifact, [self.feed])
 
 
 def _loops(graph: Path) -> bool:

@@ -5,25 +5,47 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from graphkiln.backend.artifact import Artifact
 from graphkiln.ort.profiler import KernelRun, profile
 from graphkiln.ort.session import Feed
 from graphkiln.runtime.manifest import SessionSpec
+from graphkiln.search import contention
 
-_MIN_ROUNDS = 9
-_MIN_SECONDS = 1.0
-# A turn must be long beside the clock's grain and the cost of switching between sessions.
-_TURN_SECONDS = 0.01
-_MIN_GAIN = 1.01
 # One side is clearly faster once it has won each of this many rounds by this much.
 _CLEAR_ROUNDS, _CLEAR_GAIN = 4, 1.05
+_MIN_GAIN = 1.01
+# If the middle half of the rounds differ by more than this, something else has decided them.
+_MAX_SPREAD = 2
+# A run as short as this gains nothing from other threads, so its time on one thread holds for any.
+_UNSHARED_SECONDS = 5e-5
+_LONG_RUN_SECONDS = 1
 
 K = TypeVar("K")
 
-Runner = Callable[[], Callable[[], object]]
-"""Opens a session, and returns a function that runs it."""
+Run = Callable[[], object]
+
+
+class Runner(Protocol):
+    """An entrant in a race."""
+
+    def __call__(self, threads: int | None = None) -> Run:
+        """Open a session, by default with its own number of threads, and say how to run it."""
+
+
+class Length(NamedTuple):
+    """A race goes on for `seconds`, as far as the least and the most of `counts` rounds allow."""
+
+    counts: range
+    seconds: float
+    turn_seconds: float = 0.01
+    """A turn must be long beside the clock's grain and the cost of switching between sessions."""
+    until_clear: bool = False
+
+
+THOROUGH = Length(range(9, 10**6), 1.0, until_clear=True)
+BRIEF = Length(range(3, 31), 0.6, 0.001)
 
 
 class Race(NamedTuple):
@@ -31,6 +53,10 @@ class Race(NamedTuple):
 
     baseline: Sequence[float]
     candidate: Sequence[float]
+    is_judged: bool = True
+    """False if the host was too busy for these times to be those of a deployment."""
+    is_held_up: bool = False
+    """Whether that is because threads had to wait for each other's cores."""
 
     @property
     def ratios(self) -> list[float]:
@@ -55,18 +81,35 @@ class Race(NamedTuple):
 
 
 class Timer:
-    """The clock that searches decide by."""
+    """The clock that the searches of one compile decide by."""
+
+    has_guessed = False
+    """Whether a search has had to decide on a host that was too busy."""
 
     def race(self, baseline: Runner, candidate: Runner) -> Race:
         """A narrow win may be luck in where a session's memory lies, so it is raced afresh."""
-        first = self.rounds(baseline(), candidate())
-        is_narrow = first.is_faster and not first.is_clear
-        return self.rounds(baseline(), candidate()) if is_narrow else first
+        race = self.once(baseline, candidate, THOROUGH)
+        if race.is_faster and not race.is_clear:
+            race = self.once(baseline, candidate, THOROUGH)
+        self.has_guessed |= not race.is_judged
+        return race
 
-    def rounds(self, *runs: Callable[[], object]) -> Race:
-        """Time two open sessions until the outcome is clear, or for a second."""
-        counts = range(_MIN_ROUNDS, 10**6)
-        return rounds(runs, counts, _MIN_SECONDS, _TURN_SECONDS, until_clear=True)
+    def once(self, baseline: Runner, candidate: Runner, length: Length) -> Race:
+        """Open both and time them. On a busy host only one thread's time can be told apart."""
+        race = rounds([baseline(), candidate()], length)
+        if not (race.is_judged or race.is_held_up):  # Its rounds disagree, which seldom lasts.
+            race = rounds([baseline(), candidate()], length)
+        if not race.is_held_up:
+            return race
+        alone = rounds([baseline(1), candidate(1)], length)
+        is_brief = (
+            max(map(statistics.median, (alone.baseline, alone.candidate))) < _UNSHARED_SECONDS
+        )
+        return alone._replace(is_judged=alone.is_judged and is_brief)
+
+    def check_load(self) -> None:
+        """For a search that decides by a profile, whose times are the wall clock's."""
+        self.has_guessed |= contention.is_busy()
 
     def profile(
         self,
@@ -85,38 +128,29 @@ class Timer:
         return runs
 
 
-def rounds(
-    runs: Sequence[Callable[[], object]],
-    counts: range,
-    seconds: float,
-    turn_seconds: float = _TURN_SECONDS,
-    *,
-    until_clear: bool = False,
-) -> Race:
-    """Run both in turn, so that a change in the machine's speed hits them alike.
+def rounds(runs: Sequence[Run], length: Length) -> Race:
+    """Run both in turn, so that a change in the machine's speed hits them alike."""
 
-    It goes on for `seconds`, as far as the least and the most of `counts` allow.
-    """
+    def turn(run: Run, repeats: int) -> float:
+        return contention.seconds_of(run, repeats) / repeats
 
-    def turn(run: Callable[[], object], repeats: int) -> float:
-        started = time.perf_counter()
-        for _ in range(repeats):
-            run()
-        return (time.perf_counter() - started) / repeats
-
-    warm = [turn(run, 1) for _ in range(2) for run in runs]
+    warm = [turn(run, 1) for run in runs]
+    if max(warm) < _LONG_RUN_SECONDS:
+        warm = [turn(run, 1) for run in runs]
     # By the slower one too, or a turn of it could take very long.
-    repeats = max(1, round(min(turn_seconds / min(warm), 20 * turn_seconds / max(warm[2:]))))
+    repeats = max(1, round(length.turn_seconds * min(1 / min(warm), 20 / max(warm))))
     times: tuple[list[float], list[float]] = [], []
-    end = time.perf_counter() + seconds
-    for done in range(counts.stop):
-        if done >= counts.start and time.perf_counter() > end:
+    watch, end = contention.Watch(), time.perf_counter() + length.seconds
+    for done in range(length.counts.stop):
+        if done >= length.counts.start and time.perf_counter() > end:
             break
         for index in (0, 1) if done % 2 else (1, 0):
             times[index].append(turn(runs[index], repeats))
-        if until_clear and Race(*times).is_clear:
+        if length.until_clear and Race(*times).is_clear:
             break
-    return Race(*times)
+    low, _, high = statistics.quantiles(Race(*times).ratios, n=4, method="inclusive")
+    is_held_up = watch.is_disturbed
+    return Race(*times, high < _MAX_SPREAD * low and not is_held_up, is_held_up)
 
 
 Profile = Mapping[tuple[str, str], float]
@@ -129,8 +163,7 @@ def time_by_node(timer: Timer, artifact: Artifact, feeds: Sequence[Feed]) -> Pro
         return {}
 
     def node(kernel: KernelRun) -> tuple[str, str] | None:
-        # The time of these includes that of the nodes inside.
-        return None if kernel.operator in ("If", "Loop", "Scan") else (kernel.node, kernel.operator)
+        return None if kernel.has_bodies else (kernel.node, kernel.operator)
 
     runs = timer.profile(artifact.folder, artifact.specs[0], [*feeds, *feeds], node)
     spent: dict[tuple[str, str], float] = defaultdict(float)

@@ -5,7 +5,7 @@ from typing import Any
 from graphkiln.errors import one_line
 from graphkiln.ort.session import VERSION, OrtError
 from graphkiln.runtime import providers
-from graphkiln.runtime.host import ANY_ISA, Fingerprint
+from graphkiln.runtime.host import ANY_ISA, VNNI, Fingerprint, adapter, has_feature
 from graphkiln.targets import support
 from graphkiln.targets.target import Target, UnavailableError
 
@@ -23,9 +23,15 @@ def started(name: str, provider: str, isa: str = ANY_ISA, **details: Any) -> Tar
     """Describe a target once it has really run a model, or raise `UnavailableError`."""
     require(provider)
     compiles = details.get("compiles", False)
+    plugin, hardware = (
+        providers.plugin_version(provider),
+        adapter(provider) if isa == ANY_ISA else "",
+    )
     target = Target(
         name,
-        Fingerprint(provider, isa, VERSION, providers.plugin_version(provider) or ""),
+        Fingerprint(provider, isa, VERSION, plugin or "", hardware),
+        # The nodes that back off may be integer kernels.
+        features=frozenset({VNNI} if has_feature(VNNI) else ()),
         # Above the extended level, nodes that back off would be laid out for this host's CPU.
         build_level="ORT_DISABLE_ALL" if compiles else "ORT_ENABLE_EXTENDED",
         load_level="ORT_DISABLE_ALL",

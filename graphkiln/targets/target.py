@@ -33,6 +33,12 @@ class Target:
 
     Each has the most threads on which it reliably helps: 0 if only a race can tell.
     """
+    groups_with_native: frozenset[str] = frozenset()
+    """Further groups, which only the few nodes that our own kernels leave may be given."""
+    instruction_sets: tuple[str, ...] = ()
+    """Those that it has a native library for. The first is the one that this host runs."""
+    other_isas: tuple[str, ...] = ()
+    """Further kinds of CPU that it is for, unless its graph is laid out for the fingerprint's."""
     tunable_optimisers: tuple[str, ...] = ()
     """Those of ONNX Runtime's that tuning switches."""
     slow_optimisers: frozenset[str] = frozenset()

@@ -17,5 +17,5 @@ _SETTABLE = {
 
 @functools.cache
 def variants() -> list[Target]:
-    """The one variant, whose session suits every adapter."""
+    """The one variant. Its fingerprint names the adapters, whose drivers differ in their faults."""
     return [started("webgpu", WEBGPU_PROVIDER, precisions=("fp16",), settable=_SETTABLE)]

@@ -9,9 +9,9 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from graphkiln.driver import faults, outlining
+from graphkiln.driver import admission, faults, outlining
 from graphkiln.files import output
-from graphkiln.ir import inline, sources
+from graphkiln.ir import inline, limits
 from graphkiln.ir.equality import first_difference
 from graphkiln.ir.load import Loaded, load
 from graphkiln.ir.read import invalid
@@ -21,18 +21,20 @@ from graphkiln.options import MAX_GROUP_SIZE, File, Options
 from graphkiln.report import Equality, Outlines
 from graphkiln.rewrite import prepare, regions
 from graphkiln.runtime.manifest import PORTABLE
+from graphkiln.scratch import scratch_folder
 
 
 @contextlib.contextmanager
 def _edited(model: File, out: File) -> Iterator[tuple[Loaded, Path]]:
     """Yield the model as it is written and a scratch folder, and save it if nothing is raised."""
     with (
-        sources.opened(model) as source,
+        limits.admitted(model) as source,
         output.installed(Path(out), Options(emit="graph"), source) as folder,
         faults.explaining_faults(source),
         tempfile.TemporaryDirectory(dir=folder) as work,
     ):
         loaded = load(source, Path(work), as_written=True)
+        admission.check_nothing_is_lost(loaded)
         try:
             yield loaded, Path(work)
         except GraphError as error:
@@ -97,10 +99,10 @@ def replace(
 
     They are given in the order of the replacement's own, and by default have the same names.
     """
-    with _edited(model, out) as (loaded, work), sources.opened(replacement) as source:
-        other = load(source, work, as_written=True).model
+    with _edited(model, out) as (loaded, work), limits.admitted(replacement) as source:
+        admission.check_nothing_is_lost(other := load(source, work, as_written=True))
         ends = (None if names is None else _names(names) for names in (inputs, outputs))
-        regions.replace(loaded.model, other, *ends)
+        regions.replace(loaded.model, other.model, *ends)
 
 
 def _names(names: Sequence[str]) -> list[str]:
@@ -112,12 +114,12 @@ def structural_equal(a: File | onnx.ModelProto, b: File | onnx.ModelProto) -> Eq
 
     The result is true if they are the same. If not, its `difference` says where they first differ.
     """
-    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as held:
+    with scratch_folder() as scratch, contextlib.ExitStack() as held:
 
         def opened(model: File | onnx.ModelProto, name: str) -> ir.Model:
             if isinstance(model, onnx.ModelProto):
                 Path(scratch, name).write_bytes(model.SerializeToString())
                 model = Path(scratch, name)
-            return load(held.enter_context(sources.opened(model)), Path(scratch)).model
+            return load(held.enter_context(limits.admitted(model)), scratch).model
 
         return Equality(difference=first_difference(opened(a, "a"), opened(b, "b")))

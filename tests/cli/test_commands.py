@@ -149,7 +149,7 @@ def test_a_signal_stops_a_running_model_and_leaves_nothing(tmp_path, stop):
     with child, contextlib.ExitStack() as cleanup:
         cleanup.callback(child.kill)
         process = psutil.Process(child.pid)
-        while not list(tmp_path.glob(".graphkiln-*/result/*")):
+        while not list(tmp_path.glob(".graphkiln-*/*/result/*")):
             assert child.poll() is None
             time.sleep(0.05)
         spent = process.cpu_times().user

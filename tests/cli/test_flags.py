@@ -24,7 +24,8 @@ def options_of(line):
     [
         ("", {}),
         ("--no-native --verify --tune", {"native": False, "verify": True, "tune": True}),
-        ("--threads 0 --max-error 0.5", {"threads": 0, "max_error": 0.5}),
+        ("--error-metric kl --error-metric y:l2", {"error_metric": ["kl", "y:l2"]}),
+        ("--threads 0 --max-error 0.5", {"threads": 0, "max_error": "0.5"}),
         ("--skip a --skip b --place a=b=cpu", {"skip": ["a", "b"], "place": {"a=b": "cpu"}}),
         ("--overwrite-input-shape x:1,2", {"input_shapes": {"x": [1, 2]}}),
     ],

@@ -53,3 +53,10 @@ def test_samples_may_follow_one_flag():
         "b.npz",
         "m",
     ]
+
+
+def test_zero_leaves_an_axis_as_it_is_only_under_onnxsims_flag():
+    flag = "--overwrite-input-shape"
+    assert spread([flag, "x0:0:10,0,0", "0:0x3"]) == [flag, "x0:0:10,-1,-1", flag, "0:-1x3"]
+    assert spread([f"{flag}=1,0"]) == [f"{flag}=1,-1"]
+    assert spread(["--input-shape", "past:1,0"]) == ["--input-shape", "past:1,0"]

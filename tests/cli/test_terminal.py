@@ -1,4 +1,4 @@
-from graphkiln.report import KernelRecord, Native, OtherNodes, Report, Summary
+from graphkiln.report import Decoding, KernelRecord, Native, OtherNodes, Report, Summary, Timing
 from graphkiln_cli.terminal import summary_rows
 
 SUMMARY = Summary(
@@ -50,3 +50,14 @@ def test_a_session_without_kernels_says_why():
         "rest: 2 Conv, 100% of the time: no Conv",
     ]
     assert shown(None) == []
+
+
+def test_a_decoder_has_its_caches_in_a_line_and_its_tokens_a_second():
+    shapes = {"ids": [1, 1]} | {f"past.{n}.key": [1, 3, 64, 8] for n in range(60)}
+    figures = {"speed_up": 2.5, "low": 2, "high": 3, "rounds": 9, "is_sample": False}
+    step = Timing(original_ms=25, compiled_ms=10, input_shapes=shapes, **figures)
+    decoding = Decoding(tokens=64, step=step, prefill=step)
+    rows = dict(summary_rows(Report(summary=SUMMARY, timing=step, decoding=decoding)))
+    assert rows["speed"].endswith("at ids:1,1 60 x past.*:1,3,64,8)")
+    assert rows["decoding"] == "40 -> 100 tokens a second (2.50x), with 64 in the cache"
+    assert rows["prefill"] == "2,560 -> 6,400 tokens a second (2.50x), for a prompt of 64"

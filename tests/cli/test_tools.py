@@ -15,7 +15,7 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 import graphkiln as library
-from graphkiln.tools import triton
+from graphkiln.tools.exports import triton
 from tests.cli.test_commands import graphkiln
 from tests.graphs import normal, parse, write
 from tests.service import models
@@ -106,7 +106,7 @@ def test_export_adds_versions_that_run(tmp_path):
         config = config_of(folder)
         assert (config.name, config.backend) == ("my_bundle", "onnxruntime")
         assert (config.input[0].dims, config.output[0].dims) == ([-1, 4], [-1, 1024])
-        assert config.optimization.graph.level == (2 if flags else 0)
+        assert config.optimization.graph.level == 2
         assert len(config.model_operations.op_library_filename) == len(flags)
         assert config.parameters["intra_op_thread_count"].string_value == "1"
     assert sorted(path.name for path in folder.iterdir()) == ["1", "2", "config.pbtxt"]

@@ -11,11 +11,13 @@ import threading
 import zipfile
 from pathlib import Path
 
+import httpx
 import numpy as np
 import pytest
 
 import graphkiln
 from graphkiln import Client, GraphkilnError
+from tests import decoder
 from tests.service import models
 from tests.service.callers import RestCaller, digest_of
 from tests.service.harness import GRAPHKILN, Service, eventually, interruptible
@@ -91,6 +93,8 @@ def test_failures_keep_their_codes_and_write_nothing(service, url, model):
     assert service.metric("graphkiln_uploaded_bytes_total") == uploaded
 
     assert failure(url, model, samples=[{"x": np.ones(3, "f")}]).code == "invalid_sample"
+    np.save(sample := model.parent / "x.npy", np.ones(3))
+    assert f"sample 1 ({str(sample)!r})" in failure(url, model, samples=[sample]).message
     model.write_bytes(models.cyclic())
     assert failure(url, model).code == "invalid_model"
 
@@ -281,3 +285,40 @@ def test_purging_a_zip_takes_it_however_it_was_sent(service, url, tmp_path):
         client.compile(zipped, tmp_path / "out")
         assert client.purge(zipped).results == 2
     assert service.http.head(f"/v1/blobs/{digest_of(zipped.read_bytes())}").status_code == 404
+
+
+def test_a_folder_of_graphs_becomes_one_bundle_and_is_cached(url, tmp_path):
+    source, options = decoder.write_folder(tmp_path / "source"), {"native": False, "measure": False}
+    (source / "notes.txt").write_text(url)
+    with Client(url) as client:
+        first, again = (client.compile(source, tmp_path / "out", **options) for _ in range(2))
+        assert (first.compilation.cache, again.compilation.cache) == ("miss", "hit")
+        assert list(first.models) == list(decoder.FEEDS)
+        assert (tmp_path / "out/files/notes.txt").read_text() == url
+        for name in decoder.FEEDS:
+            session = graphkiln.load_session(tmp_path / "out", model=name)
+            decoder.assert_like_original(session, source, name)
+        with pytest.raises(GraphkilnError, match="has several graphs; to host one"):
+            client.bind("both", first.compilation.id)
+        with pytest.raises(GraphkilnError, match="has several graphs: use compile"):
+            client.session(source)
+        assert client.purge(source / "scorer.onnx").results == 1
+
+
+def test_a_folder_with_one_graph_keeps_its_configuration_and_can_be_hosted(url, model, tmp_path):
+    (tmp_path / "repo/onnx").mkdir(parents=True)
+    model.rename(tmp_path / "repo/onnx/net.onnx")
+    (tmp_path / "repo/config.json").write_text("{}")
+    with Client(url) as client:
+        report = client.compile(tmp_path / "repo", tmp_path / "out", native=False, measure=False)
+        assert client.bind("net", report.compilation.id).summary.verdict == "verified"
+    assert report.carried == ["config.json"]
+    assert graphkiln.load_session(tmp_path / "out").get_inputs()
+
+
+@pytest.mark.parametrize("path", ["../m.onnx", "/m.onnx", "a"])
+def test_the_path_of_a_model_stays_in_its_folder(service, path):
+    digest = "sha256:" + "0" * 64
+    request = {"model": digest, "model_path": path, "files": {"a/b": digest}}
+    answer = httpx.post(f"{service.rest_url}/v1/compilations", json=request, trust_env=False)
+    assert (answer.status_code, "files: the path" in answer.text) == (400, True)

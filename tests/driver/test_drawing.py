@@ -48,7 +48,8 @@ def test_the_race_is_reported_on_the_sample_unless_it_is_off(digits, tmp_path):
     report = graphkiln.compile(digits, tmp_path / "o", samples=[{"image": normal(3, 1, 28, 28)}])
     timing = report.timing
     assert (timing.is_sample, timing.input_shapes) == (True, {"image": [3, 1, 28, 28]})
-    assert timing.low <= report.summary.speed_up == timing.speed_up <= timing.high
+    assert timing.low <= timing.speed_up <= timing.high
+    assert report.summary.speed_up == (timing.speed_up if timing.is_judged else None)
     assert timing.original_ms / timing.compiled_ms == pytest.approx(timing.speed_up, rel=0.01)
     assert sum(timing.time_by_operator.values()) == pytest.approx(1, abs=0.01)
     for off in ({"measure": False}, {"verify": False}):

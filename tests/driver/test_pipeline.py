@@ -6,6 +6,7 @@ import pytest
 
 import graphkiln
 from graphkiln import passes
+from graphkiln.backend.optimisers import ALLOWED
 from graphkiln.rewrite import Var, op, rule
 from graphkiln.runtime.host import host_isa
 from tests.graphs import normal, run, write
@@ -114,7 +115,8 @@ def test_a_rule_that_crashes_is_named(digits, tmp_path, monkeypatch):
     assert [(b.rule, "oops" in b.reason) for b in report.blamed] == [("crashes", True)]
 
 
-def test_a_wrong_optimiser_of_onnx_runtime_is_named_with_its_tensor(tmp_path):
+def test_a_wrong_optimiser_of_onnx_runtime_is_named_with_its_tensor(tmp_path, monkeypatch):
+    monkeypatch.setitem(ALLOWED, "MatmulTransposeFusion", lambda _: True)
     text = """g (float[3,3] m, float[3] v) => (float[3] z) {
         t = Transpose <perm = [1, 0]> (m) y = MatMul (t, v) z = Tanh (y) }"""
     report = graphkiln.compile(write(tmp_path / "m.onnx", text), tmp_path / "out")
@@ -126,12 +128,17 @@ def test_a_wrong_optimiser_of_onnx_runtime_is_named_with_its_tensor(tmp_path):
     np.testing.assert_allclose(z, np.tanh(feed["m"].T @ feed["v"]), rtol=1e-4)
 
 
-def test_two_wrong_optimisers_of_onnx_runtime_are_both_found(tmp_path):
-    text = """g (float[3,3] m, float[3] v, int64[3] a, int64[3] b) => (float[3] y, int64[3] z)
-        <int64 one = {1}> { t = Transpose <perm = [1, 0]> (m) y = MatMul (t, v)
-        r = Div (one, a) p = Mul (r, b) z = Neg (p) }"""
+def test_two_wrong_optimisers_of_onnx_runtime_are_both_found(tmp_path, monkeypatch):
+    unguarded = {"MatmulTransposeFusion", "DoubleQDQPairsRemover"}
+    for name in unguarded:
+        monkeypatch.setitem(ALLOWED, name, lambda _: True)
+    text = """g (float[3,3] m, float[3] v, float[64] a) => (float[3] y, float[64] z)
+        <float coarse = {0.5}, float fine = {0.01}, uint8 zero = {128}> {
+        t = Transpose <perm = [1, 0]> (m) y = MatMul (t, v)
+        b = QuantizeLinear (a, coarse, zero) c = DequantizeLinear (b, coarse, zero)
+        d = QuantizeLinear (c, fine, zero) e = DequantizeLinear (d, fine, zero) z = Neg (e) }"""
     report = graphkiln.compile(write(tmp_path / "m.onnx", text), tmp_path / "out")
-    assert {blame.rule for blame in report.blamed} == {"MatmulTransposeFusion", "DivMulFusion"}
+    assert {blame.rule for blame in report.blamed} == unguarded
     assert report.summary.verdict == "verified"
 
 

@@ -43,7 +43,7 @@ def test_inner_tensors_can_be_watched(bundle, mode):
 
 def test_a_native_kernel_is_one_step_unless_native_code_is_declined(tmp_path):
     text = """g (float[n,4] x, int64[1] pick) => (float[1,4] y) {
-        a = Sin(x) b = Cos(a) c = Exp(b) d = Add(c, a) [choose] y = Gather(d, pick) }"""
+        a = Sin(x) b = Tanh(a) c = Exp(b) d = Add(c, a) [choose] y = Gather(d, pick) }"""
     bundled(tmp_path, text, [FEED])
     for native, names in ((True, "y"), (False, "abcdy")):
         session = graphkiln.load_session(tmp_path / "out", mode="operators", native=native)
@@ -105,7 +105,7 @@ def test_a_type_that_numpy_lacks_passes_between_parts(tmp_path):
 @each_mode
 def test_another_host_runs_the_portable_stages(bundle, mode):
     manifest = json.loads((bundle / "manifest.json").read_text())
-    manifest["faster"][0]["fingerprint"]["onnxruntime"] = "0.1"
+    manifest["faster"][0]["oldest_onnxruntime"] = "99.0"
     (bundle / "manifest.json").write_text(json.dumps(manifest))
     with pytest.warns(graphkiln.HostMismatchWarning):
         session = graphkiln.load_session(bundle, mode=mode)

@@ -11,9 +11,12 @@ import pytest
 
 import graphkiln
 from graphkiln.backend import lowering
+from graphkiln.backend.optimisers import ALLOWED
 from graphkiln.rewrite import Var, op, rule
 from graphkiln.runtime.host import host_isa
 from graphkiln.runtime.manifest import Manifest, digest_of
+from graphkiln.runtime.session import choose
+from tests.devices import need_webgpu
 from tests.graphs import normal, run, write
 from tests.needs import missing
 
@@ -25,7 +28,7 @@ MISCOMPILED = """g (int64[3] a, int64[3] b) => (int64[3] y) <int64 one = {1}> {
 
 @pytest.fixture
 def bundle(digits, tmp_path):
-    graphkiln.compile(digits, tmp_path / "bundle")
+    graphkiln.compile(digits, tmp_path / "bundle", measure=False)
     return tmp_path / "bundle"
 
 
@@ -101,20 +104,22 @@ def test_the_top_level_segments_are_the_portable_stages(digits, tmp_path):
 
 
 def test_an_optimiser_that_is_wrong_on_the_portable_graph_alone_is_found(tmp_path, monkeypatch):
-    @rule(op.Mul(Var("a"), Var("b")))
+    @rule(op.MatMul(Var("a"), Var("b")))
     def hide_the_pattern(node, a, b, g):
-        is_divided = a.producer() is not None and a.producer().op_type == "Div"
-        return g.Neg(g.like(node, g.Neg(a), b)) if is_divided else None
+        is_transposed = a.producer() is not None and a.producer().op_type == "Transpose"
+        return g.Neg(g.like(node, g.Neg(a), b)) if is_transposed else None
 
     monkeypatch.setitem(lowering.GROUPS, "fused", [hide_the_pattern])
     monkeypatch.setattr(lowering, "_TIDY", [])
-    report = graphkiln.compile(write(tmp_path / "m.onnx", MISCOMPILED), tmp_path / "out")
+    monkeypatch.setitem(ALLOWED, "MatmulTransposeFusion", lambda _: True)
+    text = "g (float[3,3] m, float[3] v) => (float[3] y) { t = Transpose(m) y = MatMul(t, v) }"
+    report = graphkiln.compile(write(tmp_path / "m.onnx", text), tmp_path / "out", native=False)
     manifest = json.loads((tmp_path / "out/manifest.json").read_text())
-    assert [blame.rule for blame in report.blamed] == ["DivMulFusion"]
-    assert "DivMulFusion" not in manifest["faster"][0]["session"]["disabled_optimizers"]
-    feed = {"a": np.int64([1, 2, 3]), "b": np.int64([6, 6, 6])}
+    assert [blame.rule for blame in report.blamed] == ["MatmulTransposeFusion"]
+    assert "MatmulTransposeFusion" in manifest["session"]["disabled_optimizers"]
+    feed = {"m": normal(3, 3), "v": normal(3)}
     (y,) = open_plainly(tmp_path / "out", manifest["session"]).run(None, feed)
-    assert y.tolist() == [-6, 0, 0]
+    np.testing.assert_allclose(y, feed["m"].T @ feed["v"], rtol=1e-5)
 
 
 @pytest.fixture
@@ -168,8 +173,9 @@ def test_a_library_is_loaded_only_with_its_digest(refusing, fault):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_generic_bundle_has_no_layout_of_this_cpu(bundle, digits, tmp_path, monkeypatch):
-    report = graphkiln.compile(digits, tmp_path / "generic", target="cpu:generic")
+def test_a_generic_bundle_has_no_layout_of_this_cpu(digits, tmp_path, monkeypatch):
+    graphkiln.compile(digits, bundle := tmp_path / "own", native=False)
+    report = graphkiln.compile(digits, tmp_path / "generic", target="cpu:generic", native=False)
     assert (report.summary.target, report.summary.verdict) == ("cpu:generic", "verified")
     assert "com.microsoft.nchwc" not in domains(tmp_path / "generic")
     if host_isa() in ("avx2", "avx512"):
@@ -182,7 +188,7 @@ def test_a_generic_bundle_has_no_layout_of_this_cpu(bundle, digits, tmp_path, mo
 def test_another_cpu_gets_the_portable_graph_and_a_warning(bundle, digits):
     edit_manifest(bundle, lambda m: m["faster"][0]["fingerprint"].update(isa="vector9000"))
     shutil.rmtree(bundle / "session")
-    with pytest.warns(graphkiln.HostMismatchWarning, match="built for vector9000 .* more slowly"):
+    with pytest.warns(graphkiln.HostMismatchWarning, match="built for vector9000 .* sound for it"):
         session = graphkiln.load_session(bundle)
     assert_like_original(session.run(None, FEED), digits)
     with pytest.raises(graphkiln.GraphkilnError, match="built for vector9000") as caught:
@@ -193,8 +199,10 @@ def test_another_cpu_gets_the_portable_graph_and_a_warning(bundle, digits):
 @pytest.mark.filterwarnings("ignore::graphkiln.HostMismatchWarning")
 @pytest.mark.parametrize("target", ["cpu", "cpu:generic"])
 @pytest.mark.parametrize("version", [ort.__version__, "1.0.0"])
-def test_a_blamed_optimiser_stays_off_on_every_host(tmp_path, target, version):
-    graphkiln.compile(write(tmp_path / "m.onnx", MISCOMPILED), tmp_path / "out", target=target)
+def test_an_unsound_optimiser_is_off_on_every_host(tmp_path, target, version):
+    graphkiln.compile(
+        write(tmp_path / "m.onnx", MISCOMPILED), tmp_path / "out", target=target, verify=False
+    )
     edit_manifest(
         tmp_path / "out", lambda m: m["faster"][0]["fingerprint"].update(onnxruntime=version)
     )
@@ -217,6 +225,10 @@ def test_fields_of_a_later_release_are_ignored(bundle, digits):
         (lambda b: edit_manifest(b, lambda m: m.update(format_version=3)), "upgrade graphkiln"),
         (lambda b: edit_manifest(b, lambda m: m["session"].update(model="../x")), "outside it"),
         (lambda b: edit_manifest(b, lambda m: m["session"].update(library="/x.so")), "outside it"),
+        (lambda b: edit_manifest(b, lambda m: m["session"].update(needs=None)), "needs cannot be"),
+        (lambda b: edit_manifest(b, lambda m: m["fallback"].update(providers=[])), "providers"),
+        (lambda b: edit_manifest(b, lambda m: m["fingerprint"].update(isa=[])), "isa cannot be"),
+        (lambda b: edit_manifest(b, lambda m: m.update(files={"a": 1})), "files cannot be"),
         (lambda b: (b / "session/model.onnx.data").unlink(), "model.onnx.data is missing"),
         (lambda b: (b / "session/model.onnx.data").write_bytes(b"x"), "refuses session/model"),
     ],
@@ -253,7 +265,7 @@ def test_a_bundle_runs_on_an_older_onnx_runtime_with_only_numpy(bundle, digits, 
     command = [sys.executable, "-S", "-c", OLD_HOST, bundle, tmp_path / "feed.npz"]
     version, said, outputs = json.loads(subprocess.check_output(command, cwd=host))
     assert len(said) == 1
-    assert f"ONNX Runtime {ort.__version__} and this is {version}" in said[0]
+    assert f"or later and this is {version}" in said[0]
     assert_like_original(outputs, digits)
 
 
@@ -279,3 +291,30 @@ def test_a_bundle_of_format_1_opens(digits, tmp_path):
     assert options.intra_op_num_threads == 2
     assert options.get_session_config_entry("session.disable_prepacking") == "1"
     assert_like_original(session.run(None, FEED), digits)
+
+
+def test_the_portable_graph_of_format_1_is_not_optimised(tmp_path):
+    write(tmp_path / "model.onnx", MISCOMPILED)
+    (tmp_path / "manifest.json").write_text(FORMAT_1 % "1.0.0")
+    with pytest.warns(graphkiln.HostMismatchWarning, match="with no optimisers"):
+        session = graphkiln.load_session(tmp_path)
+    feed = {"a": np.int64([1, 2, 3]), "b": np.int64([6, 6, 6])}
+    assert session.run(None, feed)[0].tolist() == [-6, 0, 0]
+
+
+def test_a_choice_says_what_was_passed_over(refusing):
+    choice = choose(refusing)
+    ((entry, reasons),) = choice.passed_over
+    assert (choice.entry, entry.libraries) == (None, {"session/kernels.so"})
+    assert "does not load" in reasons[0]
+    assert reasons[0] in choice.doubt
+
+
+def test_a_session_for_another_adapter_is_not_opened(tmp_path):
+    need_webgpu()
+    model = write(tmp_path / "m.onnx", "g (float[4] x) => (float[4] y) { y = Relu(x) }")
+    graphkiln.compile(model, bundle := tmp_path / "out", target="webgpu", measure=False)
+    assert choose(bundle).entry.fingerprint.adapter
+    edit_manifest(bundle, lambda m: m["fingerprint"].update(adapter="GPU 10de:0000"))
+    with pytest.warns(graphkiln.HostMismatchWarning, match="checked on GPU 10de:0000"):
+        assert graphkiln.load_session(bundle).get_providers() == ["CPUExecutionProvider"]

@@ -14,4 +14,6 @@ def compile_with(timer, model, out, samples=(), earlier=None, **options):
     out.mkdir()
     with tempfile.TemporaryDirectory() as scratch:
         files = pack(samples, Path(scratch))
-        return pipeline.run(model, out, Options.parse(options), files, earlier=earlier, timer=timer)
+        return pipeline.compiled(
+            model, out, Options.parse(options), files, earlier=earlier, timer=timer
+        ).report

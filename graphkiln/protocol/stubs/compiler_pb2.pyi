@@ -296,6 +296,7 @@ class CompileRequest(_message.Message):
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     NO_CACHE_FIELD_NUMBER: _builtins.int
     LABEL_FIELD_NUMBER: _builtins.int
+    MODEL_PATH_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The digest of the model."""
     wait_seconds: _builtins.float
@@ -306,6 +307,8 @@ class CompileRequest(_message.Message):
     """Compile anew, and replace a cached result."""
     label: _builtins.str
     """Text to know the compilation by in lists. The cache ignores it."""
+    model_path: _builtins.str
+    """To send a folder: the model's own path in it. `files` are then the folder's other files."""
     @_builtins.property
     def files(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The model's external data: path relative to the model, to digest."""
@@ -329,10 +332,11 @@ class CompileRequest(_message.Message):
         idempotency_key: _builtins.str = ...,
         no_cache: _builtins.bool = ...,
         label: _builtins.str = ...,
+        model_path: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "idempotency_key", b"idempotency_key", "label", b"label", "model", b"model", "no_cache", b"no_cache", "options", b"options", "samples", b"samples", "wait_seconds", b"wait_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "idempotency_key", b"idempotency_key", "label", b"label", "model", b"model", "model_path", b"model_path", "no_cache", b"no_cache", "options", b"options", "samples", b"samples", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

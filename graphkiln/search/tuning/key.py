@@ -15,7 +15,14 @@ from graphkiln.options import Options
 from graphkiln.verification.samples import read_npz
 from graphkiln.version import compiler_version
 
-_IRRELEVANT = {"dump_ir", "max_error", "precision", "require_verified", "tune_seconds"}
+_IRRELEVANT = {
+    "dump_ir",
+    "error_metric",
+    "max_error",
+    "precision",
+    "require_verified",
+    "tune_seconds",
+}
 # Tensors of these types are sizes, axes and conditions: a part of the graph, not weights.
 _STRUCTURAL = (onnx.TensorProto.INT64, onnx.TensorProto.BOOL)
 

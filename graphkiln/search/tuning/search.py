@@ -9,7 +9,6 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from graphkiln.backend.recipe import Ingredient, Recipe, knobs
-from graphkiln.ort import optimisers
 from graphkiln.ort.session import Feed
 from graphkiln.report import CandidateRecord, Tuning
 from graphkiln.search.candidates import Candidate, CandidateBuilder
@@ -34,7 +33,7 @@ class Tuner:
         self.best = first
         self._builder, self._feeds, self._blamed, self._timer = builder, feeds, blamed, timer
         self._knobs = knobs(builder.setup.target)
-        plain = Recipe(threads=first.recipe.threads, disabled_optimisers=optimisers.UNSOUND)
+        plain = Recipe(threads=first.recipe.threads)
         self._ort_default = [original], plain.without(blamed)
         self._seen = {first.artifact.key}
         self._winner = CandidateRecord(name="graphkiln's default")
@@ -103,7 +102,7 @@ class Tuner:
             return False
         runners = (self._builder.runner(each, self._feeds) for each in (self.best, candidate))
         race = self._timer.race(*runners)
-        best_ms, own_ms = (round(statistics.median(times) * 1000, 4) for times in race)
+        best_ms, own_ms = (round(statistics.median(times) * 1000, 4) for times in race[:2])
         self._winner.milliseconds = self._winner.milliseconds or best_ms
         record.milliseconds, record.speed_up = own_ms, round(race.speed_up, 3)
         if race.is_faster:

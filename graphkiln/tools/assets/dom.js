@@ -22,6 +22,19 @@ export function fill(element, ...parts) {
   return element;
 }
 
+/** [name, text] pairs, with one for many that are numbered and alike, as a decoder's caches are. */
+export function inFamilies(pairs) {
+  const families = new Map();
+  for (const [name, text] of pairs) {
+    const key = JSON.stringify([name.replace(/\d.*/s, "*"), text]);
+    families.set(key, [...(families.get(key) ?? []), name]);
+  }
+  return [...families].flatMap(([key, names]) => {
+    const [stem, text] = JSON.parse(key);
+    return (names.length < 4 ? names : [`${names.length} × ${stem}`]).map((name) => [name, text]);
+  });
+}
+
 export const spell = {
   count: (number) => number.toLocaleString("en"),
   counted: (number, noun) => `${spell.count(number)} ${noun}${number === 1 ? "" : "s"}`,
@@ -29,8 +42,8 @@ export const spell = {
   share: (part) => (part < 0.001 ? "<0.1%" : `${(100 * part).toFixed(part < 0.1 ? 1 : 0)}%`),
   error: (number) => (number == null ? "not finite" : number ? number.toExponential(1) : "0"),
   shapes: (shapes) =>
-    Object.entries(shapes)
-      .map(([name, sizes]) => `${name} [${sizes.join(", ")}]`)
+    inFamilies(Object.entries(shapes).map(([name, sizes]) => [name, `[${sizes.join(", ")}]`]))
+      .map((pair) => pair.join(" "))
       .join(", "),
   size(bytes) {
     const [unit, scale] =

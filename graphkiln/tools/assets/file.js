@@ -8,5 +8,5 @@ document.querySelector(".top").append(themeButton());
 fill(
   document.getElementById("main"),
   heading(title, report ? `Compiled for ${report.summary.target}` : model.producer),
-  report ? [reportView(report, drawing), interfaceCard(model)] : modelView(model, drawing),
+  report ? [reportView(report, drawing), model && interfaceCard(model)] : modelView(model, drawing),
 );

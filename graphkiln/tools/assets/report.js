@@ -1,8 +1,9 @@
 // The report of a compile, and the overview of a model.
 
 import { barChart, legend, memoryChart } from "./charts.js";
-import { abridged, card, empty, figure, h, spell, table } from "./dom.js";
+import { abridged, card, empty, figure, fill, h, inFamilies, spell, table } from "./dom.js";
 import { GraphView } from "./graph.js";
+import { dataOf, metricsOf, precisionCard } from "./precision.js";
 
 const VERDICTS = {
   verified: ["Verified", "good"],
@@ -15,16 +16,19 @@ function change(before, after) {
   return Math.abs(part) < 0.001 ? "unchanged" : `${part < 0 ? "−" : "+"}${spell.share(Math.abs(part))}`;
 }
 
-function speedFigure({ summary, timing, placement, tuning }) {
+function speedFigure({ summary, timing, placement }) {
   if (!timing)
     return figure("Speed-up", "–", placement ? "not measured: try graphkiln bench" : "there is no session to time");
   const times = `${spell.time(timing.original_ms / 1e3)} → ${spell.time(timing.compiled_ms / 1e3)} a run`;
   const isCpu = summary.target.startsWith("cpu");
   const detail = times + (isCpu ? "" : ", against the CPU");
-  if (timing.low <= 1 && 1 <= timing.high) return figure("Speed-up", "About even", `${detail}, within the noise`);
-  const isSlower = timing.high < 0.95;
-  const advice = isSlower && isCpu && !tuning ? ". Try tuning, with a sample of your own." : "";
-  return figure("Speed-up", `${timing.speed_up.toFixed(2)}×`, detail + advice, isSlower ? "fair" : "plain");
+  const ratio = `${timing.speed_up.toFixed(2)}×`;
+  if (timing.is_judged === false)
+    return figure("Speed-up", "Not judged", `the host was busy; perhaps ${ratio}`, "fair");
+  const replaced = timing.replaced ? `; ${timing.replaced}` : "";
+  if (timing.low <= 1 && 1 <= timing.high)
+    return figure("Speed-up", "About even", `${detail}, within the noise${replaced}`);
+  return figure("Speed-up", ratio, detail + replaced, timing.high < 0.95 ? "fair" : "plain");
 }
 
 function sizeFigure({ summary, session_bytes }) {
@@ -42,13 +46,14 @@ function headline(report) {
   const { summary, verification } = report;
   const [verdict, tone] = VERDICTS[summary.verdict] ?? [summary.verdict, "fair"];
   const check = verification.session ?? verification.graph ?? {};
-  const tests = check.samples
-    ? spell.counted(check.samples, "sample")
-    : spell.counted(check.generated ?? 0, "generated input");
+  const generated = spell.counted(check.generated ?? 0, "generated input");
+  const tests = check.samples ? `${spell.counted(check.samples, "sample")} and ${generated}` : generated;
+  const untested = new Set((check.unreached ?? []).flatMap((each) => each.nodes)).size;
+  const gaps = untested ? `; no test reached ${spell.counted(untested, "node")}` : "";
   const { nodes_before, nodes_after } = summary;
   return h(
     "div.figures",
-    figure("Verdict", verdict, summary.reason ?? `matches the original on ${tests}`, tone),
+    figure("Verdict", verdict, summary.reason ?? `matches the original on ${tests}${gaps}`, tone),
     speedFigure(report),
     sizeFigure(report),
     figure(
@@ -120,6 +125,10 @@ function nativeCard({ native }) {
     "Native kernels",
     native.reason ? `There are none: ${native.reason}.` : note,
     list(
+      ["Library for", "Verdict", "Why"],
+      (native.libraries ?? []).map((each) => [each.isa, each.verdict, each.reason ?? ""]),
+    ),
+    list(
       ["Kernel", "Nodes", "Time", "What it computes"],
       native.kernels.map((each) => [each.name, spell.count(each.nodes), share(each), each.operators.join(" ")]),
     ),
@@ -175,18 +184,18 @@ function backOffsCard({ placement }) {
 
 function checksCard({ verification, timing, precision }) {
   const rows = Object.entries(verification).flatMap(([what, check]) =>
-    check.outputs.map((output) => [
+    [...check.outputs, ...(check.inner ?? [])].map((output, index) => [
       what,
-      output.name,
+      index < check.outputs.length ? output.name : `${output.name} (inside)`,
       spell.error(output.max_abs_error),
       `${spell.error(output.atol)} + ${spell.error(output.rtol)} × |expected|`,
     ]),
   );
   if (precision?.error != null) {
     rows.push([
-      `${precision.requested} session`,
-      "the worst, on held-out samples",
-      `${spell.error(precision.error)} (relative L2)`,
+      "session in lower precision",
+      `the worst, on ${dataOf(precision)}`,
+      `${spell.error(precision.error)} (${metricsOf(precision)})`,
       `${precision.max_error}`,
     ]);
   }
@@ -196,16 +205,59 @@ function checksCard({ verification, timing, precision }) {
       `${timing.rounds} rounds, half of them between ${timing.low.toFixed(2)}× and ${timing.high.toFixed(2)}×, on ` +
       `${timing.is_sample ? "a sample" : "generated inputs"} (${spell.shapes(timing.input_shapes)}).`;
   const checked = abridged(rows, (shown) => table(["Of the", "Output", "Largest error", "Allowed"], shown));
-  return card("What was checked", race, rows.length ? checked : empty("Nothing was compared with the original"));
+  const gaps = ((verification.session ?? verification.graph)?.unreached ?? []).map((each) => [
+    each.place,
+    spell.count(each.nodes.length),
+    each.reason,
+  ]);
+  return card(
+    "What was checked",
+    race,
+    rows.length ? checked : empty("Nothing was compared with the original"),
+    gaps.length > 0 && abridged(gaps, (shown) => table(["No test reached", "Nodes", "Why"], shown), 3),
+  );
+}
+
+function decodingCard({ decoding }) {
+  if (!decoding) return null;
+  const row = (what, timing, tokens) => {
+    const batch = Object.values(timing.input_shapes).find((shape) => shape.length > 1)?.[0] ?? 1;
+    const rates = [timing.original_ms, timing.compiled_ms].map((ms) => spell.digits((1e3 * tokens * batch) / ms));
+    return [what, ...rates, timing.is_judged ? `${timing.speed_up.toFixed(2)}×` : "not judged"];
+  };
+  const rows = [row(`Decoding, with ${decoding.tokens} tokens in the cache`, decoding.step, 1)];
+  if (decoding.prefill) rows.push(row(`A prompt of ${decoding.tokens} tokens`, decoding.prefill, decoding.tokens));
+  return card("Tokens a second", null, table(["", "Original", "Session", "Speed-up"], rows));
+}
+
+/** The graphs of a folder side by side, and the whole report of the one that is chosen. */
+function folderView({ models, warnings }) {
+  const chosen = h("div.stack");
+  const show = (name) => {
+    fill(chosen, h("h2", name), reportView(models[name], models[name].drawing));
+    for (const button of buttons) button.setAttribute("aria-pressed", button.textContent === name);
+  };
+  const buttons = Object.keys(models).map((name) => h("button.link", { onclick: () => show(name) }, name));
+  const rows = Object.values(models).map(({ summary }, index) => [
+    buttons[index],
+    summary.verdict,
+    summary.speed_up ? `${summary.speed_up.toFixed(2)}×` : "–",
+    spell.size(summary.bytes_before),
+  ]);
+  show(Object.keys(models)[0]);
+  return [card("Graphs", null, table(["Graph", "Verdict", "Speed-up", "Size"], rows)), notices(warnings), chosen];
 }
 
 export function reportView(report, drawing) {
+  if (Object.keys(report.models ?? {}).length) return folderView(report);
   const blamed = report.blamed.map(
     (each) => `${each.owner}'s ${each.rule} went wrong and was left out: ${each.reason}`,
   );
   return [
     headline(report),
     notices([...report.warnings, ...blamed]),
+    decodingCard(report),
+    precisionCard(report),
     h("div.pair", operatorsCard(report), rulesCard(report), stagesCard(report), profileCard(report)),
     nativeCard(report),
     memoryCard(report),
@@ -216,7 +268,9 @@ export function reportView(report, drawing) {
 }
 
 export function interfaceCard(model) {
-  const rows = ["input", "output"].flatMap((kind) => Object.entries(model[`${kind}s`]).map((pair) => [kind, ...pair]));
+  const rows = ["input", "output"].flatMap((kind) =>
+    inFamilies(Object.entries(model[`${kind}s`])).map((pair) => [kind, ...pair]),
+  );
   return card(
     "Inputs and outputs",
     null,

@@ -2,11 +2,16 @@
 
 import numpy as np
 
-from graphkiln.search.precision.mix_model import FULL
+import graphkiln
+from graphkiln.backend.native.reduced.schemes import Numbers
+from graphkiln.search.precision.mixer import FULL, Layer
 from graphkiln.search.timing import Race, Timer
-from tests.graphs import normal, write
+from tests.graphs import normal, run, write
+from tests.search.timers import compile_with
 
-SECONDS = {FULL: 10, "int8 by tensor": 2, "int8 balanced": 3, "int8 by row": 4, "int8 by block": 6}
+SECONDS = {FULL: 10, "int8 by row": 3, "int8 in two terms": 6}
+SECONDS |= {Numbers.FLOAT32: 10, Numbers.INT16: 6, Numbers.BFLOAT16: 6.2, Numbers.INT8: 3}
+SECONDS |= {Numbers.INT8_WEIGHTS: 8, Numbers.INT4_WEIGHTS: 2}
 
 
 class FixedTimer(Timer):
@@ -18,11 +23,17 @@ class FixedTimer(Timer):
     def race(self, baseline, candidate):
         return Race([self.speed_up] * 9, [1.0] * 9)
 
-    def profile(self, *arguments):
-        return [
-            {key: self.seconds.get(key[1], 5) if isinstance(key, tuple) else 1 for key in run}
-            for run in super().profile(*arguments)
-        ]
+    def check_load(self):
+        pass
+
+    def profile(self, folder, spec, feeds, account):
+        runs = super().profile(folder, spec, feeds, account)
+        return [{k: self._of(k, feed) for k in run} for run, feed in zip(runs, feeds, strict=True)]
+
+    def _of(self, key, feed):
+        if isinstance(key, Layer):  # Native layers are timed in one scheme at a time.
+            return self.seconds.get(max(v[0] for k, v in feed.items() if k.startswith("format")), 5)
+        return self.seconds.get(key[1], 5) if isinstance(key, tuple) else 1e-3
 
 
 def dense(*shape, seed):
@@ -54,3 +65,15 @@ def feeds(*shapes):
 
 def l2(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+SAMPLES = feeds((2, 9, 64), (1, 30, 64))
+
+
+def lowered(model, max_error=0.05, samples=SAMPLES, timer=None, **options):
+    """The report, and the errors of the bundle's session as a user would measure them."""
+    out = model.with_name("out")
+    options |= {"max_error": max_error, "measure": False}
+    report = compile_with(timer or FixedTimer(), model, out, samples=samples, **options)
+    session = graphkiln.load_session(out, fallback=False)
+    return report, [l2(session.run(None, feed)[0], run(model, feed)[0]) for feed in samples]

@@ -1,19 +1,22 @@
-import dataclasses
-import json
-
 import numpy as np
-import onnx
 import pytest
 
 import graphkiln
-from graphkiln import targets
+from graphkiln.ir.regions import read_expanded
 from graphkiln.runtime import manifest
-from graphkiln.search.precision.mix_model import FULL
 from tests.graphs import normal, run, write
-from tests.search.precision.rigging import FixedTimer, dense, feed_forward, feeds, l2, residual
+from tests.search.precision.rigging import (
+    SAMPLES,
+    SECONDS,
+    FixedTimer,
+    dense,
+    feed_forward,
+    feeds,
+    l2,
+    lowered,
+    residual,
+)
 from tests.search.timers import compile_with
-
-SAMPLES = feeds((2, 9, 64), (1, 30, 64))
 
 
 @pytest.fixture
@@ -21,17 +24,8 @@ def model(tmp_path):
     return feed_forward(tmp_path / "m.onnx")
 
 
-def lowered(model, max_error=0.05, samples=SAMPLES, precision="int8", timer=None, **options):
-    """The report, and the errors of the bundle's session as a user would measure them."""
-    out = model.with_name("out")
-    options |= {"precision": precision, "max_error": max_error}
-    report = compile_with(timer or FixedTimer(), model, out, samples=samples, **options)
-    session = graphkiln.load_session(out, fallback=False)
-    return report, [l2(session.run(None, feed)[0], run(model, feed)[0]) for feed in samples]
-
-
 def operators(model, file="session/model.onnx"):
-    return [node.op_type for node in onnx.load(model.with_name("out") / file).graph.node]
+    return [node.op_type for node in read_expanded(model.with_name("out") / file).graph.node]
 
 
 def kept(model, cause, **arguments):
@@ -45,83 +39,201 @@ def kept(model, cause, **arguments):
 
 def test_the_reported_error_is_that_of_the_session_on_held_out_samples(model):
     report, errors = lowered(model, require_verified=True)
-    assert (report.precision.search_samples, report.precision.held_out_samples) == ([1], [2])
+    found = report.precision
+    assert (found.search_samples, found.held_out_samples, found.inputs) == ([1], [2], "samples")
     assert report.summary.relative_error == pytest.approx(errors[1], rel=1e-3)
     assert 1e-3 < errors[1] <= 0.05
     assert report.summary.verdict == report.verification["session"].verdict == "approximate"
-    assert report.precision.layers == dict.fromkeys("puv", "int8 by tensor")
-
-
-def test_the_portable_graph_keeps_its_precision(model):
-    report, _ = lowered(model)
+    assert found.layers == dict.fromkeys("puv", "int8")
     assert report.verification["graph"].verdict == "verified"
     assert set(operators(model, "model.onnx")) == {"MatMul", "Add", "Relu"}
-
-
-def test_each_matmul_runs_once_and_a_shared_input_is_quantised_once(model):
-    kernels = {kernel.name: kernel.operators for kernel in lowered(model)[0].native.kernels}
-    found = [each for name in operators(model) for each in kernels.get(name, [name])]
-    shared = ["DynamicQuantizeLinear", "MatMulIntegerToFloat", "MatMulIntegerToFloat"]
-    assert found == ["DynamicQuantizeMatMul", "Relu", *shared, "Add"]
-
-
-def test_shapes_stay_dynamic(model):
-    lowered(model)
+    # Its kernels are right on any CPU that can load them.
+    assert manifest.Manifest.read(model.with_name("out")).faster[0].session.needs == []
     session = graphkiln.load_session(model.with_name("out"))
     for batch, length in [(5, 1), (0, 3), (2, 0)]:
         assert session.run(None, {"x": normal(batch, length, 64)})[0].shape == (batch, length, 32)
 
 
-@pytest.mark.parametrize("budget", [0.004, 0.008, 0.012, 0.02, 0.1])
-def test_no_sample_exceeds_the_budget(model, budget):
-    assert max(lowered(model, budget)[1]) <= budget
+def test_the_report_shows_what_other_budgets_would_buy(model):
+    mixes = lowered(model, 0.001)[0].precision.mixes
+    (chosen,) = (each for each in mixes if each.is_chosen)
+    assert (chosen.layers, chosen.is_built, chosen.speed_up) == ({"int16": 3}, True, 2)
+    (coarser,) = (each for each in mixes if each.layers == {"int8": 3})
+    assert 0.005 < coarser.search_error < 0.03
+    assert (coarser.is_built, coarser.speed_up) == (False, pytest.approx(10 / 3, rel=0.01))
 
 
-def test_a_sensitive_layer_keeps_its_precision_and_the_others_do_not(model):
-    # The second layer's output is the small difference of two large products.
-    w2 = dense(96, 32, seed=3) * 100
-    feed_forward(model, w2=w2, w3=dense(96, 32, seed=4) - w2)
-    report, errors = lowered(model)
-    assert (list(report.precision.layers), max(errors) <= 0.05) == (["p"], True)
+def test_a_budget_between_two_schemes_gets_a_mix_of_both(model):
+    report, errors = lowered(model, 0.01)
+    assert (set(report.precision.layers.values()), max(errors) <= 0.01) == ({"int8", "int16"}, True)
 
 
-@pytest.mark.parametrize(
-    ("sizes", "scheme"),
-    [(np.r_[[300] * 2, [1] * 62], "int8 balanced"), (np.c_[[300, *[1] * 39]], "int8 by row")],
-)
-def test_huge_activations_get_the_scheme_that_keeps_them_apart(model, sizes, scheme):
-    text = "g (float[n,64] x) => (float[n,64] y) { p = MatMul(x, w) y = LpNormalization(p) }"
-    sizes = sizes.astype(np.float32)
-    write(model, text, w=dense(64, 64, seed=1) / (sizes[:, None] if sizes.ndim == 1 else 1))
-    samples = [{"x": feed["x"] * sizes} for feed in feeds((40, 64), (40, 64))]
-    report, errors = lowered(model, 0.15, samples)
-    assert (report.precision.layers, max(errors) <= 0.15) == ({"p": scheme}, True)
+@pytest.mark.parametrize(("precision", "scheme"), [("int16", "int16"), ("int4", "int4 weights")])
+def test_a_precision_narrows_the_choice(model, precision, scheme):
+    report, errors = lowered(model, 0.3, precision=precision)
+    assert (set(report.precision.layers.values()), max(errors) <= 0.3) == ({scheme}, True)
+
+
+def test_narrow_weights_are_tried_where_a_layer_waits_for_memory(model):
+    brief = FixedTimer(seconds={way: seconds * 1e-7 for way, seconds in SECONDS.items()})
+    assert set(lowered(model, 0.3, timer=brief)[0].precision.layers.values()) == {"int4 weights"}
+
+
+@pytest.mark.parametrize("samples", [[], SAMPLES[:1]])
+def test_generated_inputs_stand_in_for_samples(model, samples):
+    found = lowered(model, samples=samples)[0].precision
+    assert (found.search_samples, found.held_out_samples) == ([], [1] * len(samples))
+    assert (found.inputs, len(found.layers)) == ("samples" if samples else "generated", 3)
+    session, feed = graphkiln.load_session(model.with_name("out")), SAMPLES[1]
+    assert 1e-3 < l2(session.run(None, feed)[0], run(model, feed)[0]) < 0.025
+
+
+def test_without_samples_the_search_keeps_to_half_of_the_budget(model):
+    (chosen,) = (m for m in lowered(model, 0.016, samples=[])[0].precision.mixes if m.is_chosen)
+    assert 0 < chosen.search_error <= 0.008
+
+
+def test_the_metric_decides(model):
+    """A cosine is half the square of a relative error."""
+    report, errors = lowered(model, 0.001, error_metric="cosine")
+    assert (report.precision.metrics, report.precision.error < 0.001) == ({"y": "cosine"}, True)
+    assert (set(report.precision.layers.values()), errors[1] > 0.005) == ({"int8"}, True)
+
+
+def sensitive_and_faint(model):
+    text = """g (float[b,s,64] x) => (float[b,s,64] y) {
+        p = MatMul(x, w) q = MatMul(x, v) t = Mul(q, k) y = Add(p, t) }"""
+    return write(model, text, w=dense(64, 64, seed=1), v=dense(64, 64, seed=2), k=np.float32(0.01))
+
+
+def test_a_sensitive_layer_gets_a_finer_scheme(model):
+    layers = lowered(sensitive_and_faint(model), 0.001)[0].precision.layers
+    assert layers == {"p": "int16", "t": "int8"}
+
+
+def test_no_error_is_spent_on_a_gain_under_one_percent(model):
+    class BriefLayerTimer(FixedTimer):
+        def _of(self, key, feed):
+            return super()._of(key, feed) * (0.01 if getattr(key, "name", "") == "t" else 1)
+
+    layers = lowered(sensitive_and_faint(model), 0.001, timer=BriefLayerTimer())[0].precision.layers
+    assert (layers["p"], "int8" in layers.values()) == ("int16", False)
 
 
 def test_held_out_samples_only_veto(model):
-    """One huge activation, which the search never sees, wipes out the other rows."""
+    """A huge channel that the weights ignore, and the search never sees, wipes out the others."""
     text = "g (float[n,64] x) => (float[n,64] y) { p = MatMul(x, w) y = LpNormalization(p) }"
-    write(model, text, w=dense(64, 64, seed=1))
+    write(model, text, w=dense(64, 64, seed=1) * np.c_[np.arange(64) > 0])
     samples = feeds((40, 64), (40, 64))
-    samples[1]["x"][0, 0] = 1e4
+    samples[1]["x"][:, 0] = 1e4
     report, errors = lowered(model, samples=samples)
-    first = report.precision.mixes[0]
+    first = report.precision.mixes[-1]
     assert first.search_error < 0.05 < first.held_out_error
-    assert "on sample 2" in first.rejected
+    assert (first.is_built, "held-out error" in first.rejected) == (False, True)
     assert max(errors) <= 0.05
 
 
-def test_convolutions_stay_in_int8_from_the_first_to_the_last(model):
+def test_unlike_errors_on_few_samples_leave_a_margin(model):
+    text = "g (float[n,64] x) => (float[n,64] y) { y = MatMul(x, w) }"
+    write(model, text, w=dense(64, 64, seed=1) * np.c_[np.arange(64) > 0])
+    samples = feeds((40, 64), (40, 64))
+    samples[1]["x"][:, 0] = 15
+    coarse = lowered(model, 0.5, samples, precision="int8")[0].precision
+    found = lowered(model, 1.1 * coarse.error, samples)[0].precision
+    assert "other inputs may well exceed" in found.mixes[-1].rejected
+    assert (coarse.layers, found.layers) == ({"y": "int8"}, {"y": "int16"})
+
+
+def test_like_errors_leave_a_margin_that_more_samples_narrow(model):
+    write(
+        model, "g (float[n,64] x) => (float[n,64] y) { y = MatMul(x, w) }", w=dense(64, 64, seed=1)
+    )
+    samples = feeds(*[(400, 64)] * 9)
+    budget = 1.15 * lowered(model, 0.5, samples, precision="int8")[0].precision.error
+    assert lowered(model, budget, samples)[0].precision.layers == {"y": "int8"}
+    assert lowered(model, budget, samples[:2])[0].precision.layers == {"y": "int16"}
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_a_layer_that_decides_a_size_keeps_its_precision(model, native):
+    """No sample is near the threshold, so the search alone would see no harm."""
+    text = """g (float[b,s,64] x) => (float[?,64] y) {
+        p = MatMul(x, w) scores = ReduceMax<keepdims=0>(p, last) over = Greater(scores, low)
+        at = NonZero(over) places = Transpose(at) rows = GatherND(x, places)
+        y = MatMul(rows, v) }"""
+    constants = {"w": dense(64, 64, seed=1), "last": np.array([2]), "low": np.float32(0)}
+    write(model, text, v=dense(64, 64, seed=2), **constants)
+    assert set(lowered(model, native=native)[0].precision.layers) == {"y"}
+    write(model, text.replace("MatMul(rows, v)", "Neg(rows)"), **constants)
+    kept(model, "decide the size of an output", native=native)
+
+
+def test_convolutions(model):
     report, errors = lowered(residual(model), 0.1, feeds((2, 16, 12, 12), (1, 16, 9, 7)))
-    found = operators(model)
-    assert (report.summary.verdict, max(errors) <= 0.1) == ("approximate", True)
-    counts = [found.count(each) for each in ("QuantizeLinear", "QLinearConv", "DequantizeLinear")]
-    assert counts == [1, 3, 1]
+    assert (set(report.precision.layers), max(errors) <= 0.1) == (set("acy"), True)
 
 
-@pytest.mark.parametrize("opset", [9, 13, 21])
-def test_any_opset(model, opset):
-    assert lowered(feed_forward(model, opset=opset))[0].summary.verdict == "approximate"
+def test_layers_in_branches_and_loops(model):
+    text = """g (float[b,s,64] x) => (float[b,s,64] y) {
+        n = Size(x) big = Greater(n, limit)
+        a = If(big) <then_branch = t () => (float[?,?,64] p) { p = MatMul(x, w) },
+                     else_branch = e () => (float[?,?,64] q) { q = Neg(x) }>
+        y = Loop(two, "", a) <body = l (int64 i, bool c, float[?,?,64] h)
+            => (bool d, float[?,?,64] r) { d = Identity(c) r = MatMul(h, v) }> }"""
+    weights = {"w": dense(64, 64, seed=1), "v": dense(64, 64, seed=2)}
+    report, errors = lowered(write(model, text, limit=np.int64(500), two=np.int64(2), **weights))
+    assert (report.precision.layers, max(errors) <= 0.05) == ({"p": "int8", "r": "int8"}, True)
+
+
+@pytest.fixture
+def branched(model):
+    """Inputs of over 1,000 elements take one layer, and the others another."""
+    text = """g (float[b,s,64] x) => (float[b,s,64] y) {
+        n = Size(x) big = Greater(n, limit)
+        y = If(big) <then_branch = t () => (float[?,?,64] p) { p = MatMul(x, w) },
+                     else_branch = e () => (float[?,?,64] q) { q = MatMul(x, v) }> }"""
+    weights = {"w": dense(64, 64, seed=1), "v": dense(64, 64, seed=2)}
+    return write(model, text, limit=np.int64(1000), **weights)
+
+
+def test_each_branch_that_a_searched_sample_takes_is_lowered(branched):
+    report, _ = lowered(branched, samples=feeds((1, 30, 64), (1, 5, 64), (1, 9, 64)))
+    assert (set(report.precision.layers), report.warnings) == ({"p", "q"}, [])
+
+
+def test_a_held_out_sample_that_misses_the_lowered_layers_is_no_evidence(branched):
+    report, errors = lowered(branched, samples=feeds((1, 30, 64), (1, 5, 64)))
+    assert (errors[1] < 1e-6, set(report.precision.layers)) == (True, {"p"})
+    assert report.summary.relative_error == pytest.approx(errors[0], rel=1e-3)
+    assert "no held-out input reaches" in report.warnings[0]
+
+
+def test_a_sample_that_one_metric_cannot_judge_still_holds_the_other_outputs(model):
+    text = """g (float[n,64] x) => (float[n,64] y, float[n,1] score) {
+        y = MatMul(x, w) score = ReduceMean(x, axes) }"""
+    write(model, text, w=dense(64, 64, seed=1) * np.c_[np.arange(64) > 0], axes=[1])
+    samples = feeds((40, 64), (40, 64), (1, 64))
+    samples[2]["x"][:, 0] = 100
+    report, errors = lowered(model, samples=samples, error_metric="score:rank")
+    assert (report.precision.held_out_samples, max(errors) <= 0.05) == ([2, 3], True)
+
+
+def test_a_veto_by_a_metric_that_counts_leads_to_a_finer_scheme(model):
+    text = "g (float[n,64] x) => (float[n,64] y) { y = MatMul(x, w) }"
+    write(model, text, w=dense(64, 64, seed=1))
+    report, _ = lowered(model, 0.002, feeds((2, 64), (400, 64)), error_metric="top1")
+    vetoed = report.precision.mixes[-1]
+    assert (vetoed.layers, vetoed.search_error, vetoed.is_built) == ({"int8": 1}, 0, False)
+    assert report.precision.layers == {"y": "int16"}
+    assert "only 400 held-out cases in 'y', and needs 500" in report.warnings[0]
+
+
+def test_stages_and_any_cpu(model):
+    report, errors = lowered(model, segments=2, target="cpu:generic")
+    assert (report.summary.verdict, 1e-3 < max(errors) <= 0.05) == ("approximate", True)
+    out, feed = model.with_name("out"), SAMPLES[0]
+    whole, staged = (graphkiln.load_session(out, mode=mode) for mode in ("whole", "segments"))
+    assert l2(staged.run(None, feed)[0], whole.run(None, feed)[0]) < 1e-6
 
 
 def test_layers_in_local_functions(model):
@@ -146,24 +258,25 @@ def test_after_tuning(model):
     assert report.tuning.candidates
 
 
-@pytest.mark.parametrize(
-    "blank", [normal(0, 3, 64), normal(1, 3, 64) * np.nan, normal(1, 3, 64) * 0]
-)
-def test_a_sample_that_cannot_show_an_error_is_not_used_to_measure_one(model, blank):
-    write(
-        model,
-        "g (float[b,s,64] x) => (float[b,s,64] y) { y = MatMul(x, w) }",
-        w=dense(64, 64, seed=1),
-    )
-    asked, out = {"precision": "int8", "max_error": 0.05}, model.with_name("out")
-    report = compile_with(FixedTimer(), model, out, samples=[*SAMPLES, {"x": blank}], **asked)
+def test_a_sample_that_cannot_show_an_error_is_not_used_to_measure_one(model):
+    text = "g (float[b,s,64] x) => (float[b,s,64] y) { y = MatMul(x, w) }"
+    write(model, text, w=dense(64, 64, seed=1))
+    blanks = [{"x": x} for x in (normal(0, 3, 64), normal(1, 3, 64) * np.nan, normal(1, 3, 64) * 0)]
+    out = model.with_name("out")
+    report = compile_with(FixedTimer(), model, out, samples=[*SAMPLES, *blanks], max_error=0.05)
     assert (report.precision.held_out_samples, report.summary.relative_error > 1e-3) == ([2], True)
-    report = compile_with(FixedTimer(), model, out, samples=[SAMPLES[0], {"x": blank}], **asked)
-    assert "fewer than two samples" in report.precision.reason
 
 
 def test_nothing_fits_the_budget(model):
-    kept(model, "would exceed an error of 0.0001", max_error=1e-4)
+    kept(model, "would exceed an error of 8.3e-06", max_error=1e-5)
+
+
+def test_an_output_of_few_rows_lowers_the_aim(model):
+    text = """g (float[n,s,64] x) => (float[n,s,64] y, float[n,64] pooled) {
+        y = MatMul(x, w) pooled = ReduceMean<keepdims=0>(y, axes) }"""
+    write(model, text, w=dense(64, 64, seed=1), axes=np.array([1]))
+    samples = feeds((1, 50, 64), (3, 50, 64))
+    kept(model, "would exceed an error of 1e-05", max_error=1.5e-5, samples=samples)
 
 
 def test_a_mix_that_loses_the_race_is_not_handed_out(model):
@@ -171,11 +284,14 @@ def test_a_mix_that_loses_the_race_is_not_handed_out(model):
 
 
 def test_no_layer_is_faster(model):
-    kept(model, "no layer is faster", timer=FixedTimer(seconds={FULL: 5}))
+    kept(model, "no layer is faster", timer=FixedTimer(seconds={}))
 
 
 def test_a_model_without_layers(model):
-    kept(write(model, "g (float[b,s,64] x) => (float[b,s,64] y) { y = Tanh(x) }"), "has no Conv")
+    kept(
+        write(model, "g (float[b,s,64] x) => (float[b,s,64] y) { y = Tanh(x) }"),
+        "no native",
+    )
 
 
 def test_random_operators_leave_no_room_for_an_error(model):
@@ -188,69 +304,21 @@ def test_random_operators_leave_no_room_for_an_error(model):
     )
 
 
-def test_a_host_without_the_needed_instructions_gets_the_portable_graph(model, monkeypatch):
-    target = dataclasses.replace(targets.resolve("cpu"), features=frozenset({"vnni"}))
-    monkeypatch.setattr(targets, "resolve", lambda _: target)
-    out = model.with_name("out")
-    compile_with(FixedTimer(), model, out, samples=SAMPLES, precision="int8", max_error=0.05)
-    monkeypatch.setattr(manifest, "has_feature", lambda _: False)
-    with pytest.warns(graphkiln.HostMismatchWarning, match="it needs vnni"):
-        session = graphkiln.load_session(out)
-    assert l2(session.run(None, SAMPLES[0])[0], run(model, SAMPLES[0])[0]) < 1e-5
-
-
-def test_weights_for_any_cpu_cannot_overflow_16_bit_sums(model):
-    assert lowered(model, target="cpu:generic")[0].summary.verdict == "approximate"
-    out = model.with_name("out")
-    stored = map(
-        onnx.numpy_helper.to_array, onnx.load(out / "session/model.onnx").graph.initializer
-    )
-    assert {np.abs(each).max() for each in stored if each.dtype == np.int8} == {63}
-    assert json.loads((out / "manifest.json").read_text())["faster"][0]["session"]["needs"] == []
-
-
-@pytest.fixture
-def half_target(monkeypatch):
-    """The CPU provider runs float16 too, only slowly."""
-    target = dataclasses.replace(
-        targets.resolve("cpu"), precisions=("fp16",), features=frozenset({"vnni"})
-    )
-    monkeypatch.setattr(targets, "resolve", lambda _: target)
-
-
-@pytest.mark.usefixtures("half_target")
-def test_fp16_is_held_to_the_same_budget(model):
-    report, errors = lowered(model, 0.01, precision="fp16")
-    assert report.precision.layers == dict.fromkeys("puv", "fp16")
-    assert 1e-5 < max(errors) <= 0.01
-    assert manifest.Manifest.read(model.with_name("out")).faster[0].session.needs == []
-    assert report.summary.relative_error == pytest.approx(errors[1], rel=1e-3)
-
-
-@pytest.mark.usefixtures("half_target")
-def test_fp16_leaves_out_a_layer_whose_weights_overflow(model):
-    feed_forward(model, w2=dense(96, 32, seed=3) * 1e6)
-    report, errors = lowered(model, 0.01, precision="fp16")
-    assert (list(report.precision.layers), max(errors) <= 0.01) == (["p"], True)
-
-
-ASKED = {"precision": "int8", "max_error": 0.05, "samples": SAMPLES}
+ASKED = {"max_error": 0.05, "samples": SAMPLES}
 
 
 @pytest.mark.parametrize(
     ("out", "options", "cause"),
     [
-        ("out", ASKED | {"samples": []}, "at least two samples, not 0"),
-        ("out", ASKED | {"samples": SAMPLES[:1]}, "at least two samples, not 1"),
         ("out", ASKED | {"samples": SAMPLES[:1] * 2}, "same as sample 1"),
         ("out", ASKED | {"precision": "fp16"}, "fp16 is for GPU targets"),
-        ("out", ASKED | {"precision": "int4"}, "'int8' or 'fp16'"),
-        ("out", ASKED | {"precision": None}, "max_error needs precision"),
-        ("out", ASKED | {"max_error": None}, "precision needs max_error"),
+        ("out", ASKED | {"precision": "bf16", "target": "cpu:generic"}, "with BF16 instructions"),
+        ("out", ASKED | {"precision": "int16", "native": False}, "needs native kernels"),
+        ("out", {"precision": "int8"}, "precision needs max_error"),
         ("out", ASKED | {"max_error": 0}, "greater than 0"),
         ("out", ASKED | {"max_error": 5}, "less than 1"),
         ("out", ASKED | {"max_error": float("nan")}, "max_error"),
-        ("out", ASKED | {"verify": False}, "precision needs verification"),
+        ("out", ASKED | {"verify": False}, "max_error needs verification"),
         ("out.onnx", ASKED, "only the graph"),
     ],
 )

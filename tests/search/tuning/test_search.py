@@ -130,7 +130,7 @@ def test_a_narrow_win_must_be_repeated(ratios, wins):
     left = list(ratios)
 
     class Fixed(timing.Timer):
-        def rounds(self, *_):
+        def once(self, *_):
             return timing.Race([left.pop(0)] * 9, [1.0] * 9)
 
     assert (Fixed().race(list, list).is_faster, left) == (wins, [])

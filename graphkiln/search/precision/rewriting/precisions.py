@@ -6,17 +6,14 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from graphkiln.backend.recipe import Recipe
-from graphkiln.errors import invalid_options
 from graphkiln.rewrite import Builder, Rule, Sweep, Var, any_op, rule, rules_in
 from graphkiln.runtime.host import VNNI
-from graphkiln.search.precision import convolutions, half, matmuls
-from graphkiln.search.precision.layers import CONVOLUTIONS, MATMULS, Calibration, Layer, Scheme
+from graphkiln.search.precision.mixer import Mix
+from graphkiln.search.precision.rewriting import convolutions, half, matmuls
+from graphkiln.search.precision.rewriting.layers import CONVOLUTIONS, MATMULS, Calibration, Scheme
 from graphkiln.targets.target import Target
 
 LAYER = any_op("Conv", "Gemm", "MatMul")(Var("x"))
-
-Mix = Mapping[Layer, str]
-"""The scheme of each layer that does not keep its precision."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +21,6 @@ class Precision:
     """A number format, and all that the search needs to know of it."""
 
     name: str
-    hardware: str
-    """The kind of device that it is for."""
     schemes: Mapping[str, Mapping[str, Scheme]]
     """By kind of layer, then by name."""
     joins: Callable[[Calibration], Sequence[Rule | Sweep]]
@@ -34,12 +29,6 @@ class Precision:
     """Whether its schemes need the ranges of activations."""
     features: frozenset[str] = frozenset()
     """Features of a CPU that its sessions come to need, if the target has them."""
-
-    def check(self, target: Target) -> None:
-        """Raise `invalid_options` unless `target` has fast kernels for it."""
-        if self.name not in target.precisions:
-            offer = f"{target.name} offers {', '.join(target.precisions) or 'none'}"
-            raise invalid_options(f"precision: {self.name} is for {self.hardware} targets; {offer}")
 
     def applied(self, recipe: Recipe, mix: Mix, known: Calibration, target: Target) -> Recipe:
         """`recipe`, with the rules that give a graph this mix."""
@@ -61,7 +50,6 @@ class Precision:
 
 INT8 = Precision(
     "int8",
-    "CPU",
     {MATMULS: matmuls.SCHEMES, CONVOLUTIONS: convolutions.SCHEMES},
     joins=lambda known: [*rules_in(matmuls), *convolutions.rules(known)],
     calibrates=True,
@@ -69,7 +57,6 @@ INT8 = Precision(
 )
 FP16 = Precision(
     "fp16",
-    "GPU",
     dict.fromkeys((MATMULS, CONVOLUTIONS), half.SCHEMES),
     joins=lambda _: rules_in(half),
     calibrates=False,

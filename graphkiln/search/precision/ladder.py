@@ -8,8 +8,7 @@ time for its error, again and again.
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from graphkiln.search.precision.layers import Layer
-from graphkiln.search.precision.precisions import Mix
+from graphkiln.search.precision.mixer import Layer, Mix
 
 
 class Trade(NamedTuple):

@@ -14,8 +14,8 @@ from graphkiln.backend.lowering.fused import MICROSOFT
 from graphkiln.ir import walk
 from graphkiln.ir.operators import operand
 from graphkiln.rewrite import Builder, Rule, Var, op, rule
-from graphkiln.search.precision.layers import Calibration, Scheme, after_relu
-from graphkiln.search.precision.matmuls import quantised
+from graphkiln.search.precision.rewriting.layers import Calibration, Scheme, after_relu
+from graphkiln.search.precision.rewriting.matmuls import quantised
 
 _MARK = "graphkiln.steps"
 # Other inputs reach further than a few samples did.

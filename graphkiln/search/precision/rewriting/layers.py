@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from graphkiln.analysis.shapes import Facts, Shape
+from graphkiln.analysis.shapes import Facts
 from graphkiln.ir import walk
 from graphkiln.ir.load import Loaded
 from graphkiln.ir.operators import constant
@@ -17,25 +17,10 @@ from graphkiln.ir.save import save
 from graphkiln.ir.tensors import Array
 from graphkiln.ort.session import Feed, open_plain
 from graphkiln.rewrite import Builder, prepare
+from graphkiln.search.precision.mixer import Layer
 
 MATMULS, CONVOLUTIONS = "matmuls", "convolutions"
 _MIN_WEIGHTS = 256
-
-
-@dataclass(frozen=True)
-class Layer:
-    """A Conv, or all the matmuls of one tensor with constant matrices."""
-
-    kind: str
-    input: str
-    outputs: tuple[str, ...]
-    shapes: tuple[Shape | None, ...]
-    """Those of the weights."""
-
-    @property
-    def name(self) -> str:
-        """The first tensor that it makes."""
-        return self.outputs[0]
 
 
 class Range(NamedTuple):
@@ -54,6 +39,8 @@ class Calibration:
     """For the input of matmuls: the root mean square of the weights that each channel meets."""
     largest_weight: int
     """The greatest magnitude that an 8-bit weight may have."""
+    unknown: frozenset[Layer] = frozenset()
+    """The layers whose input has no range."""
 
 
 Scheme = Callable[[ir.Node, ir.Value, Calibration, Builder], ir.Value]
@@ -89,7 +76,7 @@ def _kind(node: ir.Node, facts: Facts) -> str | None:
 
 
 def find_layers(model: ir.Model) -> list[Layer]:
-    """The float32 layers of the main graph, in order."""
+    """Those of the main graph: each Conv, and all the matmuls of one tensor with constants."""
     facts = Facts.inferred(model)
     groups: dict[tuple[str, ir.Value | None], list[ir.Node]] = {}
     for node in model.graph:
@@ -99,7 +86,6 @@ def find_layers(model: ir.Model) -> list[Layer]:
     return [
         Layer(
             kind,
-            _name(nodes[0].inputs[0]),
             tuple(_name(node.outputs[0]) for node in nodes),
             tuple(facts.of(node.inputs[1]).shape for node in nodes),
         )
@@ -124,18 +110,20 @@ def calibrate(
 ) -> Calibration:
     """Run the model on `feeds`, using `loaded` up. Tensors that are not finite get no range."""
     made = {_name(value): node for node in loaded.model.graph for value in node.outputs}
-    sizes, names = {}, [layer.input for layer in layers]
+    inputs = {layer: _name(made[layer.name].inputs[0]) for layer in layers}
+    sizes, names = {}, list(inputs.values())
     for layer in layers:
         if layer.kind == MATMULS:
             matrices = [matrix(made[name]) for name in layer.outputs]
             squares = sum(np.square(each, dtype=np.float64).sum(1) for each in matrices)
-            sizes[layer.input] = np.sqrt(squares / sum(each.shape[1] for each in matrices))
+            sizes[inputs[layer]] = np.sqrt(squares / sum(each.shape[1] for each in matrices))
         else:
             result = made[layer.name].outputs[0]
             sums = [each.outputs[0] for each in result.consumers() if each.op_type == "Add"]
             names += (_name(after_relu(v)) for v in (result, *sums) if _name(v) in made)
     ranges = _ranges(loaded, list(dict.fromkeys(names)), sizes, feeds, work)
-    return Calibration(ranges, sizes, largest_weight)
+    unknown = frozenset(layer for layer in layers if inputs[layer] not in ranges)
+    return Calibration(ranges, sizes, largest_weight, unknown)
 
 
 def _ranges(

@@ -1,18 +1,19 @@
 """Each scheme is built as it is, with no search to turn a faulty one down."""
 
+from dataclasses import replace
+
 import numpy as np
-import onnx
 import pytest
 
+from graphkiln.analysis.workload import Workload
 from graphkiln.backend import lowering
+from graphkiln.backend.build import Setup
 from graphkiln.backend.recipe import Recipe
 from graphkiln.ort.session import open_session
 from graphkiln.rewrite.trace import Trace
-from graphkiln.runtime.manifest import SessionSpec
-from graphkiln.search.precision.layers import MATMULS, Layer, calibrate, find_layers
-from graphkiln.search.precision.mix_model import MixModel
-from graphkiln.search.precision.mixes import Trade, ladder
-from graphkiln.search.precision.precisions import INT8, PRECISIONS
+from graphkiln.search.precision.rewriting.layers import MATMULS, calibrate, find_layers
+from graphkiln.search.precision.rewriting.mixer import RewritingMixer
+from graphkiln.search.precision.rewriting.precisions import INT8, PRECISIONS
 from graphkiln.targets import resolve
 from tests.graphs import normal, run, write
 from tests.search.precision.rigging import dense, feeds, l2
@@ -58,9 +59,7 @@ def prepared(folder, shape, nodes):
         for case in (MATMUL_CASES if kind == MATMULS else CONV_CASES)
     ],
 )
-def test_a_scheme_is_close_and_the_mix_model_foretells_it(
-    tmp_path, precision, scheme, shape, nodes
-):
+def test_a_scheme_is_close_and_the_mixer_foretells_it(tmp_path, precision, scheme, shape, nodes):
     model, feed, layer, known = prepared(tmp_path, shape, nodes)
     recipe = PRECISIONS[precision].applied(Recipe(), {layer: scheme}, known, resolve("cpu"))
     artifact = built(model, recipe)
@@ -70,17 +69,26 @@ def test_a_scheme_is_close_and_the_mix_model_foretells_it(
     assert l2(actual, expected) < 0.03
     assert session.run(None, {"x": feed["x"][:0]})[0].shape == expected[:0].shape
 
-    ways = {layer: PRECISIONS[precision].schemes[layer.kind]}
-    loaded = lowering.open_graph(model, tmp_path, Trace())
-    mixes = MixModel(loaded, ways, known, tmp_path, SessionSpec("mixes.onnx"))
+    setup = Setup(replace(resolve("cpu"), largest_weight=63), tmp_path, Workload.of(feed))
+    mixes = RewritingMixer(setup, model, Recipe(), PRECISIONS[precision], [feed])
     assert l2(mixes.run({}, feed)[0], expected) < 1e-6
     assert l2(mixes.run({layer: scheme}, feed)[0], actual) < 1e-3
 
 
 def test_a_layer_norm_does_the_balancing(tmp_path):
     model, _, layer, known = prepared(tmp_path, *MATMUL_CASES[4])
-    artifact = built(model, INT8.applied(Recipe(), {layer: "int8 balanced"}, known, resolve("cpu")))
-    assert "Mul" not in [node.op_type for node in onnx.load(artifact.graphs[0]).graph.node]
+    artifact = built(model, INT8.applied(Recipe(), {layer: "int8 by row"}, known, resolve("cpu")))
+    assert artifact.trace.counts["precision", "balance_in_layer_norm"] == 1
+
+
+@pytest.mark.parametrize("scheme", INT8.schemes[MATMULS])
+def test_a_row_does_not_depend_on_its_batch(tmp_path, scheme):
+    model, feed, layer, known = prepared(tmp_path, *MATMUL_CASES[1])
+    artifact = built(model, INT8.applied(Recipe(), {layer: scheme}, known, resolve("cpu")))
+    session, rows = open_session(artifact.folder, artifact.specs[0]), feed["x"]
+    (together,) = session.run(None, {"x": np.concatenate([rows, 500 * np.abs(rows)])})
+    for count in (1, 2, 3, 9):
+        np.testing.assert_array_equal(session.run(None, {"x": rows[:count]})[0], together[:count])
 
 
 @pytest.mark.parametrize(
@@ -102,12 +110,3 @@ def test_look_alikes_are_no_layers(tmp_path, nodes):
     text = f"g (float[n,200] x) => (float[?,?] y) {{ {nodes} }}"
     model = write(tmp_path / "m.onnx", text, **WEIGHTS, **constants)
     assert find_layers(lowering.open_graph(model, tmp_path, Trace()).model) == []
-
-
-def test_the_ladder_buys_time_at_the_lowest_price_first():
-    a, b = (Layer(MATMULS, "x", (name,), ()) for name in "ab")
-    trades = {
-        a: [Trade("fast", 10, 100), Trade("exact", 8, 1), Trade("worse than both", 7, 50)],
-        b: [Trade("fast", 10, 20)],
-    }
-    assert ladder(trades) == [{}, {a: "exact"}, {a: "exact", b: "fast"}, {a: "fast", b: "fast"}]

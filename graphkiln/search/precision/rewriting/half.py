@@ -7,7 +7,7 @@ from graphkiln.analysis.shapes.site import Undecided
 from graphkiln.ir import walk
 from graphkiln.ir.operators import VIEWS, constant
 from graphkiln.rewrite import Builder, any_op, rule
-from graphkiln.search.precision.layers import Calibration, Scheme
+from graphkiln.search.precision.rewriting.layers import Calibration, Scheme
 
 _MARK = "graphkiln.half"
 # Sums over an axis, powers and exponentials overflow or lose too much, and stay in float32.

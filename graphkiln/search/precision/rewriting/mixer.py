@@ -8,60 +8,91 @@ layer's input. The others get none, and so cost next to nothing:
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
+from graphkiln.analysis.output_sizes import deciding_output_sizes
 from graphkiln.analysis.shapes import Fact
 from graphkiln.backend import lowering
+from graphkiln.backend.artifact import OwnFolder
+from graphkiln.backend.build import Setup
+from graphkiln.backend.recipe import Recipe
 from graphkiln.ir.load import Loaded
 from graphkiln.ir.save import save
-from graphkiln.ort.session import Feed, Session, open_session
+from graphkiln.ort.session import Feed, open_session
 from graphkiln.rewrite import Builder, rule
 from graphkiln.rewrite.manager import PassManager
 from graphkiln.rewrite.trace import Trace
-from graphkiln.runtime.manifest import SessionSpec
-from graphkiln.search.precision.layers import Calibration, Layer, Scheme
-from graphkiln.search.precision.precisions import LAYER, Mix
+from graphkiln.runtime.manifest import UNOPTIMISED
+from graphkiln.search.precision.mixer import (
+    FULL,
+    SIZES_AT_STAKE,
+    TIMED_RUNS,
+    Layer,
+    Mix,
+    NoGainError,
+    Times,
+    Way,
+)
+from graphkiln.search.precision.rewriting.layers import Calibration, Scheme, calibrate, find_layers
+from graphkiln.search.precision.rewriting.precisions import LAYER, Precision
 from graphkiln.search.timing import Timer
 
-FULL = "full precision"
 _ALL_ROWS, _NO_ROWS = np.array([2**62]), np.array([0])
-_TIMED_RUNS = 3
-
-Way = tuple[Layer, str]
 
 
 def _as_it_is(node: ir.Node, x: ir.Value, known: Calibration, g: Builder) -> ir.Value:
     return g.like(node, x, *node.inputs[1:])
 
 
-class MixModel:
-    """Writes the model into `work`, using `loaded` up."""
+class RewritingMixer:
+    """See `Mixer`. It calibrates on `feeds`, if the precision needs that."""
 
     def __init__(
         self,
-        loaded: Loaded,
-        schemes: Mapping[Layer, Mapping[str, Scheme]],
-        known: Calibration,
-        work: Path,
-        spec: SessionSpec,
+        setup: Setup,
+        portable: Path,
+        full: Recipe,
+        precision: Precision,
+        feeds: Sequence[Feed],
     ) -> None:
-        self._work, self._spec = work, spec
+        self._full, self._precision, self._target = full, precision, setup.target
+        self._folder = OwnFolder(setup.work)
+        work, largest = self._folder.path, setup.target.largest_weight
+
+        def load() -> Loaded:
+            return lowering.open_graph(portable, work, Trace(full.disabled_rules))
+
+        loaded = load()
+        if not (layers := find_layers(loaded.model)):
+            raise NoGainError(
+                "its main graph has no Conv, Gemm or MatMul with 256 float32 weights or more that "
+                "are constant, and not an input's default"
+            )
+        deciding = deciding_output_sizes(loaded.model)
+        if not (layers := [layer for layer in layers if deciding.isdisjoint(layer.outputs)]):
+            raise NoGainError(SIZES_AT_STAKE)
+        self._known = Calibration({}, {}, largest)
+        if precision.calibrates:
+            self._known = calibrate(loaded, layers, feeds, work, largest)
         self._switches: dict[Way, str] = {}
         self._way_of_node: dict[str, Way] = {}
-        self._session: Session | None = None
-        self._wire(loaded, schemes, known)
-        save(loaded.model, work / spec.model, external=True)
+        layers = [layer for layer in layers if layer not in self._known.unknown]
+        self._wire(loaded := load(), {x: precision.schemes[x.kind] for x in layers}, self._known)
+        self._spec = Recipe(full.threads).spec(setup.target, "mixes.onnx", UNOPTIMISED)
+        save(loaded.model, work / self._spec.model, external=True)
+        self._session = open_session(work, replace(self._spec, threads=None))
 
     def _wire(
         self, loaded: Loaded, schemes: Mapping[Layer, Mapping[str, Scheme]], known: Calibration
     ) -> None:
         layers = {output: layer for layer in schemes for output in layer.outputs}
         inputs: dict[Way, ir.Value] = {}
+        ways: dict[ir.Node, Way] = {}
 
         def switch(way: Way, g: Builder) -> ir.Value:
             if way not in inputs:
@@ -81,7 +112,7 @@ class MixModel:
                 rows = g.Slice(x, _NO_ROWS, switch((layer, name), g), _NO_ROWS)
                 before = len(g.made)
                 results.append(scheme(node, rows, known, g))
-                self._way_of_node |= {each.name or "": (layer, name) for each in g.made[before:]}
+                ways.update(dict.fromkeys(g.made[before:], (layer, name)))
             joined = g.Concat(*results, axis=0)
             del layers[node.outputs[0].name or ""]
             return joined
@@ -90,9 +121,8 @@ class MixModel:
         lowering.import_extensions(loaded.model)
         # A layer that a scheme has declined, even in part, gets no time and so is never chosen.
         declined = set(layers.values())
-        self._way_of_node = {
-            n: way for n, way in self._way_of_node.items() if way[0] not in declined
-        }
+        # Names are read only now, since a new node takes over that of the layer that it replaces.
+        self._way_of_node = {n.name or "": way for n, way in ways.items() if way[0] not in declined}
 
     def _feed(self, mix: Mix, feed: Feed) -> Feed:
         return feed | {
@@ -101,20 +131,28 @@ class MixModel:
         }
 
     def run(self, mix: Mix, feed: Feed) -> list[object]:
-        """The model's outputs. This uses every core."""
-        if self._session is None:
-            self._session = open_session(self._work, replace(self._spec, threads=None))
+        """See `Mixer`."""
         return self._session.run(None, self._feed(mix, feed))
 
-    def seconds(self, feed: Feed, timer: Timer) -> dict[Way, float]:
-        """How long each layer takes in each way, on the session's number of threads."""
+    def times(self, feed: Feed, timer: Timer) -> Times:
+        """See `Mixer`."""
         names = list(dict.fromkeys(name for _, name in self._switches))
         mixes = [{layer: name for layer, each in self._switches if each == name} for name in names]
-        feeds = [self._feed(mix, feed) for mix in mixes] * _TIMED_RUNS
+        runs = timer.profile(
+            self._folder.path,
+            self._spec,
+            [self._feed(mix, feed) for mix in mixes] * TIMED_RUNS,
+            lambda k: None if k.has_bodies else self._way_of_node.get(k.node, k.node),
+        )
+        timer.check_load()
         times = defaultdict(list)
-        runs = timer.profile(self._work, self._spec, feeds, lambda k: self._way_of_node.get(k.node))
         for index, run in enumerate(runs):
             for way, seconds in run.items():
-                if way[1] == names[index % len(names)]:
+                if isinstance(way, tuple) and way[1] == names[index % len(names)]:
                     times[way].append(seconds)
-        return {way: min(each) for way, each in times.items()}
+        whole = min((sum(run.values()) for run in runs[:: len(names) or 1]), default=0)
+        return Times({way: min(each) for way, each in times.items()}, whole)
+
+    def recipe(self, mix: Mix) -> Recipe:
+        """See `Mixer`."""
+        return self._precision.applied(self._full, mix, self._known, self._target)

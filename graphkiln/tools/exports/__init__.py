@@ -1,0 +1,1 @@
+"""Write a bundle in the form that a deployment loads."""
