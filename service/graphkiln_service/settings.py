@@ -18,6 +18,7 @@ class ServiceSettings(Settings):
     tls_key: Path | None = None
     max_upload: ByteSize = Field(default=ByteSize(64 * 10**9), gt=0)
     max_inference: ByteSize = Field(default=ByteSize(256 << 20), ge=4 << 20, lt=2**31)
+    stall_seconds: float = Field(default=60, gt=0, le=10**6)
     max_rate: float = Field(default=10_000, ge=1)
     cache_size: ByteSize = Field(default=ByteSize(200 * 10**9), gt=0)
     cache_age: float = Field(default=30 * 24 * 3600, gt=0)

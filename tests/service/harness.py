@@ -175,13 +175,13 @@ class Service(Program):
 
 
 @contextlib.contextmanager
-def outside_redis():
+def outside_redis(*flags):
     """Run a Redis that belongs to no service, and yield its URL and a client."""
     program = redis_program()
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         socket = Path(folder, "redis.sock")
         command = [program, "--port", "0", "--unixsocket", socket, "--save", "", "--dir", folder]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
+        with subprocess.Popen([*command, *flags], stdout=subprocess.DEVNULL) as server:
             try:
                 eventually(socket.exists, "Redis listens")
                 with redis.Redis(unix_socket_path=str(socket)) as client:

@@ -46,10 +46,9 @@ def test_minilm_goes_to_the_worker_with_webgpu_and_reuses_the_graph(cluster, tmp
     listed = subprocess.check_output(
         [*GRAPHKILN, "targets", "--server", service.rest_url, "--json"]
     )
-    assert [target["name"] for target in json.loads(listed)["targets"]][1:] == [
-        "webgpu",
-        "cpu:generic",
-    ]
+    offered = [target["name"] for target in json.loads(listed)["targets"]]
+    # A host with AVX-512 offers `cpu:avx2` beside its own target.
+    assert [name for name in offered[1:] if name != "cpu:avx2"] == ["webgpu", "cpu:generic"]
 
 
 def test_a_job_waits_for_its_device_while_the_cpu_worker_is_idle(cluster, digits):

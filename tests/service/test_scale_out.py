@@ -135,3 +135,22 @@ def test_cpus_that_build_differently_share_no_queue_and_no_result(cluster, tmp_p
             offered = api.targets()
     found = [("vnni" in each.fingerprint.get("features", ""), each.workers) for each in offered]
     assert found == [(True, 1), (False, 1)]
+
+
+def test_a_name_is_unverified_once_its_workers_have_too_old_an_onnx_runtime(cluster, tmp_path):
+    _, serve, work = cluster
+    older = "import onnxruntime; onnxruntime.__version__ = '1.23.1'"
+    worker, service = work(), serve()
+    with RestCaller(service) as api:
+        done = api.submit(api.request(models.small()), WAIT)
+    named = service.http.put("/v1/models/m", json={"compilation": done.id}).json()
+    assert named["summary"]["verdict"] == "verified"
+    worker.stop()
+    work(PYTHONPATH=pretending(tmp_path / "older", older))
+
+    def summary():
+        return service.http.get("/v1/models/m").json()["summary"]
+
+    eventually(lambda: summary()["verdict"] == "unverified", "the verdict is withdrawn")
+    assert "and runs with 1.23.1" in summary()["reason"]
+    assert service.http.get("/v2/models/m/ready").status_code == 200

@@ -8,6 +8,7 @@ from pydantic import ByteSize, Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 from redis.asyncio.connection import parse_url
 
+from graphkiln.driver.resources import DEFAULT_SECONDS
 from graphkiln.errors import Code, GraphkilnError, explaining_os
 
 EMBEDDED_URL = "memory://"
@@ -34,7 +35,7 @@ class Settings(BaseSettings):
     max_nodes: int = Field(default=5_000_000, gt=0)
     max_nesting: int = Field(default=64, gt=0)
     max_tensor_size: ByteSize = Field(default=ByteSize(64 * 10**9), gt=0)
-    compile_timeout: float = Field(default=3600, gt=0)
+    compile_timeout: float = Field(default=DEFAULT_SECONDS, gt=0)
     compile_memory: ByteSize | None = Field(default=None, gt=0)
     session_host: str = Field(default="127.0.0.1", min_length=1)
     session_port: int = Field(default=0, ge=0, le=65535)
@@ -78,9 +79,13 @@ class Settings(BaseSettings):
         return {_PREFIX + name.upper(): str(value) for name, value in values.items()}
 
     def folder(self, name: str = "") -> Path:
-        """Return a folder of the data folder, which is made private to this user if it is new."""
+        """Return a folder of the data folder.
+
+        What is made here is private. One that is there already may be the user's, and keeps its
+        mode, so whatever is put in it must be private itself.
+        """
         what = f"cannot use {str(self.data_dir)!r} as the data folder"
         with explaining_os(Code.INVALID_SETTINGS, what):
-            self.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-            (self.data_dir / name).mkdir(exist_ok=True)
+            for folder in (self.data_dir, self.data_dir / name):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         return self.data_dir / name

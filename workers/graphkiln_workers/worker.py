@@ -5,19 +5,20 @@ import contextlib
 import functools
 import itertools
 import logging
+import os
 import time
 from collections import Counter
 from collections.abc import Sequence
 
-import psutil
 from redis.exceptions import RedisError
 
+from graphkiln.driver.resources import Limits
 from graphkiln.errors import Code, GraphkilnError
+from graphkiln.scratch import scratch_folder
 from graphkiln_workers.backend import Backend, as_error
 from graphkiln_workers.compile.attempt import Job, Resources, attempt
 from graphkiln_workers.compile.isolation import (
     ForkserverLostError,
-    Limits,
     start_compiler,
 )
 from graphkiln_workers.compile.messages import ModelLimits
@@ -29,7 +30,6 @@ from graphkiln_workers.jobs.records import Outcome
 from graphkiln_workers.jobs.registry import Announcement, Offer
 from graphkiln_workers.process import logs
 from graphkiln_workers.process.children import cache_home
-from graphkiln_workers.process.scratch import scratch_folder
 from graphkiln_workers.process.signals import is_draining
 from graphkiln_workers.process.tasks import in_background
 from graphkiln_workers.settings import Settings
@@ -46,19 +46,17 @@ async def work(
     backend: Backend, settings: Settings, name: str, targets: Sequence[str] = ()
 ) -> None:
     """Work until cancelled. A running compile may then drain, or goes back to its queue."""
-    limits = Limits(
-        seconds=settings.compile_timeout,
-        memory=settings.compile_memory or psutil.virtual_memory().total * 3 // 4,
-    )
+    limits = Limits.of(settings.compile_timeout, settings.compile_memory)
     model_limits = ModelLimits(
         nodes=settings.max_nodes,
         nesting=settings.max_nesting,
         tensor_bytes=settings.max_tensor_size,
     )
     async with contextlib.AsyncExitStack() as parts:
-        scratch = parts.enter_context(scratch_folder(settings.folder("scratch")))
-        pool = Pool(backend.blobs, settings, scratch)
+        folder = parts.enter_context(scratch_folder(settings.folder("scratch")))
+        pool = Pool(backend.blobs, settings, folder)
         endpoint = await parts.enter_async_context(hosting(pool, settings))
+        endpoint.user = os.geteuid()
         while True:
             async with start_compiler(cache_home(settings)) as compiler:
                 try:
@@ -75,7 +73,7 @@ async def work(
                     compiler=compiler,
                     limits=limits,
                     model_limits=model_limits,
-                    scratch=scratch,
+                    scratch=folder,
                 )
                 await _WorkerLoop(resources, announcement).run(settings.drain_seconds)
             log.warning("the forkserver of worker %s exited; starting another", name)
@@ -196,10 +194,11 @@ class _WorkerLoop:
                 await self._backend.jobs.set_phase(job.tenant, job.id, phase)
 
         try:
-            result = await attempt(job, self._resources, on_phase)
-            await self._backend.jobs.count(_phase_totals(starts))
+            result = await self._backend.outlasting(lambda: attempt(job, self._resources, on_phase))
+            with contextlib.suppress(RedisError):
+                await self._backend.jobs.count(_phase_totals(starts))
             return Outcome.of(result)
-        except (ForkserverLostError, RedisError):
+        except ForkserverLostError:
             raise
         except Exception as error:  # Whatever ends a job is its outcome, and not the worker's end.
             if not isinstance(error, GraphkilnError):

@@ -1,1 +1,1 @@
-"""Who may call: API keys, hosts and origins, rates, and the service's certificate."""
+"""Who may call: API keys, this host's users, hosts and origins, rates, and the certificate."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.protocol.wire import Target
+from graphkiln_service.core.readiness import Dispensable
 from graphkiln_workers.jobs.registry import Announcement, Member, Offer, Registry
 
 # Reading the registry for every request would cost more than the rest of a cache hit.
@@ -15,15 +16,16 @@ _FRESH_SECONDS = 1.0
 def ranked(members: Sequence[Member]) -> list[Offer]:
     """Order the offers so that the first to fit a name is the one that it means.
 
-    A running worker comes before one that is restarting, a specific variant before `generic`, and
-    then variants go by name. Of two compilers for one variant the one started last wins, so that
-    an upgrade takes the new jobs.
+    A running worker comes before one that is restarting, a specific variant before `generic`, a
+    worker's own variant before one that it offers for older CPUs, and then variants go by name. Of
+    two compilers for one variant the one started last wins, so that an upgrade takes the new jobs.
     """
     pairs = [(member, offer) for member in members for offer in member.announcement.offers]
     pairs.sort(
         key=lambda pair: (
             not pair[0].alive,
             pair[1].target.endswith(":generic"),
+            pair[1].is_for_older_cpus,
             pair[1].target,
             -pair[0].announcement.started,
             pair[1].queue,
@@ -38,6 +40,7 @@ class Catalogue:
         self._offers: list[Offer] = []
         self._members: list[Member] = []
         self._read_at = float("-inf")
+        self._readings = Dispensable()
 
     async def resolve(self, name: str) -> Offer:
         """Find what `name` means."""
@@ -55,7 +58,12 @@ class Catalogue:
         return await self._first(lambda offer: offer.queue == queue) is not None
 
     async def running(self, *, fresh: bool) -> list[Announcement]:
-        await self._read(fresh=fresh)
+        """Unless they must be `fresh`, those last heard of will do while Redis is away."""
+        if fresh:
+            await self._read(fresh=True)
+        elif self._readings.is_worth_trying:
+            async with self._readings.briefly():
+                await self._read(fresh=False)
         return [member.announcement for member in self._members if member.alive]
 
     async def targets(self) -> list[Target]:

@@ -7,12 +7,14 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
+from redis.exceptions import ResponseError
+
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.protocol.wire import CacheUsage, Pruned, State
 from graphkiln_service.settings import ServiceSettings
 from graphkiln_workers.backend import Backend
 from graphkiln_workers.jobs.records import Outcome
-from graphkiln_workers.store import uploads
+from graphkiln_workers.store import provenance, uploads
 from graphkiln_workers.store.blobs import INCOMING, blob_path
 from graphkiln_workers.store.cache import index_key
 from graphkiln_workers.store.inventory import Entry, Inventory, used_key
@@ -20,7 +22,7 @@ from graphkiln_workers.store.names import store_path
 
 # An upload that has made no progress for this long is given up.
 _ABANDONED_SECONDS = 6 * 3600
-_HINTS = ("graphs", "tunings")
+_HINTS = ("graphs", "tunings", provenance.BUILT)
 
 
 class Collector:
@@ -57,7 +59,7 @@ class Collector:
 
     async def purge(self, tenant: str, model: str) -> Pruned:
         """Remove a model with its data, samples and results, and cancel its compiles."""
-        found = [e for e in await self._inventory.entries(tenant) if e.model == model]
+        found = [e for e in await self._inventory.entries(tenant) if model in (e.model, *e.graphs)]
         if names := ", ".join(repr(entry.name) for entry in found if entry.is_name):
             message = f"the model is hosted as {names}: delete that under /v1/models first"
             raise GraphkilnError(Code.IN_USE, message)
@@ -65,7 +67,9 @@ class Collector:
         entries = await self._inventory.entries(tenant)
         references, removed = _references(entries), Pruned()
         own = [
-            entry for entry in entries if model in (entry.model, entry.name) and not entry.is_name
+            entry
+            for entry in entries
+            if model in (entry.model, entry.name, *entry.graphs) and not entry.is_name
         ]
         for entry in own:
             await self._remove(entry, references, removed, math.inf)
@@ -97,7 +101,9 @@ class Collector:
             if total - removed.bytes <= max_bytes and entry.used >= now - max_age:
                 break
             cutoff = now - grace
-            asked = [await self._last_asked(entry.tenant, n) for n in (entry.name, *entry.blobs)]
+            # A blob that many have, such as a sample, says nothing of the use of this one.
+            own = [d for d in entry.blobs if references[entry.tenant, d] == 1 or d == entry.bulk]
+            asked = [await self._last_asked(entry.tenant, name) for name in (entry.name, *own)]
             is_idle = max(entry.used, *asked) < cutoff
             if is_idle and not await self._jobs.in_flight(entry.tenant, entry.name):
                 await self._remove(entry, references, removed, cutoff)
@@ -115,7 +121,9 @@ class Collector:
         tenant = entry.tenant
         for path in entry.records:
             await self._blobs.delete(path)
-        await self._redis.delete(index_key(tenant, entry.name))
+        # Redis refuses this on a full disk. A hit checks that the files are there.
+        with contextlib.suppress(ResponseError):
+            await self._redis.delete(index_key(tenant, entry.name))
         removed.results += entry.has_result
         for digest, size in entry.blobs.items():
             references[tenant, digest] -= 1
@@ -142,7 +150,9 @@ class Collector:
             with contextlib.suppress(OSError):
                 if path.stat().st_mtime < now - _ABANDONED_SECONDS:
                     path.unlink()
-        await self._redis.zremrangebyscore(used_key(tenant), 0, now - self._max_age - self._grace)
+        forgotten = now - self._max_age - self._grace
+        with contextlib.suppress(ResponseError):
+            await self._redis.zremrangebyscore(used_key(tenant), 0, forgotten)
 
 
 def _upload_of(path: str) -> str:

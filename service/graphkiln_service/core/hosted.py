@@ -7,7 +7,8 @@ from graphkiln.errors import Code, GraphkilnError
 from graphkiln.protocol.identifiers import check_name, is_id
 from graphkiln.protocol.stubs import inference_pb2 as pb
 from graphkiln.protocol.wire import Compilation, NamedModel
-from graphkiln.runtime.manifest import MANIFEST, SESSION_FOLDER
+from graphkiln.report import UNVERIFIED
+from graphkiln.runtime.manifest import MANIFEST, PORTABLE, SESSION_FOLDER
 from graphkiln.version import __version__
 from graphkiln_service.core.forwarding import Forwarder
 from graphkiln_service.core.metrics import Metrics
@@ -40,7 +41,25 @@ class Hosted:
 
     async def bind(self, tenant: str, name: str, id: str) -> NamedModel:
         check_name(name)
-        return await self._names.bind(tenant, name, await self._with_bundle(tenant, id))
+        named = await self._names.bind(tenant, name, await self._with_bundle(tenant, id))
+        return await self._as_hosted(tenant, named)
+
+    async def get(self, tenant: str, name: str) -> NamedModel:
+        return await self._as_hosted(tenant, await self._names.get(tenant, name))
+
+    async def all(self, tenant: str) -> list[NamedModel]:
+        return [await self._as_hosted(tenant, each) for each in await self._names.all(tenant)]
+
+    async def _as_hosted(self, tenant: str, named: NamedModel) -> NamedModel:
+        """A verdict is about the session that was checked, which an upgraded worker passes over."""
+        try:
+            reason = await self._forwarder.mismatch(tenant, named.files[MANIFEST])
+        except (GraphkilnError, ValueError, KeyError):  # A name with a lost manifest stays listed.
+            reason = "its manifest cannot be read"
+        if reason is None:
+            return named
+        doubt = {"verdict": UNVERIFIED, "reason": f"{reason}: compile it again", "speed_up": None}
+        return named.model_copy(update={"summary": named.summary.model_copy(update=doubt)})
 
     async def metadata(self, tenant: str, model: str, version: str) -> pb.ModelMetadataResponse:
         """This opens the session, if it is not warm."""
@@ -80,5 +99,8 @@ class Hosted:
             is_graph, summary = MANIFEST not in compilation.files, compilation.summary
             cause = "it is a graph alone" if is_graph or not summary else summary.reason
             message = f"compilation {id} has no session: {cause}"
+            raise GraphkilnError(Code.NO_RESULT, message)
+        if PORTABLE not in compilation.files:
+            message = f"compilation {id} has several graphs; to host one, compile its file alone"
             raise GraphkilnError(Code.NO_RESULT, message)
         return compilation

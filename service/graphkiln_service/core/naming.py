@@ -7,8 +7,10 @@ from datetime import UTC, datetime
 from graphkiln.errors import Code, GraphkilnError, suggest
 from graphkiln.protocol.identifiers import is_name
 from graphkiln.protocol.wire import Compilation, NamedModel
+from graphkiln.runtime.manifest import MANIFEST
+from graphkiln_service.core.readiness import Dispensable
 from graphkiln_workers.backend import Backend
-from graphkiln_workers.store import bindings, inventory
+from graphkiln_workers.store import bindings, inventory, provenance
 from graphkiln_workers.store.names import hashed, redis_key
 
 # Only matters if a process dies between changing a name and saying so.
@@ -21,9 +23,11 @@ class Names:
     def __init__(self, backend: Backend) -> None:
         self._blobs, self._redis = backend.blobs, backend.redis
         self._known: dict[tuple[str, str], tuple[object, float, NamedModel]] = {}
+        self._tokens = Dispensable()
 
     async def bind(self, tenant: str, name: str, compilation: Compilation) -> NamedModel:
         """The compilation has succeeded, and its files are stored."""
+        await provenance.check(self._blobs, tenant, compilation.files[MANIFEST])
         fields = compilation.model_dump(include={"model", "files", "summary"})
         named = NamedModel(
             name=name, compilation=compilation.id, bound_at=datetime.now(UTC), **fields
@@ -36,8 +40,11 @@ class Names:
         return named
 
     async def get(self, tenant: str, name: str) -> NamedModel:
-        token, now = await self._redis.get(redis_key(tenant, "names")), time.monotonic()
-        known = self._known.get((tenant, name))
+        token: object = object()  # Without Redis it equals no other, so the store is read.
+        if self._tokens.is_worth_trying:
+            async with self._tokens.briefly():
+                token = await self._redis.get(redis_key(tenant, "names"))
+        known, now = self._known.get((tenant, name)), time.monotonic()
         if known and known[0] == token and now - known[1] < _TRUST_SECONDS:
             return known[2]
         if (named := await bindings.read(self._blobs, tenant, name)) is None:

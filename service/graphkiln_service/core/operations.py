@@ -9,9 +9,9 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 
 from redis.exceptions import RedisError
 
+from graphkiln import paths
 from graphkiln.errors import Code, GraphkilnError, invalid_request, one_line
 from graphkiln.options import Options
-from graphkiln.protocol import paths
 from graphkiln.protocol.wire import (
     Blob,
     Compilation,
@@ -27,6 +27,7 @@ from graphkiln_service.core.forwarding import Forwarder
 from graphkiln_service.core.hosted import Hosted
 from graphkiln_service.core.metrics import Metrics
 from graphkiln_service.core.naming import Names
+from graphkiln_service.core.readiness import Readiness, promptly
 from graphkiln_service.core.storage import Storage
 from graphkiln_service.settings import ServiceSettings
 from graphkiln_workers.backend import Backend, as_error
@@ -50,6 +51,8 @@ DEFAULT_PAGE_SIZE = 50
 MAX_PAGE_SIZE = 500
 _MAX_IDEMPOTENCY_KEY = 255
 _REREAD_SECONDS = 2.0
+# Half of the time that Prometheus waits by default.
+_SCRAPE_SECONDS = 5.0
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +73,7 @@ class Core:
         self._changes = changes
         self._catalogue = Catalogue(backend.registry)
         self._metrics = Metrics()
+        self._readiness = Readiness(backend)
         self.gate = gate
         self.storage = Storage(backend, settings, self._metrics)
         self.names = Names(backend)
@@ -92,7 +96,7 @@ class Core:
         """Answer from the cache, join an identical compile in flight, or queue a new one."""
         _check_wait(wait)
         options = Options.parse(request.options)
-        check_data_paths(list(request.files))
+        check_data_paths(list(request.files), request.model_path)
         once = _idempotency(idempotency_key, request, options)
 
         spec = await self._spec(tenant, request, options)
@@ -102,7 +106,14 @@ class Core:
             hit = None if request.no_cache else await self._backend.cache.find(tenant, spec.key)
             if not hit:
                 await self.storage.claim(tenant, request.blobs())
-                await inventory.note(self._blobs, tenant, spec.key, request.model, request.blobs())
+                await inventory.note(
+                    self._blobs,
+                    tenant,
+                    spec.key,
+                    request.model,
+                    request.blobs(),
+                    graphs=request.other_graphs,
+                )
             record = await self._jobs.admit(tenant, spec, hit, once)
         self._metrics.requests.labels(record.compilation.cache).inc()
         fields = {"tenant": tenant, "compilation": record.compilation.id, "job": record.job}
@@ -160,6 +171,8 @@ class Core:
 
     async def _succeeded(self, tenant: str, id: str) -> Compilation:
         await self._stored_files(tenant, compilation := await self.get(tenant, id))
+        with contextlib.suppress(RedisError):  # A result that is hosted by its id is in use.
+            await inventory.touch(self._backend.redis, tenant, compilation.files.values())
         return compilation
 
     async def _stored_files(self, tenant: str, compilation: Compilation) -> dict[str, Blob]:
@@ -183,14 +196,12 @@ class Core:
         """Raise `unavailable` unless a compile could run now."""
         if self._closing:
             raise GraphkilnError(Code.UNAVAILABLE, "the service is shutting down")
-        await self.storage.check_ready()
-        if not await self.targets():
-            raise GraphkilnError(Code.UNAVAILABLE, "no worker is running")
+        await self._readiness.check()
 
     async def metrics(self) -> bytes:
-        return self._metrics.render(
-            await self._jobs.counts(), await self._jobs.unfinished(), await self.targets()
-        )
+        async with promptly("Redis", _SCRAPE_SECONDS):
+            shared = await self._jobs.counts(), await self._jobs.unfinished(), await self.targets()
+        return self._metrics.render(*shared)
 
     def refuse(self, error: Exception) -> GraphkilnError:
         """Count and log an exception that ends a request, and return what to tell the caller."""
@@ -294,7 +305,7 @@ def cache_key(tenant: str, request: CompileRequest, options: Options, offer: Off
     return names.hashed(
         tenant,
         request.model,
-        request.files,
+        request.contents,
         request.samples,
         options.canonical(),
         offer.compiler_version,
@@ -302,10 +313,10 @@ def cache_key(tenant: str, request: CompileRequest, options: Options, offer: Off
     )
 
 
-def check_data_paths(places: Sequence[str]) -> None:
-    """Refuse paths for external data that could not lie beside the model."""
-    fault = paths.find_fault(places)
-    if not fault and any(place.partition("/")[0] == MODEL_NAME for place in places):
+def check_data_paths(places: Sequence[str], model_path: str) -> None:
+    """Refuse paths for files that could not lie beside the model."""
+    fault = paths.find_fault([*places, model_path] if model_path else places)
+    if not (fault or model_path) and any(place.partition("/")[0] == MODEL_NAME for place in places):
         fault = f"the name {MODEL_NAME!r} is kept for the model itself"
     if fault:
         raise invalid_request(f"files: {fault}")
@@ -324,7 +335,7 @@ def _idempotency(key: str | None, request: CompileRequest, options: Options) -> 
     # The target is as the caller wrote it: a retry is the same request whoever is working now.
     asked = names.hashed(
         request.model,
-        request.files,
+        request.contents,
         request.samples,
         options.canonical(),
         *["no_cache"] * request.no_cache,

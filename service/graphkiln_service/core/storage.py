@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Sequence
 
-from redis.exceptions import RedisError
+from redis.exceptions import RedisError, ResponseError
 
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.protocol.wire import (
@@ -20,13 +20,13 @@ from graphkiln.protocol.wire import (
 )
 from graphkiln_service.core.collector import Collector
 from graphkiln_service.core.metrics import Metrics
+from graphkiln_service.core.stalls import unless_stalled
 from graphkiln_service.settings import ServiceSettings
 from graphkiln_workers.backend import OUTAGES, Backend
 from graphkiln_workers.store import inventory, uploads
 from graphkiln_workers.store.blobs import Download
 from graphkiln_workers.store.names import EVERYONE, hashed, redis_key
 
-_PROBE_SECONDS = 2.0
 _SWEEPER = redis_key(EVERYONE, "sweeper")
 
 log = logging.getLogger(__name__)
@@ -36,8 +36,8 @@ class Storage:
     def __init__(self, backend: Backend, settings: ServiceSettings, metrics: Metrics) -> None:
         self._blobs, self._redis = backend.blobs, backend.redis
         self._settings, self._metrics = settings, metrics
+        self._stall = settings.stall_seconds
         self._collector = Collector(backend, settings)
-        self._probed_at = float("-inf")
 
     def check_size(self, size: int) -> None:
         if size > (limit := self._settings.max_upload):
@@ -45,7 +45,8 @@ class Storage:
             raise GraphkilnError(Code.TOO_LARGE, message)
 
     async def _counted(self, chunks: AsyncIterable[bytes], size: int = 0) -> AsyncIterator[bytes]:
-        async for chunk in chunks:
+        arriving = aiter(chunks)
+        while (chunk := await unless_stalled(anext(arriving, None), self._stall)) is not None:
             self.check_size(size := size + len(chunk))
             self._metrics.uploaded.inc(len(chunk))
             yield chunk
@@ -111,21 +112,22 @@ class Storage:
             return await self._collector.prune(tenant, request.max_bytes, request.max_age)
         return await self._collector.purge(tenant, request.model)
 
-    async def check_ready(self) -> None:
-        if time.monotonic() - self._probed_at > _PROBE_SECONDS:
-            await self._blobs.probe()
-            self._probed_at = time.monotonic()
-
     async def keep_within_limits(self) -> None:
         """Sweep the store from time to time. API processes that share it take turns."""
         seconds = self._settings.cache_sweep
         while True:
             await asyncio.sleep(seconds)
             try:
-                if await self._redis.set(_SWEEPER, "1", nx=True, px=int(seconds * 900) + 1):
+                if await self._takes_turn(seconds):
                     removed = await self._collector.sweep()
                     self._metrics.evicted.inc(removed.bytes)
                     if removed.blobs:
                         log.info("evicted from the cache", extra={"fields": removed.model_dump()})
             except (GraphkilnError, *OUTAGES) as error:  # The next sweep may fare better.
                 log.warning("the cache was not swept: %s", one_line(error))
+
+    async def _takes_turn(self, seconds: float) -> bool:
+        try:
+            return bool(await self._redis.set(_SWEEPER, "1", nx=True, px=int(seconds * 900) + 1))
+        except ResponseError:  # Redis takes no writes on a full disk, which only a sweep can mend.
+            return True

@@ -28,6 +28,7 @@ class Child:
     inherit: Sequence[int] = ()
     drain_seconds: float = 0
     exits: int = 0
+    _process: "subprocess.Popen[bytes] | None" = field(default=None, init=False)
 
     async def keep_running(self) -> None:
         """Run the program until cancelled."""
@@ -37,8 +38,14 @@ class Child:
             await asyncio.sleep(_RESTART_SECONDS)
             log.warning("%s exited with status %d; starting it again", self.name, status)
 
+    def replace(self) -> None:
+        """Kill the program, so that it is started again."""
+        if self._process is not None:
+            self._process.kill()
+
     async def _run(self) -> int:
         with self._start() as process:
+            self._process = process
             try:
                 return await asyncio.to_thread(process.wait)
             finally:

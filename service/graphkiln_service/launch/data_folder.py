@@ -2,14 +2,14 @@
 
 import contextlib
 import fcntl
-import shutil
+import os
 import time
 from collections.abc import Iterator
 
 from graphkiln.errors import Code, GraphkilnError, explaining_os
 from graphkiln_workers.settings import Settings
 from graphkiln_workers.store.blobs import INCOMING
-from graphkiln_workers.store.names import store_path
+from graphkiln_workers.store.names import is_own_path, store_path
 from graphkiln_workers.store.opening import STORE_FOLDER
 
 # Long enough for the Redis of a service that was just killed to notice, save and exit.
@@ -24,7 +24,7 @@ def locked(settings: Settings, *, shared: bool) -> Iterator[int]:
     """
     folder = settings.folder()
     with explaining_os(Code.INVALID_SETTINGS, f"cannot write in the data folder {str(folder)!r}"):
-        lock = (folder / "lock").open("a")
+        lock = os.fdopen(os.open(folder / "lock", os.O_CREAT | os.O_RDWR, 0o600), "ab")
     with lock:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while not _try_lock(lock.fileno(), fcntl.LOCK_SH if shared else fcntl.LOCK_EX):
@@ -37,8 +37,11 @@ def locked(settings: Settings, *, shared: bool) -> Iterator[int]:
             time.sleep(0.05)
         if not shared:
             # With nobody else here, whatever is still incoming was cut off by a kill.
-            for uploads in (folder / STORE_FOLDER).glob(store_path("*", INCOMING)):
-                shutil.rmtree(uploads, ignore_errors=True)
+            store = folder / STORE_FOLDER
+            for upload in store.glob(store_path("*", INCOMING, "*")):
+                if is_own_path(upload.relative_to(store).as_posix()):
+                    with contextlib.suppress(OSError):
+                        upload.unlink()
         yield lock.fileno()
 
 

@@ -4,19 +4,22 @@ import asyncio
 import contextlib
 import os
 import shutil
-import tempfile
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from urllib.parse import quote
 
 from redis.exceptions import RedisError
 
-from graphkiln.errors import Code, GraphkilnError
+from graphkiln.errors import Code, GraphkilnError, explaining_os
+from graphkiln.scratch import scratch_folder
 from graphkiln_service.launch.children import Child
 from graphkiln_workers.jobs import queue
 from graphkiln_workers.process.tasks import in_background
+from graphkiln_workers.settings import Settings
+from graphkiln_workers.store.names import redis_key
 
 _SOCKET_NAME = "redis.sock"
+_LOG_NAME = "redis.log"
 # Systems allow 104 or 108 bytes.
 _MAX_SOCKET_PATH = 100
 
@@ -26,13 +29,39 @@ def find_program() -> str | None:
     return found and str(Path(found).absolute())
 
 
+def folder_in(settings: Settings) -> Path:
+    """A private folder for Redis, which would load and overwrite the files of another one."""
+    usual, spare = settings.data_dir / "redis", settings.data_dir / "graphkiln-redis"
+    with explaining_os(Code.INVALID_SETTINGS, f"cannot keep Redis in {str(settings.data_dir)!r}"):
+        is_free = not spare.exists() and (not usual.exists() or _is_ours(usual))
+        folder = settings.folder((usual if is_free else spare).name)
+        folder.chmod(0o700)
+    return folder
+
+
+def _is_ours(folder: Path) -> bool:
+    if not folder.is_dir():
+        return False
+    names = [path.name for path in folder.iterdir()]
+    if not folder.stat().st_mode & 0o077:
+        return not names or any(name.startswith((_LOG_NAME, "appendonly")) for name in names)
+    # Ours is private, unless it was copied or restored.
+    return not names or any(map(_has_our_keys, folder.glob("**/appendonly.aof*")))
+
+
+def _has_our_keys(path: Path) -> bool:
+    with path.open("rb") as file:
+        return redis_key("").encode() in file.read(1 << 20)
+
+
 @contextlib.asynccontextmanager
 async def running(program: str, folder: Path, lock: int) -> AsyncIterator[str]:
     """Run Redis with its data in `folder`, and yield its URL once it answers.
 
     Redis inherits `lock`, so that the data folder stays locked while it may still write there.
     """
-    log = folder / "redis.log"
+    log = folder / _LOG_NAME
+    _mend(folder)
     with _socket_path(folder) as socket:
         settings = {
             "port": "0",
@@ -55,6 +84,23 @@ async def running(program: str, folder: Path, lock: int) -> AsyncIterator[str]:
             yield url
 
 
+def _mend(folder: Path) -> None:
+    for path in (*folder.glob("appendonly.aof"), *folder.glob("appendonlydir/*.incr.aof")):
+        _drop_trailing_zeros(path)
+
+
+def _drop_trailing_zeros(path: Path) -> None:
+    """A power cut leaves them. Redis loads a file that is cut short, but not one that ends so."""
+    with explaining_os(Code.UNAVAILABLE, f"cannot use {str(path)!r}"), path.open("r+b") as file:
+        end = size = file.seek(0, os.SEEK_END)
+        while end:
+            start = file.seek(max(end - (1 << 20), 0))
+            if (end := start + len(file.read(end - start).rstrip(b"\0"))) > start:
+                break
+        if end < size:
+            file.truncate(end)
+
+
 async def _answers(url: str) -> bool:
     try:
         async with queue.connect(url) as redis:
@@ -66,11 +112,10 @@ async def _answers(url: str) -> bool:
 @contextlib.contextmanager
 def _socket_path(folder: Path) -> Iterator[Path]:
     """In the data folder if that path is short and plain enough, else in a temporary folder."""
-    folder.chmod(0o700)
     path = folder / _SOCKET_NAME
     if len(os.fsencode(path)) <= _MAX_SOCKET_PATH and str(path).isascii():
         yield path
     else:
         # Not TMPDIR, which can be as long.
-        with tempfile.TemporaryDirectory(prefix="graphkiln-", dir="/tmp") as short:
-            yield Path(short, _SOCKET_NAME)
+        with scratch_folder(Path("/tmp")) as short:
+            yield short / _SOCKET_NAME

@@ -11,7 +11,7 @@ from graphkiln_service.auth.gate import Gate
 from graphkiln_service.auth.keys import Keys
 from graphkiln_service.auth.tls import Certificate
 from graphkiln_service.core.operations import open_core
-from graphkiln_service.launch import data_folder, ports, private_redis
+from graphkiln_service.launch import data_folder, ports, private_redis, watchdog
 from graphkiln_service.launch.children import Child
 from graphkiln_service.rest import listener
 from graphkiln_service.rpc import listener as rpc
@@ -58,15 +58,17 @@ async def serve(settings: ServiceSettings, on_ready: Callable[[Ready], None]) ->
         grpc_port = ports.listen_grpc(grpc_server, settings.host, settings.grpc_port, certificate)
 
         if program:
-            redis = private_redis.running(program, settings.folder("redis"), lock)
+            redis = private_redis.running(program, private_redis.folder_in(settings), lock)
             url = await parts.enter_async_context(redis)
         url = url or EMBEDDED_URL
         backend = await parts.enter_async_context(open_backend(settings, url))
         workers = await parts.enter_async_context(_workers(backend, settings))
 
         core = await parts.enter_async_context(open_core(backend, settings, gate))
-        await parts.enter_async_context(rpc.serving(grpc_server, core, _GRACE_SECONDS))
-        await parts.enter_async_context(listener.serving(socket, core, _GRACE_SECONDS, certificate))
+        await parts.enter_async_context(rpc.serving(grpc_server, grpc_port, core, _GRACE_SECONDS))
+        await parts.enter_async_context(
+            listener.serving(socket, core, _GRACE_SECONDS, certificate, settings.stall_seconds)
+        )
         parts.callback(core.stop_waiting)
 
         host, port = socket.getsockname()[:2]
@@ -122,4 +124,6 @@ async def _workers(
                 message = "a worker did not start: the cause is printed above"
                 raise GraphkilnError(Code.UNAVAILABLE, message)
             await asyncio.sleep(0.02)
-        yield tasks
+        pairs = zip(names, children, strict=False)
+        async with in_background(watchdog.watch(backend.registry, *pair) for pair in pairs):
+            yield tasks

@@ -30,6 +30,7 @@ from graphkiln_service.rest import multipart
 # The fields of the form, and how often each may come.
 _FIELDS = {
     "model": 1,
+    "model_path": 1,
     "files": MAX_FILES,
     "samples": MAX_SAMPLES,
     "options": 1,
@@ -84,8 +85,8 @@ async def _read_form(
             found["options"].append(await _read_options(part))
         elif part.name == "no_cache":
             found["no_cache"].append(await _read_json(part.chunks, part.name, Code.INVALID_REQUEST))
-        elif part.name == "label":
-            found["label"].append((await _read(part.chunks, part.name)).decode(errors="replace"))
+        elif part.name in ("label", "model_path"):
+            found[part.name].append((await _read(part.chunks, part.name)).decode(errors="replace"))
         elif part.name == "patterns":
             if (content := await _read(part.chunks, part.name)) or part.filename:
                 found["patterns"].append(await asyncio.to_thread(_read_patterns, content))
@@ -99,7 +100,7 @@ async def _read_form(
             if part.name == "model":
                 label = part.filename.encode(errors="replace").decode()[-MAX_LABEL:]
             if part.name == "files":
-                check_data_paths([part.filename])
+                check_data_paths([part.filename], "".join(found["model_path"]))
                 places.append(part.filename)
             found[part.name].append((await core.storage.put(tenant, part.chunks)).digest)
 
@@ -107,7 +108,7 @@ async def _read_form(
         raise invalid_request("the form has no model: with curl, -F model=@FILE")
     if beside := [*found["files"], *found["samples"]]:
         await core.storage.note_uploads(tenant, found["model"][0], beside)
-    check_data_paths(places)
+    check_data_paths(places, model_path := "".join(found["model_path"]))
     options = found["options"][0] if found["options"] else {}
     if found["patterns"]:
         if "patterns" in options:
@@ -115,6 +116,7 @@ async def _read_form(
         options["patterns"] = found["patterns"][0]
     data = dict(zip(places, found["files"], strict=True))
     request = {"model": found["model"][0], "files": data, "samples": found["samples"]}
+    request["model_path"] = model_path
     request["label"] = next(iter(found["label"]), label)
     return CompileRequest.parse(
         request | {"options": options, "no_cache": next(iter(found["no_cache"]), False)}

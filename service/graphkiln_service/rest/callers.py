@@ -13,7 +13,10 @@ async def core_of(request: Request) -> Core:
 
 
 async def tenant_of(request: Request) -> str:
-    return await (await core_of(request)).gate.admit(request.headers.get("authorization"))
+    gate, scope = (await core_of(request)).gate, request.scope
+    # A connection that has already gone has no addresses.
+    peer, own = (scope[end] or (gate.address, 0) for end in ("client", "server"))
+    return await gate.admit(request.headers.get("authorization"), peer, own)
 
 
 TheCore = Annotated[Core, Depends(core_of)]

@@ -26,7 +26,7 @@ _model = APIRouter()
 @names.get("")
 async def list_models(core: TheCore, tenant: Tenant) -> NamedModelList:
     """List the names that are bound."""
-    return NamedModelList(models=await core.names.all(tenant))
+    return NamedModelList(models=await core.hosted.all(tenant))
 
 
 @names.put("/{name}", openapi_extra=schema.json_body(BindRequest))
@@ -39,7 +39,7 @@ async def bind_model(core: TheCore, tenant: Tenant, name: str, request: Request)
 @names.get("/{name}")
 async def get_model(core: TheCore, tenant: Tenant, name: str) -> NamedModel:
     """Read what a name is bound to."""
-    return await core.names.get(tenant, name)
+    return await core.hosted.get(tenant, name)
 
 
 @names.delete("/{name}", status_code=204)

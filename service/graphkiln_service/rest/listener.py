@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import sys
 from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
@@ -43,10 +44,17 @@ def _create_app(core: Core) -> FastAPI:
 
 @contextlib.asynccontextmanager
 async def serving(
-    listener: socket.socket, core: Core, grace: int, certificate: Certificate | None
+    listener: socket.socket,
+    core: Core,
+    grace: int,
+    certificate: Certificate | None,
+    stall_seconds: float,
 ) -> AsyncIterator[None]:
+    if sys.platform == "linux":
+        # Connections inherit it. The system then ends one whose caller has stopped reading.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * stall_seconds))
     config = uvicorn.Config(
-        Front(_create_app(core), core),
+        Front(_create_app(core), core, stall_seconds),
         ssl_certfile=certificate.chain if certificate else None,
         ssl_keyfile=certificate.key if certificate else None,
         proxy_headers=False,

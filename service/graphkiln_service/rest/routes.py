@@ -14,6 +14,7 @@ from graphkiln.protocol.wire import Compilation, CompilationPage, TargetList
 from graphkiln_service.core.operations import DEFAULT_PAGE_SIZE, MAX_WAIT_SECONDS
 from graphkiln_service.rest import archive, bodies, problems, schema, storage
 from graphkiln_service.rest.callers import Tenant, TheCore, core_of, tenant_of
+from graphkiln_service.rest.streaming import Transfer
 
 Wait = Annotated[
     float,
@@ -126,7 +127,7 @@ async def download_file(
 async def download_bundle(core: TheCore, tenant: Tenant, id: str) -> Response:
     """Download every file of the result."""
     files = await core.result_files(tenant, id)
-    return StreamingResponse(
+    return Transfer(
         archive.zipped(files, functools.partial(core.storage.open, tenant)),
         headers={"Content-Disposition": 'attachment; filename="bundle.zip"'},
         media_type="application/zip",

@@ -41,6 +41,10 @@ _FORM = {
         "samples": {"type": "array", "items": _FILE, "description": ".npz files of inputs."},
         "options": _ref(Options),
         "patterns": _FILE | {"description": "JSON or YAML, in place of the option `patterns`."},
+        "model_path": {
+            "type": "string",
+            "description": "To send a folder: the model's path in it.",
+        },
         "no_cache": {"type": "boolean", "description": "Compile anew."},
         "label": {"type": "string", "description": "By default the model's file name."},
     },

@@ -11,6 +11,7 @@ from graphkiln.protocol.wire import Blob, CacheUsage, Pruned, PruneRequest, Uplo
 from graphkiln_service.core.operations import Core
 from graphkiln_service.rest import bodies, schema
 from graphkiln_service.rest.callers import Tenant, TheCore
+from graphkiln_service.rest.streaming import Transfer
 
 BYTES = "application/octet-stream"
 
@@ -87,7 +88,7 @@ async def send(core: Core, tenant: str, digest: str, wanted: str | None) -> Resp
     headers = _blob_headers(digest, download.size - offset)
     if offset:
         headers["Content-Range"] = f"bytes {offset}-{download.size - 1}/{download.size}"
-    return StreamingResponse(download.chunks, 206 if offset else 200, headers, BYTES)
+    return Transfer(download.chunks, 206 if offset else 200, headers, BYTES)
 
 
 def _blob_headers(digest: str, size: int) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import AsyncIterator
 from typing import Any, TypeAlias
+from urllib.parse import unquote
 
 import grpc
 
@@ -18,8 +19,8 @@ _MAX_DETAILS_BYTES = 2000
 
 
 class Servicer:
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self, core: Core, port: int) -> None:
+        self._core, self._address = core, (core.gate.address, port)
 
     @contextlib.asynccontextmanager
     async def _call(self, context: Context) -> AsyncIterator[str]:
@@ -28,7 +29,9 @@ class Servicer:
         trailer = [("x-request-id", begin_request(given.get("x-request-id")))]
         context.set_trailing_metadata(tuple(trailer))
         try:
-            yield await self._core.gate.admit(given.get("authorization"))
+            yield await self._core.gate.admit(
+                given.get("authorization"), _peer(context), self._address
+            )
         except Exception as error:
             refusal = self._core.refuse(error)
             details = refusal.message.encode()[:_MAX_DETAILS_BYTES].decode(errors="ignore")
@@ -37,3 +40,9 @@ class Servicer:
             if refusal.code in RETRY_SECONDS:
                 trailer.append(("retry-after", str(RETRY_SECONDS[refusal.code])))
             await context.abort(status, details, tuple(trailer))
+
+
+def _peer(context: Context) -> tuple[str, int]:
+    """gRPC writes `ipv4:127.0.0.1:PORT` or `ipv6:%5B::1%5D:PORT`."""
+    host, _, port = unquote(context.peer()).partition(":")[2].rpartition(":")
+    return host.strip("[]"), int(port)

@@ -155,13 +155,13 @@ class Compiler(Servicer, compiler_pb2_grpc.CompilerServicer):
 
     async def GetModel(self, request: pb.GetModelRequest, context: Context) -> pb.NamedModel:
         async with self._call(context) as tenant:
-            return messages.encode_named(await self._core.names.get(tenant, request.name))
+            return messages.encode_named(await self._core.hosted.get(tenant, request.name))
 
     async def ListModels(
         self, request: pb.ListModelsRequest, context: Context
     ) -> pb.ListModelsResponse:
         async with self._call(context) as tenant:
-            named = await self._core.names.all(tenant)
+            named = await self._core.hosted.all(tenant)
             return pb.ListModelsResponse(models=map(messages.encode_named, named))
 
     async def DeleteModel(self, request: pb.DeleteModelRequest, context: Context) -> Empty:

@@ -4,13 +4,17 @@ from typing import Any
 
 from graphkiln.options import DECLARED, Option
 
-# Options of the other kinds are dropped as files, or typed as JSON.
+# Options of the other kinds are dropped as files, or typed as JSON. So is a list without a label.
 _KINDS = ("switch", "integer", "number", "text", "shapes")
 
 
 def controls() -> list[dict[str, Any]]:
     """What `options.js` needs to show an option, read it, and spell it as a flag."""
-    return [_control(each) for each in DECLARED.values() if each.flags and each.kind in _KINDS]
+    return [_control(each) for each in DECLARED.values() if each.flags and _has_control(each)]
+
+
+def _has_control(option: Option) -> bool:
+    return option.kind in _KINDS or (option.kind == "list" and bool(option.control.label))
 
 
 def _control(option: Option) -> dict[str, Any]:

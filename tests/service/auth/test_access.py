@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import subprocess
 
 import grpc
@@ -133,7 +134,7 @@ def test_another_address_needs_keys_or_an_explicit_flag(tmp_path):
     assert (done.returncode, "--no-auth" in done.stderr) == (2, True)
     settings = ServiceSettings(data_dir=tmp_path, no_auth=True)
     gate = Gate(settings, Keys(BlobStore(*open_store(settings))), "0.0.0.0")
-    assert asyncio.run(gate.admit(None)) == "default"
+    assert asyncio.run(gate.admit(None, ("127.0.0.1", 1), ("127.0.0.1", 2))) == "default"
 
 
 @pytest.mark.parametrize(
@@ -150,6 +151,27 @@ def test_another_address_needs_keys_or_an_explicit_flag(tmp_path):
 )
 def test_other_sites_are_kept_off_loopback(services, headers, status):
     assert services("redis").http.get("/v1/targets", headers=headers).status_code == status
+
+
+@pytest.mark.parametrize(
+    ("host", "is_refused"),
+    [
+        ("localhost:8000", False),
+        ("127.0.0.1:8000", False),
+        ("192.0.2.7:8000", False),
+        ("[2001:db8::7]:8000", False),
+        (socket.gethostname(), False),
+        ("Kiln.example.com:8000", False),
+        ("other.example:8000", True),
+        ("192.0.2.7.other.example", True),
+        ("", True),
+    ],
+)
+def test_other_sites_are_kept_off_any_address_that_needs_no_key(tmp_path, host, is_refused):
+    settings = ServiceSettings(data_dir=tmp_path, no_auth=True, allowed_hosts="kiln.example.com")
+    gate = Gate(settings, Keys(BlobStore(*open_store(settings))), "0.0.0.0")
+    code = code_of(lambda: gate.check_browser(host, f"http://{host}"))
+    assert code == ("forbidden" if is_refused else None)
 
 
 def test_the_log_is_json_and_follows_a_request_to_its_worker(services):

@@ -18,6 +18,13 @@ def order(*members):
     return list(found)
 
 
+def test_cpu_means_a_workers_own_variant_and_not_the_one_for_older_cpus():
+    wide = member("cpu:avx512", "cpu:avx2", "cpu:generic", version="wide")
+    wide.announcement.offers[1].fingerprint["features"] = "avx512"
+    assert [name for name, _ in order(wide)] == ["cpu:avx512", "cpu:avx2", "cpu:generic"]
+    assert order(wide, member("cpu:avx2"))[0] == ("cpu:avx2", "1")
+
+
 def test_a_specific_variant_comes_before_generic():
     found = order(member("cpu:generic", "cpu:neon"), member("cpu:avx512", "cpu:generic"))
     assert found == [("cpu:avx512", "1"), ("cpu:neon", "1"), ("cpu:generic", "1")]

@@ -53,10 +53,14 @@ def test_hosts_share_a_bucket_and_no_disk(s3, tmp_path, monkeypatch):
 
         model = heavy(tmp_path / "m.onnx")
         with Client(one.grpc_url) as client:
-            assert client.compile(model, tmp_path / "first").compilation.cache == "miss"
+            assert (
+                client.compile(model, tmp_path / "first", measure=False).compilation.cache == "miss"
+            )
         redis.flushall()
         with Client(two.rest_url) as client, RestCaller(two) as api:
-            assert client.compile(model, tmp_path / "second").compilation.cache == "hit"
+            assert (
+                client.compile(model, tmp_path / "second", measure=False).compilation.cache == "hit"
+            )
             assert graphkiln.verify(model, tmp_path / "second")
             form = two.http.post(
                 "/v1/compilations?wait=100", files={"model": ("m", models.small())}

@@ -6,6 +6,7 @@ import uuid
 import numpy as np
 import onnx
 
+from tests.crowding import crowded
 from tests.graphs import normal, parse
 from tests.service import models
 from tests.service.callers import RestCaller
@@ -24,7 +25,8 @@ def family():
 
 
 def tuned(api, model, samples=SAMPLES, **options):
-    done = api.compile(model, samples=samples, **{"tune": True, "tune_seconds": 1e-6} | options)
+    usual = {"tune": True, "tune_seconds": 1e-6, "threads": 1}
+    done = api.compile(model, samples=samples, **usual | options)
     assert (done.state, done.cache) == ("succeeded", "miss")
     return json.loads(api.fetch(done.files["report.json"])), done
 
@@ -52,6 +54,15 @@ def test_other_shapes_or_threads_or_a_larger_budget_race_again(services):
         assert tuned(api, make())[0]["tuning"]["untried"]
         for change in [{"samples": SAMPLES[:1]}, {"threads": 7}, {"tune_seconds": 2e-6}]:
             assert not tuned(api, make(), **change)[0]["tuning"]["reused"]
+
+
+def test_what_a_busy_host_has_chosen_is_handed_out_but_not_cached(services):
+    service, model = services("redis"), family()()
+    options = {"precision": "int8", "max_error": 0.05, "native": False}
+    with RestCaller(service) as api, crowded([p.pid for p in service.descendants()], rivals=1):
+        for _ in range(2):
+            report, _ = tuned(api, model, **options)
+            assert (report["is_provisional"], report["tuning"]["reused"]) == (True, False)
 
 
 def test_a_worker_starts_no_compile_for_any_target_while_it_tunes(api, service):

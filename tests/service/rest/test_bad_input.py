@@ -54,7 +54,7 @@ def test_a_bad_file_fails_its_compilation(api, service, case):
         assert "\n" not in failed.error.message
         assert str(service.data_dir) not in failed.error.message
     assert service.stored("blobs") | service.stored("results") == before
-    assert not list(service.data_dir.glob("scratch/*/*"))
+    assert not list(service.data_dir.glob("scratch/*/files/*"))
 
 
 @pytest.mark.parametrize(

@@ -207,8 +207,8 @@ def test_an_upload_goes_to_the_store_as_it_arrives_and_a_broken_one_leaves_nothi
 
 
 def test_health_readiness_metrics_and_docs(service):
-    assert service.http.get("/healthz").json() == service.http.get("/readyz").json()
-    assert service.http.get("/readyz").status_code == 200
+    ready = eventually(lambda: (r := service.http.get("/readyz")).is_success and r, "it is ready")
+    assert service.http.get("/healthz").json() == ready.json()
     assert service.http.get("/docs", follow_redirects=True).url.fragment == "/api"
 
     form = {"model": ("m.onnx", models.small())}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -13,6 +14,7 @@ import pytest
 from playwright.sync_api import expect
 
 import graphkiln
+from tests import decoder
 from tests.service import models
 from tests.service.auth.test_access import new_key
 from tests.service.harness import Service, environment, outside_redis
@@ -66,7 +68,7 @@ def test_from_dropping_files_to_a_bundle_that_runs(page, service, tmp_path):
     page.get_by_label("Any other option").fill('{"skip": ["fuse_matmul_add"], "dump_ir": true}')
     button(page, "Compile").click()
     is_verified(page)
-    expect(page.locator(".figure").nth(1)).to_contain_text("a run")
+    expect(page.locator(".figure").nth(1)).to_contain_text(re.compile("a run|the host was busy"))
     expect(page.locator(".graph[data-ready]")).to_be_visible()
 
     zipfile.ZipFile(download(page, "Download bundle")).extractall(tmp_path / "out")
@@ -110,6 +112,32 @@ def test_a_folder_with_its_data_below_it(page, service, tmp_path):
     is_verified(page)
 
 
+def test_a_folder_of_graphs_with_a_decoder(page, service, tmp_path):
+    source = decoder.write_folder(tmp_path / "the folder")
+    (source / "credentials.json").write_text("{}")
+    page.goto(service.rest_url)
+    page.locator("input[webkitdirectory]").set_input_files(source)
+    expect(page.get_by_text("scorer.onnx").first).to_be_visible()
+    expect(page.get_by_text("credentials.json")).to_have_count(0)
+    button(page, "Compile").click()
+    is_verified(page)
+    expect(page.get_by_role("cell", name="Decoding, with 64 tokens in the cache")).to_be_visible()
+    expect(page.get_by_text("4 × past_key_values.* [1, 2, 64, 16]").first).to_be_visible()  # noqa: RUF001
+    button(page, "scorer").click()
+    expect(page.get_by_text("Tokens a second")).to_have_count(0)
+    zipfile.ZipFile(download(page, "Download bundle")).extractall(tmp_path / "out")
+    assert (tmp_path / "out/files/1_Pooling/config.json").is_file()
+    session = graphkiln.load_session(tmp_path / "out", model="decoder")
+    decoder.assert_like_original(session, source, "decoder")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    for language in ("curl", "CLI"):
+        button(page, language).click()
+        lines = page.get_by_label("The lines to copy").inner_text()
+        subprocess.run(["bash", "-ec", lines], cwd=tmp_path, env=environment(PATH=path), check=True)
+    assert json.loads((tmp_path / "done.json").read_text())["state"] == "succeeded"
+    assert (tmp_path / "bundle/scorer.onnx").is_file()
+
+
 def test_the_example_by_keyboard_and_the_other_pages(page, service):
     page.goto(service.rest_url)
     expect(button(page, "Try the example")).to_be_visible()
@@ -150,7 +178,7 @@ def test_errors_name_their_cause(page, service, tmp_path):
         archive.writestr("archive/data.pkl", bytes(100_000))
     (tmp_path / "config.json").write_text("{}")
     drop(page, tmp_path)
-    page.get_by_label("Precision", exact=False).first.select_option("int8")
+    page.get_by_label("Error to allow").fill("0.02")
     page.get_by_label("Fix input shapes").fill("x=1,3")
     button(page, "Compile").click()
     expect(page.get_by_role("alert")).to_contain_text("NAME:SIZES")
@@ -159,6 +187,21 @@ def test_errors_name_their_cause(page, service, tmp_path):
     expect(page.get_by_role("alert")).to_contain_text("weights.pt: this is a PyTorch file")
     page.goto(f"{service.rest_url}/#/compilations/{'0' * 32}")
     expect(page.get_by_role("alert")).to_contain_text("never existed")
+
+
+def test_an_error_budget_needs_no_number_format(page, service):
+    page.goto(service.rest_url)
+    page.get_by_label("Error to allow").fill("0.02")
+    page.get_by_text("More options").click()
+    page.get_by_label("Error metrics").fill("cosine, y:0:kl")
+    button(page, "CLI").click()
+    lines = page.locator("pre")
+    expect(lines).to_contain_text(
+        re.compile(r"--max-error 0.02\W+--error-metric cosine\W+--error-metric '?y:0:kl'?$")
+    )
+    button(page, "Python").click()
+    expect(lines).to_contain_text('error_metric=["cosine", "y:0:kl"]')
+    expect(lines).not_to_contain_text("precision")
 
 
 def test_names_are_text(page, service):

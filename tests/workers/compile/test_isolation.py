@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from graphkiln import GraphkilnError
-from graphkiln_workers.compile.isolation import ForkserverLostError, Limits, start_compiler
+from graphkiln.driver.resources import Limits
+from graphkiln_workers.compile.isolation import ForkserverLostError, start_compiler
 from graphkiln_workers.compile.messages import Compile, Submission
 from tests.service import models
 from tests.service.harness import all_exit, eventually, is_running

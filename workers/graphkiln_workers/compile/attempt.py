@@ -6,21 +6,24 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphkiln.errors import GraphkilnError
+from graphkiln import paths
+from graphkiln.driver.resources import Limits
+from graphkiln.errors import GraphkilnError, invalid_request
 from graphkiln.options import Options
-from graphkiln.report import Report
-from graphkiln.runtime.manifest import MANIFEST, REPORT, Manifest, digest_of, files_in
+from graphkiln.report import Report, Summary
+from graphkiln.runtime.manifest import MANIFEST, REPORT, Manifest, digest_of, files_in, listed_files
 from graphkiln_workers.backend import Backend
 from graphkiln_workers.compile import messages
-from graphkiln_workers.compile.isolation import Compiler, Limits, OnPhase
+from graphkiln_workers.compile.isolation import Compiler, OnPhase
 from graphkiln_workers.jobs.records import Spec
 from graphkiln_workers.jobs.registry import Offer
-from graphkiln_workers.store import graphs, inventory, tunings
+from graphkiln_workers.store import graphs, inventory, provenance, tunings
 from graphkiln_workers.store.cache import Result
 from graphkiln_workers.store.names import hashed
 
 # Every model is compiled under this name, so that what its sender called it cannot matter.
 MODEL_NAME = "model.onnx"
+_FOLDER_NAME = "folder"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,9 +55,14 @@ async def attempt(job: Job, resources: Resources, on_phase: OnPhase) -> Result:
     if may_reuse and (published := await backend.cache.find(tenant, spec.key)):
         return published
 
+    # The API has checked these, but they came by way of Redis.
+    if fault := paths.find_fault([*request.files, request.model_path or MODEL_NAME]):
+        raise invalid_request(f"files: {fault}")
+
     root = Path(tempfile.mkdtemp(dir=resources.scratch))
-    model, folder = root / "input" / MODEL_NAME, root / "output"
-    data = {model.parent / place: digest for place, digest in request.files.items()}
+    home, folder = root / _FOLDER_NAME, root / "output"
+    model = home / (request.model_path or MODEL_NAME)
+    data = {home / place: digest for place, digest in request.files.items()}
     samples = {root / f"sample-{n}.npz": digest for n, digest in enumerate(request.samples, 1)}
     try:
         await on_phase("fetch")
@@ -64,7 +72,7 @@ async def attempt(job: Job, resources: Resources, on_phase: OnPhase) -> Result:
         folder.mkdir()
         options, key, earlier = Options.parse(request.options), None, None
         submission = messages.Submission(
-            model=model,
+            model=home if request.model_path else model,
             options=request.options,
             samples=list(samples),
             limits=resources.model_limits,
@@ -84,30 +92,55 @@ async def attempt(job: Job, resources: Resources, on_phase: OnPhase) -> Result:
 
         await on_phase("store")
         digests = await asyncio.to_thread(_digests, folder)
-        hints = [graphs.path(tenant, graph_key), *([tunings.path(tenant, key)] if key else [])]
-        belongings = [*request.blobs(), *digests.values()]
-        await inventory.note(backend.blobs, tenant, spec.key, request.model, belongings, hints)
-        if key is not None:
-            tuning = Report.model_validate_json((folder / REPORT).read_bytes()).tuning
-            if tuning is not None and not tuning.reused:
-                await tunings.remember(backend.blobs, tenant, key, options.tune_seconds, tuning)
-        stored = [await backend.blobs.put_file(tenant, folder / p, d) for p, d in digests.items()]
-        await graphs.remember(backend.blobs, tenant, graph_key, digests)
+        made = _Made(folder, digests, summary, graph_key, key, options.tune_seconds)
+        # The compile is not done again for an outage.
+        return await backend.outlasting(lambda: _publish(backend, job, made))
     except GraphkilnError as error:
-        raise GraphkilnError(error.code, _without(error.message, model.parent, root)) from None
+        raise GraphkilnError(error.code, _without(error.message, home, root)) from None
     finally:
         await asyncio.to_thread(shutil.rmtree, root, ignore_errors=True)
 
+
+@dataclass(frozen=True)
+class _Made:
+    folder: Path
+    digests: dict[str, str]
+    summary: Summary
+    graph_key: str
+    tuning_key: str | None
+    tune_seconds: float
+
+
+async def _publish(backend: Backend, job: Job, made: _Made) -> Result:
+    """Each step can be done again."""
+    tenant, request, blobs, digests = job.tenant, job.spec.request, backend.blobs, made.digests
+    hints = [graphs.path(tenant, made.graph_key)]
+    if key := made.tuning_key:
+        hints.append(tunings.path(tenant, key))
+    if MANIFEST in digests:
+        hints.append(provenance.path(tenant, digests[MANIFEST]))
+        await provenance.vouch(blobs, tenant, digests[MANIFEST])
+    own = [*request.blobs(), *digests.values()]
+    await inventory.note(
+        blobs, tenant, job.spec.key, request.model, own, hints, request.other_graphs
+    )
+    report = Report.model_validate_json((made.folder / REPORT).read_bytes())
+    if key and report.tuning and not (report.tuning.reused or report.is_provisional):
+        await tunings.remember(blobs, tenant, key, made.tune_seconds, report.tuning)
+    stored = [await blobs.put_file(tenant, made.folder / path, d) for path, d in digests.items()]
+    if not report.models:
+        await graphs.remember(blobs, tenant, made.graph_key, digests)
     result = Result(
         files=digests,
         sizes={blob.digest: blob.size for blob in stored},
-        summary=summary,
+        summary=made.summary,
+        is_provisional=report.is_provisional,
     )
-    return await backend.cache.publish(tenant, spec.key, result, replace=request.no_cache)
+    return await backend.cache.publish(tenant, job.spec.key, result, replace=request.no_cache)
 
 
 def _digests(folder: Path) -> dict[str, str]:
-    known = Manifest.read(folder).files if (folder / MANIFEST).exists() else {}
+    known = listed_files(Manifest.read_all(folder)) if (folder / MANIFEST).exists() else {}
     return {place: known.get(place) or digest_of(folder / place) for place in files_in(folder)}
 
 

@@ -19,16 +19,16 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from io import FileIO
-from pathlib import Path
 from typing import NoReturn, assert_never
 
 from pydantic import JsonValue
 
 from graphkiln import targets
-from graphkiln.driver import pipeline
+from graphkiln.driver import folders
 from graphkiln.driver.loading import with_inputs_named
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.ir import sources
+from graphkiln.ir.folders import Folder
 from graphkiln.options import Options
 from graphkiln.protocol.wire import Failure
 from graphkiln.report import Summary
@@ -48,27 +48,29 @@ def _offers(names: list[str]) -> list[Offer]:
 
 
 @contextlib.contextmanager
-def _admitted(sent: messages.Submission) -> Iterator[tuple[Path, Options]]:
-    """The model and its options, once it is unpacked and known to be within the limits."""
+def _admitted(sent: messages.Submission) -> Iterator[tuple[Folder, Options]]:
+    """The graphs and their options, once they are unpacked and known to be within the limits."""
     options, most = Options.parse(sent.options), sent.limits.tensor_bytes if sent.limits else None
-    with sources.opened(sent.model, sent.model.parent, most) as model:
-        options = with_inputs_named(options, model)
-        if sent.limits:
-            model_limits.check(model, options, sent.limits)
-        yield model, options
+    with sources.whole(sent.model, sent.model.parent, most) as source:
+        if len(source.graphs) == 1:
+            options = with_inputs_named(options, source.first)
+        for graph in source.graphs.values() if sent.limits else ():
+            assert sent.limits is not None
+            model_limits.check(graph, options, sent.limits)
+        yield source, options
 
 
 def _tuning_key(sent: messages.Submission) -> str | None:
-    # The compile says what is wrong with the files.
-    with contextlib.suppress(GraphkilnError), _admitted(sent) as (model, options):
-        return tuning_key(model, sent.samples, options)
+    # The compile says what is wrong with the files. One of several graphs is always tuned anew.
+    with contextlib.suppress(GraphkilnError), _admitted(sent) as (source, options):
+        return tuning_key(source.sole(), sent.samples, options)
     return None
 
 
 def _compile(request: messages.Compile, on_phase: Callable[[str], None]) -> Summary:
-    with _admitted(request.submission) as (model, options):
-        report = pipeline.run(
-            model,
+    with _admitted(request.submission) as (source, options):
+        report = folders.run(
+            source,
             request.folder,
             options,
             request.submission.samples,

@@ -3,16 +3,15 @@
 import asyncio
 import contextlib
 import json
-import math
 import os
 import signal
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import JsonValue, TypeAdapter
 
+from graphkiln.driver.resources import Limits, memory_below
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.report import Summary
 from graphkiln_workers.compile import messages
@@ -20,20 +19,15 @@ from graphkiln_workers.jobs.registry import Offer
 from graphkiln_workers.process import children
 
 _WATCH_SECONDS = 0.05
+_FROZEN_SECONDS = 5
+# Ending a child that holds much memory takes a while.
+_KILL_SECONDS = 30
 
 OnPhase = Callable[[str], Awaitable[None]]
 
 
 class ForkserverLostError(Exception):
     """The forkserver has exited, so this `Compiler` can do no more."""
-
-
-@dataclass(frozen=True)
-class Limits:
-    """What one call may use, with all the processes that it starts."""
-
-    seconds: float = math.inf
-    memory: float = math.inf
 
 
 class Compiler:
@@ -60,7 +54,22 @@ class Compiler:
         return Summary.model_validate(await self._call(request, limits, on_phase))
 
     async def lost(self) -> None:
-        """Return when the forkserver has exited."""
+        """Return when the forkserver has exited. One that stays stopped is killed."""
+        stopped = 0
+        while self._process.returncode is None:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._process.wait(), 1)
+            stopped = stopped + 1 if children.is_stopped(self._process.pid) else 0
+            if stopped >= _FROZEN_SECONDS:
+                self._kill()
+
+    def _kill(self) -> None:
+        """The whole group, as a forkserver that was killed has left its child's family behind."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+    async def aclose(self) -> None:
+        self._kill()
         await self._process.wait()
 
     async def _call(
@@ -79,12 +88,14 @@ class Compiler:
                 elif reply is not None:
                     ending = reply
                 if ending is None:
-                    self._enforce(limits, time.monotonic() - started, where)
+                    memory = memory_below(self._process.pid)
+                    limits.enforce(time.monotonic() - started, memory, where)
         finally:
             if not isinstance(reply, messages.Exited) and not self._replies.at_eof():
                 self._send(messages.KILL)
-                while not isinstance(await self._receive(None), messages.Exited):
-                    pass
+                while not isinstance(reply := await self._receive(_KILL_SECONDS), messages.Exited):
+                    if reply is None:
+                        self._kill()
         if ending is None:
             fate = children.describe_exit(reply.status, where)
             raise GraphkilnError(Code.COMPILE_FAILED, f"the compile process {fate}")
@@ -92,20 +103,12 @@ class Compiler:
             raise GraphkilnError(ending.error.code, ending.error.message)
         return ending.value
 
-    def _enforce(self, limits: Limits, seconds: float, where: str) -> None:
-        if seconds > limits.seconds:
-            limit = f"{limits.seconds:g} s (GRAPHKILN_COMPILE_TIMEOUT)"
-            raise GraphkilnError(Code.TIME_LIMIT, f"the compile ran past {limit}{where}")
-        if children.memory_below(self._process.pid) > limits.memory:
-            limit = f"{limits.memory / 2**20:.0f} MiB (GRAPHKILN_COMPILE_MEMORY)"
-            raise GraphkilnError(Code.MEMORY_LIMIT, f"the compile needed over {limit}{where}")
-
     def _send(self, line: bytes) -> None:
         if self._requests.is_closing():
             raise ForkserverLostError
         self._requests.write(line)
 
-    async def _receive(self, within: float | None) -> messages.Reply | None:
+    async def _receive(self, within: float) -> messages.Reply | None:
         try:
             async with asyncio.timeout(within):
                 line = await self._replies.readline()
@@ -120,10 +123,5 @@ class Compiler:
 async def start_compiler(cache_home: Path) -> AsyncIterator[Compiler]:
     module = "graphkiln_workers.compile.forkserver"
     process = await children.start(module, XDG_CACHE_HOME=str(cache_home))
-    try:
-        yield Compiler(process)
-    finally:
-        # The whole group, as a forkserver that was killed has left its child's family behind.
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        await process.wait()
+    async with contextlib.aclosing(Compiler(process)) as compiler:
+        yield compiler

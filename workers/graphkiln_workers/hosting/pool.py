@@ -13,6 +13,7 @@ from graphkiln_workers.backend import OUTAGES, as_error
 from graphkiln_workers.hosting import protocol
 from graphkiln_workers.hosting.session import Session
 from graphkiln_workers.settings import Settings
+from graphkiln_workers.store import provenance
 from graphkiln_workers.store.blobs import BlobStore
 
 _WATCH_SECONDS = 0.1
@@ -68,6 +69,7 @@ class Pool:
         try:
             if not session.is_running:
                 async with asyncio.timeout(self._settings.compile_timeout):
+                    await provenance.check(self._blobs, session.tenant, session.manifest)
                     await session.start(self._blobs, self._scratch, self.fingerprints)
                 fields = {"tenant": session.tenant, "manifest": session.manifest}
                 log.info("session opened", extra={"fields": fields})

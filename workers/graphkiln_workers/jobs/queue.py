@@ -1,17 +1,19 @@
 """The job queues and the connection to Redis: the only module that knows pydocket.
 
-Delivery is at least once. A task carries two ids and nothing else, as docket pickles arguments.
+Delivery is at least once. A task carries a tenant and a job's id, which are read from its key.
 """
 
 import asyncio
 import contextlib
 import logging
+import pickle
 from collections.abc import AsyncIterator, Awaitable, Callable
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import TypeAlias
 
 import redis.asyncio
-from docket import Docket, Retry, Worker
+from docket import Docket, Retry, TaskKey, Worker, _execution_result, execution, strikelist
 from docket.dependencies import ForcedRetry
 from redis.exceptions import RedisError
 
@@ -27,6 +29,13 @@ _LEASE = timedelta(seconds=8)
 _RETRY_DELAY = timedelta(seconds=1)
 _TASK_NAME = "compile"
 _CONNECTIONS = 64
+_KEY = TaskKey()
+
+# Docket unpickles arguments, results and strikes, which would let whoever can write to Redis run
+# code here. It has no setting for that, and we need none of the three, so each is read as empty.
+_NO_PICKLE = SimpleNamespace(loads=lambda data: {}, dumps=pickle.dumps)
+vars(execution)["unpickling"] = _NO_PICKLE
+vars(strikelist)["cloudpickle"] = vars(_execution_result)["cloudpickle"] = _NO_PICKLE
 
 
 @contextlib.asynccontextmanager
@@ -74,7 +83,8 @@ async def consume(url: str, queue: str, worker_name: str, handle: Handler) -> No
     """
     policy = Retry.forever(delay=_RETRY_DELAY)
 
-    async def task(tenant: str, job: str, retry: Retry = policy) -> None:
+    async def task(key: str = _KEY, retry: Retry = policy) -> None:
+        tenant, _, job = key.rpartition("-")
         if not await handle(tenant, job):
             retry.after(_RETRY_DELAY)
 

@@ -216,7 +216,10 @@ class Jobs:
         )
 
     async def is_wanted(self, tenant: str, job: str) -> bool:
-        return await self._redis.hget(job_key(tenant, job), "state") in (b"queued", b"running")
+        """A job is dropped on a no, so that never comes from a replica."""
+        if await self._redis.hget(job_key(tenant, job), "state") in (b"queued", b"running"):
+            return True
+        return bool(await self._on_job(scripts.IS_WANTED, tenant, job))
 
     async def finish(self, tenant: str, job: str, outcome: Outcome) -> None:
         """End a job, unless it has already ended."""

@@ -11,7 +11,7 @@ from typing import Self
 
 from pydantic import BaseModel, Field
 
-from graphkiln.runtime.host import Fingerprint
+from graphkiln.runtime.host import AVX512, Fingerprint
 from graphkiln_workers.store.names import EVERYONE, hashed, redis_key
 from graphkiln_workers.store.redis_client import Redis
 
@@ -41,6 +41,11 @@ class Offer(BaseModel):
         return self.fingerprint.get(_FEATURES, "").split()
 
     @property
+    def is_for_older_cpus(self) -> bool:
+        """Whether the worker's own variant is a wider one, as with `cpu:avx2` on AVX-512."""
+        return AVX512 in self.features
+
+    @property
     def built_for(self) -> dict[str, str]:
         """The fingerprint as the manifest of a bundle has it."""
         return {name: text for name, text in self.fingerprint.items() if name != _FEATURES}
@@ -55,6 +60,8 @@ class Endpoint(BaseModel):
 
     address: str
     token: str = Field(repr=False)
+    user: int | None = None
+    """The id of the worker's user on its host."""
 
 
 class Announcement(BaseModel):
@@ -86,6 +93,11 @@ class Registry:
     async def withdraw(self, worker: str) -> None:
         await self._redis.delete(_alive_key(worker))
         await self._redis.expire(_worker_key(worker), self._grace)
+
+    async def alive(self) -> set[str]:
+        """Their names. Raises if Redis takes no writes, as then no heartbeat can arrive."""
+        await self._redis.set(redis_key(EVERYONE, "probe"), "ok", ex=_ALIVE_SECONDS)
+        return {member.announcement.worker for member in await self.members() if member.alive}
 
     async def members(self) -> list[Member]:
         """The workers that are alive, or were within the grace period."""

@@ -170,6 +170,12 @@ changed(job)
 return {{redis.call('HGET', job, 'spec'), redis.call('HINCRBY', job, 'deaths', deaths)}}
 """
 
+# Deleting a field that no job has changes nothing, but only a primary does it.
+IS_WANTED = """
+redis.call('HDEL', keys.job, 'none')
+return unfinished(keys.job) and 1 or 0
+"""
+
 PROGRESS = """
 if not unfinished(keys.job) then return 0 end
 redis.call('HSET', keys.job, 'state', args.state, 'stage', args.stage)

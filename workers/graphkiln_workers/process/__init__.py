@@ -1,1 +1,1 @@
-"""Running as a program: signals, the log, background tasks, scratch space and children."""
+"""Running as a program: signals, the log, background tasks and children."""

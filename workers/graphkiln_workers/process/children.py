@@ -31,7 +31,7 @@ async def start(module: str, *arguments: Path, **variables: str) -> asyncio.subp
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         # Importing numpy would otherwise start threads, which a process that forks must not have.
-        env={**inherited, "ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1", **variables},
+        env={**inherited, "OPENBLAS_NUM_THREADS": "1", **variables},
         limit=_MAX_LINE_BYTES,
         # Ctrl-C in a terminal must reach only the worker, or it would pass for a crash.
         start_new_session=True,
@@ -48,7 +48,7 @@ def cache_home(settings: Settings) -> Path:
         (home / "graphkiln").mkdir(mode=0o700, parents=True, exist_ok=True)
         if os.access(home / "graphkiln", os.W_OK | os.X_OK):
             return home
-    home = settings.folder("cache")
+    home = settings.folder("cache/graphkiln").parent
     log.warning("cannot write in XDG_CACHE_HOME or ~/.cache: using %s", home)
     return home
 
@@ -73,18 +73,12 @@ def end_family(child: int) -> int:
     return status
 
 
-def memory_below(pid: int) -> int:
-    """The resident memory of a process's descendants, less mapped files, which can be dropped.
-
-    It is watched rather than capped, because ONNX Runtime hangs under RLIMIT_AS.
-    """
-    total = 0
-    with contextlib.suppress(psutil.Error):
-        for process in psutil.Process(pid).children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                memory = process.memory_info()
-                total += memory.rss - getattr(memory, "shared", 0)
-    return total
+def is_stopped(pid: int) -> bool:
+    """Whether a signal has stopped the process."""
+    try:
+        return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    except psutil.NoSuchProcess:
+        return False
 
 
 def describe_exit(status: int, where: str) -> str:

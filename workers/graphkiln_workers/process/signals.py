@@ -12,7 +12,6 @@ import uvloop
 from graphkiln_workers.process.logs import start_logging
 from graphkiln_workers.settings import Settings
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # Each subscriber of the embedded store keeps a thread busy, which would starve the default few.
 _THREADS = 256
 _received: set[int] = set()
@@ -24,8 +23,11 @@ def is_draining() -> bool:
 
 
 def run_until_signalled(main: Coroutine[Any, Any, None], settings: Settings) -> None:
-    """Run `main`. SIGINT or SIGTERM cancels it, and a second signal ends the process at once."""
+    """Run `main`. A signal to stop cancels it, and a second one ends the process at once."""
     start_logging(settings.log_format)
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        numbers.append(signal.SIGHUP)
 
     async def supervised() -> None:
         loop = asyncio.get_running_loop()
@@ -34,12 +36,13 @@ def run_until_signalled(main: Coroutine[Any, Any, None], settings: Settings) -> 
 
         def stop(received: int) -> None:
             _received.add(received)
-            for number in _SIGNALS:
+            for number in numbers:
                 loop.remove_signal_handler(number)
-                signal.signal(number, signal.SIG_DFL)
+                # A terminal that closes sends SIGHUP twice: through its shell, and itself.
+                signal.signal(number, signal.SIG_IGN if number == signal.SIGHUP else signal.SIG_DFL)
             task.cancel()
 
-        for number in _SIGNALS:
+        for number in numbers:
             loop.add_signal_handler(number, stop, number)
         with contextlib.suppress(asyncio.CancelledError):
             await task

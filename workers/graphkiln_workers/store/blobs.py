@@ -19,7 +19,7 @@ from pydantic import BaseModel, ValidationError
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.protocol import digests
 from graphkiln.protocol.wire import Blob
-from graphkiln_workers.store.names import EVERYONE, FORMAT, store_path
+from graphkiln_workers.store.names import EVERYONE, FORMAT, is_own_path, store_path
 
 # Uploads stay in this folder of a tenant until their digest is known.
 INCOMING = "incoming"
@@ -28,6 +28,7 @@ BLOBS = "blobs"
 _PIECE_BYTES = 8 << 20
 # For all but streams, which the store's own timeouts end.
 _PATIENCE_SECONDS = 10
+_PROBE = store_path(EVERYONE, "probe")
 
 T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
@@ -53,6 +54,7 @@ class BlobStore:
 
     def __init__(self, store: ObjectStore, folder: Path | None = None) -> None:
         self._store, self._folder = store, folder
+        self.is_local = folder is not None
 
     async def size(self, tenant: str, digest: str) -> int | None:
         """The size of a blob, or None if it is not stored."""
@@ -207,10 +209,11 @@ class BlobStore:
         await self.write_record(path, record.model_dump_json().encode(), overwrite=True)
 
     async def under(self, prefix: str) -> list[Stored]:
+        """The files below `prefix` that are ours."""
         batches, found = aiter(obstore.list(self._store, prefix, chunk_size=1000)), list[Stored]()
         while batch := await _promptly(anext(batches, None)):
             found += (Stored(m["path"], m["size"], m["last_modified"].timestamp()) for m in batch)
-        return found
+        return [each for each in found if is_own_path(each.path)]
 
     async def tenants(self) -> list[str]:
         listed = await _promptly(obstore.list_with_delimiter_async(self._store, FORMAT))
@@ -223,13 +226,24 @@ class BlobStore:
 
     async def probe(self) -> None:
         """Raise an error unless the store can be written to."""
-        await self.write_record(store_path(EVERYONE, "probe"), b"ok", overwrite=True)
+        await self.write_record(_PROBE, b"ok", overwrite=True)
+
+    async def look(self) -> None:
+        """Raise an error unless the store answers."""
+        await self.find(_PROBE)
+
+    async def check_conditional_writes(self) -> None:
+        """After `probe`. Without them, two workers could each replace the other's result."""
+        if await self.write_record(_PROBE, b"ok", overwrite=False):
+            message = "the store ignores conditional writes (If-None-Match), which are needed"
+            raise GraphkilnError(Code.INVALID_SETTINGS, message)
 
     def leftovers(self, tenant: str) -> list[Path]:
         """A folder's files of writes that are under way or were cut off. No list shows them."""
-        return (
-            [] if self._folder is None else list((self._folder / store_path(tenant)).rglob("*#*"))
-        )
+        if (folder := self._folder) is None:
+            return []
+        found = (folder / store_path(tenant)).rglob("*#*")
+        return [path for path in found if is_own_path(path.relative_to(folder).as_posix())]
 
 
 async def _promptly(call: Awaitable[T]) -> T:

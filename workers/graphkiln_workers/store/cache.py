@@ -15,6 +15,8 @@ class Result(BaseModel):
     files: dict[str, Digest]
     sizes: dict[Digest, int]
     summary: Summary
+    is_provisional: bool = False
+    """Such a result is recorded so that its files are kept, but answers no later request."""
 
 
 def index_key(tenant: str, key: str) -> str:
@@ -56,6 +58,8 @@ class ResultCache:
         try:
             result = Result.model_validate_json(record)
         except ValidationError:
+            return None
+        if result.is_provisional:
             return None
         return result if await self._blobs.sizes(tenant, result.sizes) == result.sizes else None
 

@@ -25,7 +25,7 @@ def key(tenant: str, request: CompileRequest, options: Options, compiler_version
     # Fusion groups count their bytes on the first sample.
     samples = request.samples[:1] if options.fuse_groups else []
     spelled = options.for_graph().canonical()
-    return hashed(tenant, request.model, request.files, samples, spelled, compiler_version)
+    return hashed(tenant, request.model, request.contents, samples, spelled, compiler_version)
 
 
 async def fetch(blobs: BlobStore, tenant: str, key: str, folder: Path) -> Path | None:

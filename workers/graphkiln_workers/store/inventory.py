@@ -21,6 +21,8 @@ class _Request(BaseModel):
     blobs: list[Digest]
     hints: list[str] = []
     """The paths of records that later compiles of the model start from."""
+    graphs: list[Digest] = []
+    """The other graphs of the model's folder."""
 
 
 @dataclass(eq=False)
@@ -35,6 +37,8 @@ class Entry:
     used: float = 0
     model: str | None = None
     has_result: bool = False
+    bulk: str | None = None
+    """The largest file of its result, which a long download spends its time on."""
     is_name: bool = False
     blobs: dict[str, int] = field(default_factory=dict)
     """The size of each that is stored."""
@@ -42,6 +46,8 @@ class Entry:
     """The blobs that it names, and that are not stored."""
     records: list[str] = field(default_factory=list)
     hints: list[str] = field(default_factory=list)
+    graphs: set[str] = field(default_factory=set)
+    """`model`, and the other graphs of its folder."""
 
 
 def used_key(tenant: str) -> str:
@@ -61,12 +67,13 @@ async def note(
     model: str,
     digests: Iterable[str],
     hints: Iterable[str] = (),
+    graphs: Iterable[str] = (),
 ) -> None:
     """Record that blobs belong to a model's compile, whether or not that will succeed.
 
     Notes add up. So a result that was replaced, or never published, still goes with its model.
     """
-    record = _Request(model=model, blobs=list(digests), hints=list(hints))
+    record = _Request(model=model, blobs=list(digests), hints=list(hints), graphs=list(graphs))
     name = f"{key}.{hashed(record.model_dump_json())[:16]}.json"
     await blobs.save(store_path(tenant, _REQUESTS, key[:2], name), record)
 
@@ -90,9 +97,11 @@ class Inventory:
             own: Iterable[str] = ()
             if isinstance(record, Result):
                 entry.has_result, own = True, record.sizes
+                entry.bulk = max(record.sizes, key=record.sizes.__getitem__, default=None)
             elif record is not None:
                 entry.model, own = record.model, record.blobs
                 entry.hints += record.hints
+                entry.graphs |= {record.model, *record.graphs}
                 entry.expected |= {digest for digest in own if digest not in stored}
             entry.blobs |= {digest: stored[digest].size for digest in own if digest in stored}
         for named in await bindings.read_all(self._blobs, tenant):

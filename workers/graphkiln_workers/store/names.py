@@ -5,12 +5,33 @@ A change to the layout or the contents of any of them needs a new `FORMAT`.
 
 import hashlib
 import json
+import re
 
 FORMAT = "v1"
 
 DEFAULT_TENANT = "default"
 # Stands in for the tenant in what serves them all: workers, queues and counters.
 EVERYONE = "_all"
+# What the store keeps for a tenant. While a file is being written, its name has `#N` added.
+_TENANT_FILES = (
+    "blobs/sha256/{xx}/{hash}",
+    "(results|graphs|tunings)/{xx}/{hash}[.]json",
+    "requests/{xx}/{hash}[.][0-9a-f]+[.]json",
+    "built/{hash}",
+    "incoming/[0-9a-f]{{32}}",
+    "parts/{hash}/[0-9]+",
+    "(models|keys)/[^/]+[.]json",
+)
+_OWN_PATH = re.compile(
+    f"{FORMAT}/[^/]+/({'|'.join(_TENANT_FILES)})(#[0-9]+)?".format(
+        xx="[0-9a-f]{2}", hash="[0-9a-f]{64}"
+    )
+)
+
+
+def is_own_path(path: str) -> bool:
+    """Whether we name files so. Any other in the store is somebody else's, and is left alone."""
+    return _OWN_PATH.fullmatch(path) is not None
 
 
 def redis_key(tenant: str, *parts: str) -> str:

@@ -8,8 +8,9 @@ from pathlib import Path
 from obstore.exceptions import BaseError as StoreError
 from obstore.store import LocalStore, ObjectStore, S3Store
 
-from graphkiln.errors import Code, explaining
+from graphkiln.errors import Code, GraphkilnError, explaining, explaining_os
 from graphkiln_workers.settings import Settings
+from graphkiln_workers.store.names import EVERYONE, FORMAT
 
 STORE_FOLDER = "store"
 
@@ -18,6 +19,7 @@ def open_store(settings: Settings) -> tuple[ObjectStore, Path | None]:
     """The store, and its folder if it is one. S3's endpoint and credentials come from `AWS_*`."""
     if settings.store_url is None:
         folder = settings.folder(STORE_FOLDER)
+        _claim(folder / FORMAT)
         return LocalStore(folder), folder
     what = "setting store_url (GRAPHKILN_STORE_URL)"
     with explaining(Code.INVALID_SETTINGS, what, StoreError, ValueError):
@@ -34,6 +36,19 @@ def open_store(settings: Settings) -> tuple[ObjectStore, Path | None]:
             retry_config={"max_retries": 4, "retry_timeout": timedelta(seconds=20)},
         )
     return store, None
+
+
+def _claim(root: Path) -> None:
+    """Make the folder that holds the whole store private. Those above it may be the user's."""
+    with explaining_os(Code.INVALID_SETTINGS, f"cannot keep a private store in {str(root)!r}"):
+        root.mkdir(mode=0o700, exist_ok=True)
+        if any(root.iterdir()) and not any([*root.glob(EVERYONE), *root.glob("*/blobs/sha256")]):
+            message = f"{str(root)!r} holds files that are not ours: choose another --data-dir"
+            raise GraphkilnError(Code.INVALID_SETTINGS, message)
+        # Only its owner can close it, and may have chosen to share it with our group.
+        status = root.stat()
+        if status.st_mode & (0o077 if status.st_uid == os.geteuid() else 0o007):
+            root.chmod(0o700)
 
 
 def explaining_store() -> contextlib.AbstractContextManager[None]:

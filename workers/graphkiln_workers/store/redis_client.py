@@ -1,9 +1,14 @@
 """A Redis client that sends the commands of concurrent requests together."""
 
 import asyncio
+import contextlib
 from typing import Any, TypeAlias
 
 import redis.asyncio
+from redis.asyncio.connection import DefaultParser
+from redis.exceptions import ReadOnlyError, ResponseError
+
+from graphkiln.errors import Code, GraphkilnError
 
 # redis-py's asyncio client, or docket's embedded look-alike. They share no base class, and the
 # second has only some of the commands, which is why the service's tests run on both.
@@ -15,6 +20,14 @@ _BATCHED = ("GET", "EVAL")
 _Waiting = tuple[tuple[Any, ...], dict[str, Any], "asyncio.Future[Any]"]
 
 
+class _DemotedError(ReadOnlyError, redis.exceptions.ConnectionError):
+    """After a failover, only a new connection to the same address reaches the new primary."""
+
+
+# So redis-py drops the connection, also in docket's pools, which take no settings from us.
+DefaultParser.EXCEPTION_CLASSES["READONLY"] = _DemotedError
+
+
 class BatchingRedis(redis.asyncio.Redis):
     """A round trip costs this process far more than a command does."""
 
@@ -24,6 +37,14 @@ class BatchingRedis(redis.asyncio.Redis):
         self._sending: set[asyncio.Task[None]] = set()
 
     async def execute_command(self, *args: Any, **options: Any) -> Any:
+        try:
+            return await self._execute(*args, **options)
+        except ReadOnlyError:
+            # The idle ones would go on answering reads, from a replica that may be behind.
+            await self.connection_pool.disconnect(inuse_connections=False)
+            raise
+
+    async def _execute(self, *args: Any, **options: Any) -> Any:
         if args[0] not in _BATCHED:
             return await super().execute_command(*args, **options)  # type: ignore[no-untyped-call]
         if not self._waiting:
@@ -51,3 +72,17 @@ class BatchingRedis(redis.asyncio.Redis):
                 reply.set_exception(result)
             else:
                 reply.set_result(result)
+
+
+async def check_server(client: Redis) -> None:
+    """Refuse a server that would take jobs and never hand them out."""
+    with contextlib.suppress(ResponseError):  # A user may lack the right to ask.
+        if (await client.info("cluster")).get("cluster_enabled"):
+            message = "this Redis is a cluster: give the address of a single server"
+            raise GraphkilnError(Code.INVALID_SETTINGS, message)
+    try:
+        await client.execute_command("XAUTOCLAIM")
+    except ResponseError as error:  # One that has the command asks for its arguments.
+        if "unknown command" in str(error):
+            message = "this Redis lacks XAUTOCLAIM: use Redis 6.2 or later, or Valkey"
+            raise GraphkilnError(Code.INVALID_SETTINGS, message) from None

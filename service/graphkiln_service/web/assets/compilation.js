@@ -112,7 +112,7 @@ export async function compilationPage(signal, id) {
   snippets?.show(request);
   return [
     head(
-      download("a.button", "Download graph", "files/model.onnx", "model.onnx"),
+      "model.onnx" in files && download("a.button", "Download graph", "files/model.onnx", "model.onnx"),
       "model.onnx.data" in files &&
         download("a.button", "Download its weights", "files/model.onnx.data", "model.onnx.data"),
       isBundle && download("a.button.primary", `Download bundle (${spell.size(compilation.bytes)})`, "bundle.zip"),

@@ -2,7 +2,7 @@
 
 import { alertOf, api } from "./api.js";
 import { card, fill, h, heading, spell, table } from "./dom.js";
-import { Choice, droppedFiles, FOREIGN, SPARE } from "./files.js";
+import { Choice, droppedFiles, FOREIGN, inFolder, SPARE } from "./files.js";
 import { optionFields, readOptions } from "./options.js";
 import { notices } from "./report.js";
 import { snippetsCard } from "./snippets.js";
@@ -46,7 +46,7 @@ export async function formPage(signal) {
   const request = () => {
     lastValues = new FormData(form);
     const parts = choice.model ? choice.parts : [{ field: "model", path: "model.onnx" }];
-    return { parts, options: readOptions(lastValues), noCache: lastValues.has("no_cache") };
+    return { parts, folder: choice.folder, options: readOptions(lastValues), noCache: lastValues.has("no_cache") };
   };
   const showLines = () => {
     try {
@@ -77,8 +77,12 @@ export async function formPage(signal) {
     const body = new FormData();
     body.append("options", JSON.stringify(asked.options));
     body.append("no_cache", asked.noCache);
+    if (asked.folder) {
+      body.append("model_path", asked.parts.find((part) => part.field === "model").name);
+      body.append("label", asked.folder);
+    }
     for (const { field, file, name } of asked.parts)
-      body.append(field, FOREIGN.test(name) ? file.slice(0, 4096) : file, name);
+      body.append(field, field === "model" && FOREIGN.test(name) ? file.slice(0, 4096) : file, name);
     const stop = new AbortController();
     const [bar, amount] = [h("progress", { "aria-label": "Upload" }), h("span.note")];
     tell(
@@ -113,16 +117,21 @@ export async function formPage(signal) {
   };
   const tryExample = async () => {
     choice.entries = [];
-    for (const name of ["input_shapes", "test_shapes", "precision", "max_error"]) form.elements[name].value = "";
+    for (const name of ["input_shapes", "test_shapes", "max_error", "error_metric", "precision"])
+      form.elements[name].value = "";
     add([{ path: "example.onnx", file: new File([await (await api.fetch("example.onnx")).blob()], "example.onnx") }]);
     await send();
   };
 
-  const picked = () => {
-    add([...picker.files].map((file) => ({ path: file.name, file })));
-    picker.value = "";
+  const pickerOf = (entriesOf, attributes) => {
+    const onchange = ({ target }) => {
+      add([...target.files].flatMap(entriesOf));
+      target.value = "";
+    };
+    return h("input", { type: "file", hidden: true, onchange, ...attributes });
   };
-  const picker = h("input", { type: "file", multiple: true, hidden: true, onchange: picked });
+  const picker = pickerOf((file) => ({ path: file.name, file }), { multiple: true });
+  const folderPicker = pickerOf((file) => inFolder(file.webkitRelativePath, file), { webkitdirectory: true });
   const submit = h("button.primary", "Compile");
   const drop = h(
     "div.drop",
@@ -131,9 +140,11 @@ export async function formPage(signal) {
     h(
       "div.row",
       h("button", { type: "button", onclick: () => picker.click() }, "Choose files"),
+      h("button", { type: "button", onclick: () => folderPicker.click() }, "Choose a folder"),
       h("button", { type: "button", onclick: guarded(tryExample) }, "Try the example"),
     ),
     picker,
+    folderPicker,
   );
   const form = h(
     "form.stack",

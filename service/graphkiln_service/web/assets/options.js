@@ -4,6 +4,7 @@ import { CONTROLS } from "./controls.js";
 import { h } from "./dom.js";
 
 const STEPS = { integer: 1, number: "any" };
+const READERS = { integer: Number, number: Number, text: String, list: readList, shapes: readShapes };
 const NO_CACHE = { name: "no_cache", kind: "switch", label: "Compile even if cached", default: false };
 
 /** `last` is the FormData of the last visit, if there was one. */
@@ -65,14 +66,17 @@ function readShapes(text) {
   return Object.fromEntries(found.map(([, name, sizes]) => [name, sizes.match(/-?\d+/g).map(Number)]));
 }
 
+function readList(text) {
+  return text.split(/\s*,\s*/).filter(Boolean);
+}
+
 /** The options that differ from their defaults. */
 export function readOptions(values) {
   const options = {};
   for (const { name, kind, default: usual } of CONTROLS.filter((each) => isGiven(each, values))) {
-    const read = { switch: () => !usual, integer: Number, number: Number, text: String, shapes: readShapes }[kind];
+    const read = kind === "switch" ? () => !usual : READERS[kind];
     options[name] = read(values.get(name)?.trim());
   }
-  if (options.precision) options.max_error ??= Number(CONTROLS.find((each) => each.name === "max_error").hint);
   let more;
   try {
     more = JSON.parse(values.get("more").trim() || "{}");

@@ -1,5 +1,5 @@
 // The curl, command-line and Python lines that do what the page does.
-// A request is {parts: [{field, path, name}], options, noCache}.
+// A request is {parts: [{field, path, name}], folder, options, noCache}.
 
 import { api } from "./api.js";
 import { CONTROLS } from "./controls.js";
@@ -29,12 +29,17 @@ function pathsOf({ parts }, field) {
   return parts.filter((part) => part.field === field).map((part) => part.path.replace(/^-/, "./-"));
 }
 
-function curlLines({ parts, options, noCache }) {
+function modelOf(request) {
+  return request.folder ? `./${request.folder}` : pathsOf(request, "model")[0];
+}
+
+function curlLines({ parts, folder, options, noCache }) {
   const quoted = (text) => (/[,;"\\]|^[\s-]|\s$/.test(text) ? `"${text.replace(/["\\]/g, "\\$&")}"` : text);
   const file = ({ field, path, name }) =>
     `${field}=@${quoted(path)}${field === "files" && name.includes("/") ? `;filename=${quoted(name)}` : ""}`;
   const words = [
     api.key && '-H "Authorization: Bearer $GRAPHKILN_API_KEY"',
+    folder && `--form-string ${shellWord(`model_path=${parts.find((part) => part.field === "model").name}`)}`,
     ...parts.map((part) => `-F ${shellWord(file(part))}`),
     Object.keys(options).length && `--form-string ${shellWord(`options=${JSON.stringify(options)}`)}`,
     noCache && "-F no_cache=true",
@@ -49,7 +54,7 @@ function curlLines({ parts, options, noCache }) {
 
 function commandLines(request) {
   const words = [
-    `graphkiln compile ${shellWord(pathsOf(request, "model")[0])} -o ${request.options.emit === "graph" ? "out.onnx" : "bundle/"}`,
+    `graphkiln compile ${shellWord(modelOf(request))} -o ${request.options.emit === "graph" ? "out.onnx" : "bundle/"}`,
   ];
   words.push(`--server ${shellWord(api.base)}`);
   words.push(...pathsOf(request, "samples").map((path) => `--sample ${shellWord(path)}`));
@@ -57,7 +62,9 @@ function commandLines(request) {
   const others = {};
   for (const [name, value] of Object.entries(request.options)) {
     const { kind, flag, default: usual } = CONTROLS.find((each) => each.name === name) ?? {};
-    if (!kind || value === null || (kind === "switch" && value !== !usual)) others[name] = value;
+    const hasNoFlag = kind === "switch" ? value !== !usual : kind === "list" && !Array.isArray(value);
+    if (!kind || value === null || hasNoFlag) others[name] = value;
+    else if (kind === "list") words.push(...value.map((each) => `${flag} ${shellWord(each)}`));
     else if (kind === "switch") words.push(value ? flag : flag.replace("--", "--no-"));
     else if (kind === "shapes")
       words.push(...Object.entries(value).map((pair) => `${flag} ${shellWord(pair.filter(Boolean).join(":"))}`));
@@ -74,7 +81,7 @@ function pythonLines(request) {
     .map((field) => [field, pathsOf(request, field)])
     .filter(([, paths]) => paths.length);
   const keywords = [...files, ...Object.entries(request.options), ...(request.noCache ? [["no_cache", true]] : [])];
-  const given = [pythonValue(pathsOf(request, "model")[0]), isGraph ? '"out.onnx"' : '"bundle/"'];
+  const given = [pythonValue(modelOf(request)), isGraph ? '"out.onnx"' : '"bundle/"'];
   given.push(
     ...keywords.map(([name, value]) =>
       /^\w+$/.test(name) ? `${name}=${pythonValue(value)}` : `**${pythonValue({ [name]: value })}`,
