@@ -4,13 +4,14 @@ PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11 p
 BIN := .venv/bin
 BIOME_VERSION := 2.4.10
 BIOME := .devices/biome-$(BIOME_VERSION)/bin/biome
+OLDEST_ORT := 1.24.1
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
-C_FILES := $(wildcard graphkiln/backend/native/c/*.[ch] tests/backend/native/*.c)
+C_FILES := $(wildcard graphkiln/backend/native/c/*.[ch] tests/backend/native/*.c tests/backend/native/reduced/*.c)
 COMPILE := $(BIN)/python -m compileall -q graphkiln workers service cli
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run demo devices tools test test-quick lint format stubs docs vendor bench clean
+.PHONY: run demo devices tools loaders test test-quick fuzz lint format stubs docs vendor bench clean
 
 run: .venv/installed digits.onnx
 	@$(BIN)/graphkiln serve --data-dir .data $(ARGS)
@@ -18,20 +19,29 @@ run: .venv/installed digits.onnx
 demo: .venv/installed
 	@$(BIN)/python examples/demo.py
 
-# What the tests of the webgpu and openvino targets need. It takes micromamba, and Linux.
-devices: .devices/lavapipe/installed .devices/openvino/installed
+# What the tests of the webgpu and openvino targets, and of the oldest ONNX Runtime, need. It takes
+# micromamba, and Linux.
+devices: .devices/lavapipe/installed .devices/openvino/installed .devices/oldest/installed
 
 # grpcurl, docker-compose and ONNX Runtime's C header, for the tests. It takes micromamba too.
 tools: .devices/tools/installed .devices/onnxruntime/installed
 
+# optimum, sentence-transformers and onnxruntime-genai, which tests and benchmarks load exports with.
+loaders: .devices/loaders/installed
+
+# Three processes, as the tests of the service mostly wait.
 test: .venv/installed-dev
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
 
 # The library alone: no service, command line, browser, device or installation.
-test-quick: SLOW = service workers client cli tools/test_page.py targets/test_devices.py \
+test-quick: SLOW = loaders service workers client cli tools/test_page.py targets/test_devices.py \
 	test_docs.py test_install.py test_release.py
 test-quick: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 -m "not slow" $(SLOW:%=--ignore=tests/%) $(ARGS)
+
+# Random graphs, compiled with verification off. `make fuzz ARGS=--help` lists the options.
+fuzz: .venv/installed-dev
+	$(BIN)/python -m tests.conformance.fuzz $(ARGS)
 
 # The page's scripts are checked by Biome, which takes micromamba.
 lint: .venv/installed-dev $(BIOME)
@@ -67,7 +77,7 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv .devices .mypy_cache .pytest_cache .ruff_cache .hypothesis digits.onnx
+	rm -rf .venv .devices .mypy_cache .pytest_cache .ruff_cache .hypothesis .fuzz digits.onnx
 
 digits.onnx: examples/digits.py | .venv/installed
 	@$(BIN)/python examples/digits.py $@
@@ -99,6 +109,19 @@ $(BIOME):
 	$(PIP) install -c constraints.txt -e .
 	$(PIP) uninstall --yes onnxruntime
 	$(PIP) install -c constraints.txt onnxruntime-openvino
+	@touch $@
+
+# A deployment host: numpy, and the oldest ONNX Runtime that pyproject.toml allows.
+.devices/oldest/installed: .venv/created
+	@$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/python -m pip --python $(@D)/bin/python --quiet install numpy onnxruntime==$(OLDEST_ORT)
+	@touch $@
+
+# They need PyTorch, and versions of other libraries that graphkiln's own tests do not.
+.devices/loaders/installed: .venv/created tests/loaders/requirements.txt
+	@$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/python -m pip --python $(@D)/bin/python --quiet install --no-compile \
+		-r tests/loaders/requirements.txt
 	@touch $@
 
 # Debian's Python has no ensurepip unless python3-venv is installed; its own pip can stand in.

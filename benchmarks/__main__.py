@@ -12,8 +12,11 @@ from benchmarks.workspace import ROOT, Workspace
 
 BENCHMARKS = (
     "native",
+    "held_out",
+    "parallel",
     "sessions",
     "precision",
+    "folders",
     "others",
     "segments",
     "budget",
@@ -35,7 +38,9 @@ parser.add_argument(
     help="native, sessions: also compile with this checkout of graphkiln, and race its session",
 )
 parser.add_argument(
-    "--quick", action="store_true", help="sessions: leave out the peers' graphs and --tune"
+    "--quick",
+    action="store_true",
+    help="leave out cpu:generic, the peers' graphs and quantisers, and --tune",
 )
 arguments = parser.parse_args()
 if unknown := set(arguments.benchmarks) - set(BENCHMARKS):

@@ -26,11 +26,10 @@ def try_compile(
     out: Path,
     *flags: object,
     packages: Path | None = None,
-    cache: Path | None = None,
 ) -> Cost:
     """Compile a model with its samples.
 
-    `packages` is a folder that `copy_checkout` filled. `cache` replaces the cache folder.
+    `packages` is a folder that `copy_checkout` filled.
     """
     samples = [f"--sample={sample}" for sample in workspace.samples(name)]
     arguments = ["compile", workspace.model(name), "-o", out, *flags, *samples]
@@ -38,8 +37,6 @@ def try_compile(
     if packages:
         command[:1] = [sys.executable, "-P", "-m", "graphkiln_cli"]
         variables["PYTHONPATH"] = str(packages)
-    if cache:
-        variables["XDG_CACHE_HOME"] = str(cache)
     if not (cost := cost_of(command, variables)).succeeded:
         print(f"this fails: {' '.join(command)}", file=sys.stderr)
     return cost

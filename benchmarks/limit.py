@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 
+from graphkiln.runtime.host import VNNI, has_feature
+
 Shape = Sequence[int]
 
 # How many products are summed into each element of the output, from the shapes of the operands.
@@ -18,6 +20,11 @@ _DEPTH = {
     "MatMul": lambda a, b, out: a[-1],
     "Gemm": lambda a, b, out: math.prod(a) // out[0],
     "Conv": lambda a, b, out: math.prod(b[1:]),
+    "ConvTranspose": lambda a, b, out: math.prod(a) * math.prod(b[1:]) / math.prod(out),
+    # Four gates, each from the input and from the state.
+    "LSTM": lambda a, b, out: 4 * (a[-1] + out[-1]),
+    # A core multiplies bytes twice as fast as floats, or with VNNI four times.
+    "MatMulInteger": lambda a, b, out: a[-1] / (4 if has_feature(VNNI) else 2),
 }
 
 
@@ -31,7 +38,7 @@ def peak_rate() -> float:
 
 
 def count_operations(model: Path, sample: Path) -> int:
-    """The multiplications and additions of the MatMul, Gemm and Conv nodes that run on `sample`."""
+    """The multiplications and additions of the matmuls and convolutions that run on `sample`."""
     with tempfile.TemporaryDirectory() as scratch:
         options = ort.SessionOptions()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -44,11 +51,11 @@ def count_operations(model: Path, sample: Path) -> int:
     total = 0
     for node in (event["args"] for event in events if event["name"].endswith("_kernel_time")):
         if depth := _DEPTH.get(node["op_name"]):
-            (a, b, *_), (out,) = (
+            (a, b, *_), (out, *_) = (
                 _shapes(node["input_type_shape"]),
                 _shapes(node["output_type_shape"]),
             )
-            total += 2 * math.prod(out) * depth(a, b, out)
+            total += round(2 * math.prod(out) * depth(a, b, out))
     return total
 
 

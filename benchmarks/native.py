@@ -1,135 +1,125 @@
-"""The default session on the float transformers: its speed, its limit, and what it costs."""
+"""The default session of each corpus model: its speed, its limit, and what it costs."""
 
 import json
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import limit
+from benchmarks import footprint, limit
 from benchmarks.compiling import try_compile
-from benchmarks.corpus import TRANSFORMERS
 from benchmarks.measure import Cost, mean, print_table
 from benchmarks.race import BASELINE, OpenVINO, Results, Trial, race, shown, shown_mean
 from benchmarks.workspace import AGAINST, Workspace
 
-_OURS, _NO_NATIVE, _OPENVINO = "graphkiln", "`--no-native`", "OpenVINO"
-_COLD = "empty cache"
+_OURS, _GENERIC, _OPENVINO = "graphkiln", "`cpu:generic`", "OpenVINO"
 _MEAN = "geometric mean"
+_LOW_SHARE = 0.7
 
 
 @dataclass(frozen=True)
 class _Measured:
     name: str
     operations: int
-    verdict: str
-    native_share: float
-    compiles: dict[str, Cost]
+    report: dict
+    compile: Cost
     one_thread: Results
     second_sample: Results
     two_threads: Results
+    memory: list[footprint.Footprint]
+    """The baseline's, and ours."""
+
+    def limit(self, peak: float) -> float:
+        return self.one_thread[BASELINE].seconds * peak / self.operations
+
+    def share_of_limit(self, peak: float) -> float:
+        return self.one_thread[_OURS].speed_up / self.limit(peak)
 
 
-def _measure(workspace: Workspace, name: str, scratch: Path) -> _Measured:
+def _measure(workspace: Workspace, name: str, scratch: Path, *, is_whole: bool) -> _Measured:
     model, (first, second) = workspace.model(name), workspace.samples(name)
-    ours, plain, other, cache = (scratch / part for part in ("ours", "plain", "other", "cache"))
-    cache.mkdir()
-    # The compile without our kernels goes first, and brings the model into the page cache.
-    compiles = {
-        _NO_NATIVE: try_compile(workspace, name, plain, "--no-native"),
-        _COLD: try_compile(workspace, name, scratch / "cold", cache=cache),
-        _OURS: try_compile(workspace, name, ours, cache=cache),
-    }
-    if not compiles[_OURS].succeeded:
+    ours, generic, other = (scratch / part for part in ("ours", "generic", "other"))
+    if not (cost := try_compile(workspace, name, ours)).succeeded:
         raise RuntimeError(f"{name} does not compile")
-    candidates = {
-        _OPENVINO: OpenVINO(model, workspace.peer_packages()),
-        _NO_NATIVE: plain,
-        _OURS: ours,
-    }
+    candidates = {_OPENVINO: OpenVINO(model, workspace.peer_packages()), _OURS: ours}
+    if is_whole:
+        try_compile(workspace, name, generic, "--target", "cpu:generic", "--no-measure")
+        candidates[_GENERIC] = generic
     if workspace.against:
-        compiles[AGAINST] = try_compile(workspace, name, other, packages=workspace.against)
+        try_compile(workspace, name, other, packages=workspace.against)
         candidates[AGAINST] = other
-    report = json.loads((ours / "report.json").read_text())
     return _Measured(
         name,
         limit.count_operations(model, first),
-        report["summary"]["verdict"],
-        native["share"] if (native := report.get("native")) else 0,
-        compiles,
-        *race(model, candidates, 1, [Trial(first, 13, 3), Trial(second, 7, 2)]),
-        *race(model, candidates, 2, [Trial(first, 9, 3)]),
+        json.loads((ours / "report.json").read_text()),
+        cost,
+        *race(model, candidates, 1, [Trial(first, 11, 3), Trial(second, 3, 1)]),
+        *race(model, {_OURS: ours}, 2, [Trial(first, 9, 2)]),
+        [footprint.measure(each, first) for each in (model, ours)],
     )
 
 
-def _speed_cells(results: Results, labels: Sequence[str]) -> list[str]:
-    return [shown(results.get(label)) for label in labels]
-
-
-def _mean_cells(races: Sequence[Results], labels: Sequence[str]) -> list[str]:
-    return [shown_mean([results.get(label) for results in races]) for label in labels]
-
-
-def _milliseconds(results: Results) -> str:
-    return f"{results[BASELINE].seconds * 1000:.3g}"
-
-
-def _main_rows(
+def _speed_rows(
     models: Iterable[_Measured], labels: Sequence[str], peak: float
 ) -> Iterator[list[object]]:
-    races, limits = [], []
+    done, races = [], []
     for model in models:
-        races.append(results := model.one_thread)
-        limits.append(results[BASELINE].seconds * peak / model.operations)
-        head = model.name, _milliseconds(results), f"{limits[-1]:.2f}"
-        yield [*head, *_speed_cells(results, labels), f"{model.native_share:.1%}", model.verdict]
-    yield [_MEAN, "", mean(limits), *_mean_cells(races, labels), "", ""]
+        done.append(model)
+        others = (each.get(_OURS) for each in (model.two_threads, model.second_sample))
+        races.append([*map(model.one_thread.get, labels), *others])
+        yield [
+            model.name,
+            f"{model.one_thread[BASELINE].seconds * 1000:.3g}",
+            *map(shown, races[-1]),
+            f"{model.limit(peak):.2f}",
+            f"{model.share_of_limit(peak):.0%}",
+            model.report["summary"]["verdict"],
+        ]
+    means = map(shown_mean, zip(*races, strict=True))
+    yield [_MEAN, "", *means, mean([model.limit(peak) for model in done]), "", ""]
 
 
-def _side_rows(
-    models: Sequence[_Measured], labels: Sequence[str], pick: Callable[[_Measured], Results]
-) -> Iterator[list[object]]:
+def _cost_rows(models: Sequence[_Measured]) -> Iterator[list[object]]:
     for model in models:
-        yield [model.name, _milliseconds(pick(model)), *_speed_cells(pick(model), labels)]
-    yield [_MEAN, "", *_mean_cells([pick(model) for model in models], labels)]
+        openings = (f"{model.one_thread[each].opening * 1000:.0f}" for each in (BASELINE, _OURS))
+        pairs = zip(*model.memory, strict=True)
+        memory = (" / ".join(str(round(n, 1)) for n in pair) for pair in pairs)
+        yield [model.name, " / ".join(openings), *memory, f"{model.compile.seconds:.1f}"]
 
 
-def _cost_rows(models: Sequence[_Measured], labels: Sequence[str]) -> Iterator[list[object]]:
-    ratios = []
+def _profile_rows(models: Sequence[_Measured], peak: float) -> Iterator[list[object]]:
     for model in models:
-        baseline, ours = model.one_thread[BASELINE], model.one_thread.get(_OURS)
-        opening = ["fails", ""]
-        if ours:
-            ratios.append(baseline.opening / ours.opening)
-            opening = [f"{ours.opening * 1000:.1f}", f"{ratios[-1]:.1f}"]
-        costs = (model.compiles[label] for label in labels)
-        seconds = (f"{cost.seconds:.1f}" if cost.succeeded else "fails" for cost in costs)
-        yield [model.name, f"{baseline.opening * 1000:.0f}", *opening, *seconds]
-    yield [_MEAN, "", "", mean(ratios), *[""] * len(labels)]
+        if model.share_of_limit(peak) < _LOW_SHARE:
+            shares = (model.report.get("timing") or {}).get("time_by_operator", {})
+            largest = sorted(shares.items(), key=lambda pair: -pair[1])[:4]
+            yield [model.name, ", ".join(f"{operator} {share:.0%}" for operator, share in largest)]
+
+
+def compare(workspace: Workspace, names: Sequence[str], title: str, *, is_whole: bool) -> None:
+    """Print the tables for these models. If `is_whole`, `cpu:generic` races too."""
+    models: list[_Measured] = []
+
+    def measure_each() -> Iterator[_Measured]:
+        for name in names:
+            with tempfile.TemporaryDirectory(dir=workspace.folder) as scratch:
+                models.append(_measure(workspace, name, Path(scratch), is_whole=is_whole))
+            yield models[-1]
+
+    labels = [_OPENVINO, *[AGAINST] * bool(workspace.against), *[_GENERIC] * is_whole, _OURS]
+    peak = limit.peak_rate()
+    header = ["Model", "Baseline ms", *labels, "Two threads", "Second sample", "Limit", "Reached"]
+    print_table(
+        f"{title} (peak: {peak / 1e9:.0f} GFLOP/s)",
+        [*header, "Verdict"],
+        _speed_rows(measure_each(), labels, peak),
+    )
+    header = ["Model", "Opens in ms", "Memory of a run, MB", "Peak of the process, MB"]
+    header += ["Page faults of a run", "Compile s"]
+    print_table("Costs: baseline / graphkiln", header, _cost_rows(models))
+    header = ["Model", "Shares of the session's time"]
+    print_table(f"Under {_LOW_SHARE:.0%} of the limit", header, _profile_rows(models, peak))
 
 
 def run(workspace: Workspace) -> None:
     """Print the tables."""
-    models: list[_Measured] = []
-
-    def measure_each() -> Iterator[_Measured]:
-        for name in workspace.chosen or TRANSFORMERS:
-            with tempfile.TemporaryDirectory(dir=workspace.folder) as scratch:
-                models.append(_measure(workspace, name, Path(scratch)))
-            yield models[-1]
-
-    against = [AGAINST] if workspace.against else []
-    labels, peak = [_OPENVINO, *against, _NO_NATIVE, _OURS], limit.peak_rate()
-    print_table(
-        f"Native sessions on one thread (peak: {peak / 1e9:.0f} GFLOP/s)",
-        ["Model", "Baseline ms", "Limit", *labels, "Native share", "Verdict"],
-        _main_rows(measure_each(), labels, peak),
-    )
-    header = ["Model", "Baseline ms", *labels]
-    print_table("On two threads", header, _side_rows(models, labels, lambda m: m.two_threads))
-    print_table(
-        "On the second sample", header, _side_rows(models, labels, lambda m: m.second_sample)
-    )
-    labels = [_OURS, _COLD, _NO_NATIVE, *against]
-    header = ["Model", "Opens in ms: baseline", _OURS, "Faster by", "Compile s: warm cache"]
-    print_table("Opening and compiling", [*header, *labels[1:]], _cost_rows(models, labels))
+    compare(workspace, workspace.names, "Native sessions", is_whole=not workspace.quick)

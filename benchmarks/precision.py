@@ -1,42 +1,109 @@
-"""Sessions with `--tune --precision int8 --max-error 0.05`, on one thread."""
+"""Sessions with `--max-error` on one thread, beside OpenVINO's bf16 and ONNX Runtime's int8."""
 
-import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from benchmarks.compiling import compile_verified
+from benchmarks import retrieval
+from benchmarks.contest import PEERS, Contest, hold, label
 from benchmarks.corpus import TRANSFORMERS
-from benchmarks.measure import print_table
-from benchmarks.race import Trial, race, shown, shown_mean
+from benchmarks.measure import mean, print_table
+from benchmarks.race import Result, shown, shown_mean
 from benchmarks.workspace import Workspace
 
-_MAX_ERROR = 0.05
-_FLAGS = ("--threads", 1, "--tune", "--precision", "int8", "--max-error", _MAX_ERROR)
-_HEADER = ("Model", "Speed-up", "Verdict", "Held-out error", "Layers in int8", "Compile seconds")
+_BUDGETS = (0.001, 0.02, 0.05)
+_OTHERS = ("resnet50", "ocr-det", "ocr-rec", "magika", "piper")
+_GROUPS = {"the float transformers": TRANSFORMERS, "the others": _OTHERS}
+_FEATURES = {"VNNI": ("avx512_vnni", "avx_vnni"), "bf16": ("avx512_bf16", "bf16")}
+_HEADER = ("Model", "`--max-error`", "Speed-up", "Error on unseen inputs", "Search seconds")
+_PEER_HEADER = ("Model", "Peer", "Speed-up", "Error", "Ours at", "Speed-up", "Error", "Ahead")
+_TASK_HEADER = ("Session", "l2 error", "cosine error", "Top ten in agreement")
+
+Row = list[object]
 
 
-def _rows(workspace: Workspace) -> Iterator[list[object]]:
-    results = {}
-    for name in workspace.names:
-        with tempfile.TemporaryDirectory(dir=workspace.folder) as scratch:
-            out = Path(scratch, "out")
-            cost = compile_verified(workspace, name, out, *_FLAGS)
-            report = json.loads((out / "report.json").read_text())
-            trial = Trial(workspace.samples(name)[0])
-            result = race(workspace.model(name), {"int8": out}, 1, [trial])[0].get("int8")
-        verdict, precision = report["summary"]["verdict"], report["precision"]
-        # An approximate session promises its budget, and not the verifier's tolerance.
-        if result and verdict == "approximate" and result.error <= _MAX_ERROR:
-            result = result._replace(mismatch=None)
-        results[name] = result
-        error = "" if precision["error"] is None else f"{precision['error']:.3f}"
-        yield [name, shown(result), verdict, error, len(precision["layers"]), round(cost.seconds)]
-    if transformers := [results[name] for name in TRANSFORMERS if name in results]:
-        yield ["geometric mean of the float transformers", shown_mean(transformers), *[""] * 4]
-    yield ["geometric mean", shown_mean(list(results.values())), *[""] * 4]
+def _budgets(name: str) -> Sequence[float]:
+    return _BUDGETS if name in TRANSFORMERS else _BUDGETS[:2]
+
+
+def _figures(result: Result | None) -> Row:
+    return [shown(result), f"{result.error:.2g}" if result else ""]
+
+
+def _budget_rows(name: str, contest: Contest) -> Iterator[Row]:
+    for budget in _budgets(name):
+        result, seconds = contest.results.get(label(budget)), contest.search_seconds[label(budget)]
+        speed_up, error = _figures(result)
+        over = " (over budget)" if result and result.error > budget else ""
+        yield [name, budget, speed_up, f"{error}{over}", "" if seconds is None else round(seconds)]
+
+
+def _mean_rows(contests: Mapping[str, Contest]) -> Iterator[Row]:
+    for group, members in _GROUPS.items():
+        raced = [contests[name] for name in members if name in contests]
+        title = f"geometric mean of {group}"
+        title += f" ({len(raced)} of {len(members)})" * (len(raced) < len(members))
+        for budget in _budgets(members[0]) if raced else ():
+            results = [contest.results.get(label(budget)) for contest in raced]
+            over = sum(result.error > budget for result in results if result)
+            yield [title, budget, shown_mean(results), f"{over} over budget" if over else "", ""]
+
+
+def _peer_rows(contests: Mapping[str, Contest]) -> Iterator[Row]:
+    for name, contest in contests.items():
+        for peer in PEERS:
+            theirs = contest.results.get(peer)
+            if not contest.is_usable(peer):
+                yield [name, peer, *_figures(theirs), "", "", "", "the peer is unusable"]
+                continue
+            rival = contest.rival(peer) or label(contest.budget_like(peer))
+            ours = [f"`{rival}`", *_figures(contest.results.get(rival))]
+            yield [
+                name,
+                peer,
+                *_figures(theirs),
+                *ours,
+                "yes" if contest.is_ahead_of(peer) else "no",
+            ]
+    for peer in PEERS:
+        ran = [each.results[peer].speed_up for each in contests.values() if each.is_usable(peer)]
+        yield [f"geometric mean of {len(ran)} usable", peer, mean(ran), *[""] * 5]
+
+
+def _host() -> str:
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    words = (
+        f"{'with' if flags & {*any_} else 'without'} {name}" for name, any_ in _FEATURES.items()
+    )
+    return " and ".join(words)
 
 
 def run(workspace: Workspace) -> None:
-    """Print the table."""
-    print_table("Lower precision", _HEADER, _rows(workspace))
+    """Print the tables. With `--quick`, the peers are left out."""
+    contests: dict[str, Contest] = {}
+    retrievals: dict[str, retrieval.Retrieval] = {}
+
+    def rows() -> Iterator[Row]:
+        for name in workspace.chosen or (*TRANSFORMERS, *_OTHERS):
+            with tempfile.TemporaryDirectory(dir=workspace.folder) as scratch:
+                contest = contests[name] = hold(workspace, name, _budgets(name), Path(scratch))
+                yield from _budget_rows(name, contest)
+                if name == retrieval.MODEL:
+                    wanted = [*map(label, _BUDGETS), *PEERS]
+                    ran = {n: contest.candidates[n] for n in wanted if n in contest.results}
+                    retrievals.update(retrieval.retrieve(workspace, ran))
+        yield from _mean_rows(contests)
+
+    print_table(f"Lower precision, on a CPU {_host()}", _HEADER, rows())
+    if not workspace.quick:
+        title = "The peers, each beside our fastest session with no more error"
+        print_table(title, _PEER_HEADER, _peer_rows(contests))
+    if retrievals:
+        print_table(
+            "Retrieval of Python's docstrings, by the same sessions of minilm",
+            _TASK_HEADER,
+            (
+                [name, f"{each.l2:.2g}", f"{each.cosine:.2g}", f"{each.agreement:.1%}"]
+                for name, each in retrievals.items()
+            ),
+        )

@@ -10,27 +10,30 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import onnxruntime as ort
 
 import graphkiln
 from graphkiln.ir.load import load
+from graphkiln.report import DIFFERENT
 from graphkiln.verification.reference import Reference, Runnable
 
 BASELINE = "baseline"
 _TURN_SECONDS, _OPENINGS = 0.04, 3
 
 Feed = dict[str, Any]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class OpenVINO:
-    """A model on OpenVINO in float32. `packages` is the folder that OpenVINO is installed in."""
+    """A model on OpenVINO. `packages` is the folder that OpenVINO is installed in."""
 
     model: Path
     packages: Path
+    precision: str = "f32"
 
 
 Candidate = Path | OpenVINO
@@ -43,6 +46,8 @@ class Trial(NamedTuple):
     sample: Path
     rounds: int = 15
     seconds: float = 5
+    judged_on: Sequence[Path] = ()
+    """For lower precision: the samples to take the error on, with no verifier's tolerance."""
 
 
 class Result(NamedTuple):
@@ -65,9 +70,14 @@ def race(
     model: Path, candidates: Mapping[str, Candidate], threads: int, trials: Sequence[Trial]
 ) -> list[Results]:
     """The results of each trial, for `candidates` and for `model` as the baseline."""
+    return in_new_process(_race, model, candidates, threads, trials)
+
+
+def in_new_process(action: Callable[..., T], *arguments: Any) -> T:
+    """The engines' libraries and thread pools then do not outlast it."""
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, context) as process:
-        return process.submit(_race, model, candidates, threads, trials).result()
+        return process.submit(action, *arguments).result()
 
 
 def shown(result: Result | None) -> str:
@@ -94,7 +104,10 @@ class _OpenVINOSession:
         sys.path.append(str(candidate.packages))
         import openvino
 
-        settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+        settings = {
+            "INFERENCE_PRECISION_HINT": candidate.precision,
+            "INFERENCE_NUM_THREADS": threads,
+        }
         compiled = openvino.Core().compile_model(candidate.model, "CPU", settings)
         self._request = compiled.create_infer_request()
 
@@ -103,7 +116,8 @@ class _OpenVINOSession:
         return [outputs[name] for name in names] if names else list(outputs.values())
 
 
-def _open(candidate: Candidate, threads: int) -> Runnable:
+def open_candidate(candidate: Candidate, threads: int) -> Runnable:
+    """A bundle must open as it was built, and not fall back."""
     if isinstance(candidate, OpenVINO):
         return _OpenVINOSession(candidate, threads)
     if candidate.is_dir():
@@ -123,7 +137,7 @@ def _race(
         try:
             times = []
             for _ in range(_OPENINGS if is_compared else 1):
-                seconds, sessions[name] = _timed(_open, candidate, threads)
+                seconds, sessions[name] = _timed(open_candidate, candidate, threads)
                 times.append(seconds)
             openings[name] = statistics.median(times)
         except Exception as error:  # The engines' errors share no base class.
@@ -131,7 +145,7 @@ def _race(
     results = []
     for trial in trials:
         feed = dict(np.load(trial.sample))
-        checks = _check(model, sessions, feed)
+        checks = _check(model, sessions, trial)
         times = _time_rounds({name: sessions[name] for name in checks}, feed, threads, trial)
         results.append({})
         for name, own in times.items():
@@ -142,23 +156,27 @@ def _race(
 
 
 def _check(
-    model: Path, sessions: Mapping[str, Runnable], feed: Feed
+    model: Path, sessions: Mapping[str, Runnable], trial: Trial
 ) -> dict[str, tuple[str | None, float]]:
     """The mismatch and the error of each session that runs, judged as a compile judges its own."""
     names = [output.name for output in sessions[BASELINE].get_outputs()]
-    checks = {}
+    feeds, checks = [dict(np.load(path)) for path in trial.judged_on or [trial.sample]], {}
     with tempfile.TemporaryDirectory() as scratch:
-        reference = Reference(load(model, Path(scratch)), Path(scratch), [feed], {})
+        reference = Reference(load(model, Path(scratch)), Path(scratch), feeds, {}, tests=0)
         for name, session in sessions.items():
             try:
-                outputs = session.run(names, feed)
+                runs = {test: session.run(names, feed) for test, feed in enumerate(feeds)}
             except Exception as error:
                 _complain(model, name, f"does not run: {error}")
                 continue
+            if trial.judged_on:
+                checks[name] = None, reference.error_over(runs)
+                continue
             verification = reference.check(lambda session=session: session)
-            if mismatch := None if verification else verification.reason:
-                _complain(model, name, f"is {verification.verdict}: {mismatch}")
-            checks[name] = mismatch, reference.error(0, outputs)
+            if not verification:  # One sample alone may be lost in noise, even for the baseline.
+                _complain(model, name, f"is {verification.verdict}: {verification.reason}")
+            mismatch = verification.reason if verification.verdict == DIFFERENT else None
+            checks[name] = mismatch, reference.error_over(runs)
     return checks
 
 

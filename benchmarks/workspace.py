@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.corpus import MODELS, OTHERS
+from benchmarks.corpus import ALL, MODELS
 
 ROOT = Path(__file__).resolve().parent.parent
 AGAINST = "Other checkout"
 _EXPORTERS = ("torch==2.13.0", "transformers", "onnxscript", "huggingface_hub")
+_GENAI = ("onnxruntime-genai==0.18.0", "torch==2.13.0", "transformers==5.27.1", "onnx-ir")
 _PEERS = ("onnxsim==0.8.1", "onnxslim==0.1.98", "onnxscript==0.7.2")
 
 
@@ -35,14 +36,27 @@ class Workspace:
         """A corpus model, which is downloaded or exported if it is not there yet."""
         path = self.folder / "corpus" / f"{name}.onnx"
         if not path.exists():
-            python = self._environment("exporters", _EXPORTERS) / "python"
+            python = self.exporters() / "python"
             subprocess.run([python, ROOT / "benchmarks/corpus.py", path.parent, name], check=True)
         return path
 
     def samples(self, name: str) -> list[Path]:
         """A model's sample inputs. Latency is measured on the first."""
         model = self.model(name)
-        return [model.with_suffix(f".{i}.npz") for i in range(len((MODELS | OTHERS)[name].feeds))]
+        return [model.with_suffix(f".{i}.npz") for i in range(len(ALL[name].feeds))]
+
+    def exporters(self) -> Path:
+        """The `bin` folder of an environment with PyTorch and Hugging Face's libraries."""
+        return self._environment("exporters", _EXPORTERS)
+
+    def loaders(self) -> Path:
+        """The same with optimum, sentence-transformers and onnxruntime-genai."""
+        subprocess.run(["make", "--silent", "loaders"], cwd=ROOT, check=True, stdout=sys.stderr)
+        return ROOT / ".devices/loaders/bin"
+
+    def genai_builder(self) -> Path:
+        """The same for onnxruntime-genai's exporter, which needs a later transformers."""
+        return self._environment("genai", _GENAI)
 
     def peers(self) -> Path:
         """The `bin` folder of an environment with the peers and our versions of onnx and ORT."""

@@ -26,3 +26,12 @@ def digits(tmp_path):
     path.parent.mkdir()
     path.write_bytes(build().SerializeToString())
     return path
+
+
+@pytest.fixture(autouse=True)
+def first_session_stays(monkeypatch):
+    """A session that loses the last race is replaced, and no test may hang on the machine's speed.
+
+    A compile in another process needs `measure=False` if its test looks into the session.
+    """
+    monkeypatch.setattr("graphkiln.driver.racing.is_slower", lambda _: False)

@@ -55,3 +55,10 @@ def assert_placed_as_reported(bundle, report):
     if manifest["segments"] and not (manifest["session"] and manifest["stages"]):
         parts = (recorded_on_cpu(bundle, each["session"]) for each in manifest["segments"])
         assert set().union(*parts) == reported
+
+
+def oldest_python():
+    """An interpreter with only numpy and the oldest ONNX Runtime that we allow."""
+    if not (HOME / "oldest/installed").exists():
+        missing("`make devices` installs the oldest ONNX Runtime")
+    return HOME / "oldest/bin/python"

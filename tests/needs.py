@@ -16,6 +16,25 @@ def missing(what):
     pytest.skip(what)
 
 
+def _python_of(environment, target):
+    home = TOOLS.parents[1] / environment
+    return (
+        home / "bin/python"
+        if (home / "installed").exists()
+        else missing(f"`make {target}` installs {environment}")
+    )
+
+
+def oldest_python():
+    """That of a deployment host, with only numpy and the oldest ONNX Runtime that we allow."""
+    return _python_of("oldest", "devices")
+
+
+def loaders_python():
+    """One with optimum, sentence-transformers and onnxruntime-genai."""
+    return _python_of("loaders", "loaders")
+
+
 def program(*names):
     """The path of the first of these that is on PATH, or that `make tools` has installed."""
     places = os.pathsep.join([os.environ.get("PATH", ""), str(TOOLS)])

@@ -41,15 +41,15 @@ def check_native_session(python, folder, variables):
     command = [python, "-c", NATIVE]
     printed = subprocess.check_output(command, cwd=folder, env=variables)
     assert_same_values(run(transformer(), feed), [np.float32(json.loads(printed))])
-    assert list(folder.glob("cache/graphkiln/*.o"))
+    assert list(folder.parent.glob("cache/graphkiln/*.o"))
 
 
 def check_service(python, folder):
     folder.mkdir()
     where = "import graphkiln, graphkiln_service as s; print(graphkiln.__file__, s.__file__)"
     assert str(ROOT) not in subprocess.check_output([python, "-c", where], cwd=folder, text=True)
-    # No compiler of the system can be found, and nothing is in the kernel cache.
-    bare = {"PATH": python.parent, "XDG_CACHE_HOME": folder / "cache"}
+    # No compiler of the system can be found, and at first nothing is in the kernel cache.
+    bare = {"PATH": python.parent, "XDG_CACHE_HOME": folder.parent / "cache"}
     check_native_session(python, folder, environment(**bare))
     with Service(folder / "data", store="embedded", python=python, cwd=folder, **bare) as service:
         assets = re.findall(r'(?:src|href)="assets/([^"]+)"', service.http.get("/").text)
@@ -84,7 +84,13 @@ def test_from_a_wheel_and_from_a_git_url(tmp_path):
         pytest.skip("the wheel works; this is no git checkout to install from")
     module(*pip, "uninstall", "--yes", "graphkiln")
     module(*pip, "install", f"git+{ROOT.as_uri()}")
-    check_service(python, tmp_path / "git")
+    (folder := tmp_path / "git").mkdir()
+    bare = environment(PATH=python.parent, XDG_CACHE_HOME=tmp_path / "cache")
+    check_native_session(python, folder, bare)
+    page = "import importlib.resources as r; print(r.files('graphkiln.tools') / 'assets/report.js')"
+    assert Path(
+        subprocess.check_output([python, "-c", page], cwd=folder, text=True).strip()
+    ).exists()
 
 
 def test_the_image_fills_the_kernel_cache(digits, tmp_path, monkeypatch):

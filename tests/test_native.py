@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,13 +15,16 @@ import onnxruntime as ort
 import pytest
 
 import graphkiln
-from graphkiln import targets
 from graphkiln.backend.native import elementwise, toolchain
+from graphkiln.backend.native.regions import operations
+from graphkiln.ir import protos, regions
 from graphkiln.ir.native import DOMAIN
+from graphkiln.runtime import host
 from tests.bundles import assert_runs_like
 from tests.cli.test_commands import graphkiln as command
 from tests.cli.test_tools import rows
 from tests.conformance.judge import assert_same_values
+from tests.driver.test_fleet import pretend_cpu
 from tests.graphs import normal, parse, run
 from tests.runtime.test_session import open_plainly
 from tests.transformer import LAYERS, sentences, transformer
@@ -55,7 +57,7 @@ def bundle(compiled, tmp_path):
 
 def calls(bundle):
     """The kernel that each native node of the session calls."""
-    graph = onnx.load(bundle / "session/model.onnx", load_external_data=False).graph
+    graph = regions.read_expanded(bundle / "session/model.onnx").graph
     return [node.op_type for node in graph.node if node.domain == DOMAIN]
 
 
@@ -83,6 +85,29 @@ def test_a_transformer_is_native_and_verified_by_default(compiled, bundle):
     session = graphkiln.load_session(bundle, fallback=False)
     assert (type(session), has_loaded_a_library(bundle)) == (ort.InferenceSession, True)
     assert_runs_like(transformer(), bundle, [FEED, sentences(1, 1), sentences(3, 70)])
+
+
+def test_a_transformer_is_one_call_and_is_reported_node_by_node(compiled):
+    path, report = compiled.bundle / "session/model.onnx", compiled.report
+    assert [node.op_type for node in protos.read_graph(path).graph.node] == ["Region"]
+    assert report.native.regions == [len(regions.read_expanded(path).graph.node)]
+    assert len(report.memory.steps) == report.native.regions[0]
+    assert all(each.share is not None for each in report.native.kernels)
+
+
+def test_a_wrong_region_is_blamed_and_the_kernels_stay(compiled, model, tmp_path, monkeypatch):
+    def with_operands_swapped(node):
+        (step := usual(node)).inputs.reverse()
+        return step
+
+    usual = operations._Node.step
+    monkeypatch.setattr(
+        operations._Node, "step", lambda node, *_, **__: with_operands_swapped(node)
+    )
+    report = graphkiln.compile(model, out := tmp_path / "out", samples=[FEED], measure=False)
+    assert [(each.rule, each.owner) for each in report.blamed] == [("Region", "graphkiln")]
+    assert (report.native.regions, calls(out)) == ([], calls(compiled.bundle))
+    assert_runs_like(transformer(), out, [FEED])
 
 
 def test_the_terminal_says_how_much_is_native(compiled):
@@ -135,7 +160,7 @@ def without_ziglang(monkeypatch):
 
 
 def on_macos(monkeypatch):
-    monkeypatch.setattr(toolchain, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(host, "sys", SimpleNamespace(platform="darwin"))
 
 
 def with_musl(monkeypatch):
@@ -143,10 +168,7 @@ def with_musl(monkeypatch):
 
 
 def on_an_old_cpu(monkeypatch):
-    usual = targets.resolve("cpu")
-    old = replace(usual, fingerprint=replace(usual.fingerprint, isa="sse2"))
-    monkeypatch.setattr(targets, "resolve", lambda _: old)
-    monkeypatch.setattr("graphkiln.runtime.host.host_isa", lambda: "sse2")
+    pretend_cpu(monkeypatch, "sse2")
 
 
 @pytest.mark.parametrize(
@@ -210,13 +232,13 @@ print(json.dumps(session.run(None, dict(numpy.load(sys.argv[2])))[0].tolist()))
 
 
 def test_a_deployment_host_needs_only_numpy_and_onnx_runtime(bundle, model, tmp_path):
-    (host := tmp_path / "host").mkdir()
+    (site := tmp_path / "host").mkdir()
     for package in (np, ort, graphkiln):
         folder = Path(package.__file__).parent
         for each in (folder, *folder.parent.glob(f"{folder.name}.libs")):
-            (host / each.name).symlink_to(each)
+            (site / each.name).symlink_to(each)
     line = [sys.executable, "-S", "-E", "-c", DEPLOYED, bundle, model.with_name("sample.npz")]
-    printed = subprocess.check_output(line, cwd=host, env={"ORT_DISABLE_TELEMETRY": "1"})
+    printed = subprocess.check_output(line, cwd=site, env={"ORT_DISABLE_TELEMETRY": "1"})
     assert_same_values(EXPECTED, [np.float32(json.loads(printed))])
 
 
@@ -229,7 +251,7 @@ def test_two_sizes_of_a_session_never_share_a_name(tmp_path):
     onnx.save(parse(text, axis=np.array(0)), tmp_path / "m.onnx")
     report = graphkiln.compile(tmp_path / "m.onnx", tmp_path / "out", verify=False)
     assert [each.operators for each in report.native.kernels] == [["Neg", "Concat"]]
-    declared = onnx.load(tmp_path / "out/session/model.onnx").graph.value_info
+    declared = regions.read_expanded(tmp_path / "out/session/model.onnx").graph.value_info
     rows = {
         each.name: each.type.tensor_type.shape.dim[0].dim_param
         for each in declared
@@ -245,5 +267,5 @@ def test_a_node_that_no_kernel_takes_does_not_cost_its_neighbours_theirs(tmp_pat
     native = graphkiln.compile(tmp_path / "m.onnx", tmp_path / "out", measure=False).native
     assert [each.operators for each in native.kernels] == [["Tanh", "MatMul"]]
     assert [(each.operator, each.reason) for each in native.others] == [
-        ("Pad", "it pads with other than a constant")
+        ("Pad", "it is not next to a native convolution, so its channels are not last")
     ]

@@ -25,6 +25,7 @@ def test_the_manifest_has_the_digest_of_every_other_file(digits, tmp_path):
     (library,) = tmp_path.glob("a/b/session/kernels-*.so")
     assert set(files) == {
         f"session/{library.name}",
+        "answers.npz",
         "model.onnx",
         "report.json",
         "session/model.onnx",

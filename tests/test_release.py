@@ -85,13 +85,13 @@ def test_a_bundle_gives_the_originals_values(stored, name, mode):
 
 @pytest.mark.parametrize("mode", ["whole", "segments", "operators"])
 @pytest.mark.parametrize("name", BUNDLES)
-def test_a_bundle_falls_back_under_another_onnx_runtime(stored, name, mode):
+def test_a_bundle_falls_back_under_an_older_onnx_runtime(stored, name, mode):
     path = stored / name / "manifest.json"
-    path.write_text(path.read_text().replace('"onnxruntime": "1.32.0"', '"onnxruntime": "1.0.0"'))
+    path.write_text(path.read_text().replace('"onnxruntime": "1.32.0"', '"onnxruntime": "9.0.0"'))
     with expecting_fallback(True):
         session = graphkiln.load_session(stored / name, mode=mode, threads=1)
     assert_runs_like_the_original(stored, session)
-    with pytest.raises(graphkiln.GraphkilnError, match=r"1\.0\.0") as refusal:
+    with pytest.raises(graphkiln.GraphkilnError, match=r"9\.0\.0") as refusal:
         graphkiln.load_session(stored / name, mode=mode, fallback=False)
     assert refusal.value.code == "host_mismatch"
 
@@ -147,6 +147,13 @@ def test_a_bundle_is_exported(stored, name, flags, exported):
     assert model.read_bytes() == (stored / name / exported).read_bytes()
     assert 'name: "scores"' in (stored / "models" / name / "config.pbtxt").read_text()
     assert_runs_like_the_original(stored, onnxruntime.InferenceSession(model))
+
+
+@pytest.mark.parametrize("flag", ["--slim", "--pretrained"])
+def test_a_bundle_is_exported_for_a_deployment(stored, flag):
+    command("export", stored / "generic", flag, stored / "e")
+    assert json.loads((stored / "e/manifest.json").read_text())["format_version"] == 2
+    assert_runs_like_the_original(stored, graphkiln.load_session(stored / "e"))
 
 
 @contextlib.contextmanager
@@ -208,7 +215,13 @@ def test_old_compilations_are_listed_and_downloaded(served, tmp_path):
 
 def test_an_old_result_is_hosted_by_name_and_by_id(served):
     stored, http, answers = served
-    assert_holds(get(http, "/v1/models/tiny").json(), answers["name"])
+    named, old = get(http, "/v1/models/tiny").json(), answers["name"]
+    if not suits_this_host(stored / "default"):  # Its portable graph runs, which was not checked.
+        reason = named["summary"]["reason"]
+        assert "compile it again" in reason
+        doubt = {"verdict": "unverified", "reason": reason, "speed_up": None}
+        old = old | {"summary": old["summary"] | doubt}
+    assert_holds(named, old)
     assert_infers(stored, http, "tiny")
     assert_infers(stored, http, answers["finished"]["id"])
 

@@ -2,8 +2,11 @@
 
 import numpy as np
 
+from benchmarks.contest import Contest
+from benchmarks.corpus import phonemes, redrawn, tokens
 from benchmarks.limit import count_operations
-from benchmarks.race import BASELINE, Trial, race, shown, shown_mean
+from benchmarks.race import BASELINE, Result, Trial, race, shown, shown_mean
+from benchmarks.retrieval import agreement
 from tests.graphs import normal, write
 
 
@@ -23,6 +26,29 @@ def test_a_race_shows_a_small_error_in_any_output_and_a_failure(tmp_path):
     assert shown_mean([results.get(name) for name in candidates]).endswith(
         "(1 failing, 1 mismatched)"
     )
+
+
+def test_unseen_inputs_keep_their_masks_and_switch_off_noise():
+    feed = tokens(3, 21, types=True) | phonemes(23) | {"image": normal(2, 8)}
+    unseen = redrawn(feed, np.random.default_rng(1))
+    changed = [name for name in feed if not np.array_equal(feed[name], unseen[name])]
+    assert changed == ["input_ids", "input", "image"]
+    assert all((unseen[n].shape, unseen[n].dtype) == (v.shape, v.dtype) for n, v in feed.items())
+
+
+def test_only_a_session_with_no_more_error_beats_a_peer():
+    figures = {"exact": (2, 0.001), "rough": (4, 0.05), "near": (3, 0.01), "far": (3, 0.05)}
+    results = {name: Result(1, speed, 1, None, error) for name, (speed, error) in figures.items()}
+    contest = Contest(search_seconds={"exact": 1, "rough": 1}, results=results)
+    assert [contest.rival(peer) for peer in ("near", "far")] == ["exact", "rough"]
+    assert [contest.is_ahead_of(peer) for peer in ("near", "far")] == [False, True]
+
+
+def test_agreement_is_of_the_members_of_the_top_ten():
+    scores = np.tile(np.arange(20.0), (2, 1))
+    other = scores.copy()
+    other[0, [18, 19]], other[1, 0] = (19, 18), 30
+    assert agreement(scores, other) == 0.95
 
 
 def test_the_operations_of_matmul_gemm_and_conv_are_counted(tmp_path):
