@@ -1,6 +1,8 @@
 """Race folders as applications use them. This runs in the loaders' environment, and prints JSON.
 
-applications.py text ORIGINAL GENAI_INT4 EXACT_BUNDLE BUNDLE_IN_LOWER_PRECISION...
+applications.py samples ORIGINAL FOLDER
+applications.py text ORIGINAL BUNDLE
+applications.py lower ORIGINAL GENAI_INT4 BUNDLE...
 applications.py speech ORIGINAL EXPORTED VOICE_MODEL VOICE_CONFIGURATION
 """
 
@@ -103,12 +105,23 @@ def _generated(session: Any, prompt: Sequence[int]) -> list[int]:
     return made
 
 
-def text(original: str, int4: str, *bundles: str) -> dict[str, Any]:
-    """Steps and prompts of real text; and then the error of each in lower precision."""
+def _tokens(original: str, topic: str = "compound") -> list[int]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(original)
-    tokens = tokenizer(pydoc_data.topics.topics["compound"][:8000]).input_ids
+    return tokenizer(pydoc_data.topics.topics[topic][:8000]).input_ids
+
+
+def samples(original: str, folder: str) -> None:
+    """Record a prompt and its steps. It is not the text that errors are taken on."""
     plain = ort.InferenceSession(f"{original}/model.onnx", _one_thread())
-    exact, *lower = (graphkiln.load_session(each, threads=1, fallback=False) for each in bundles)
+    recorded = graphkiln.record(plain, folder, max_samples=9)
+    _generated(recorded, _tokens(original, "naming")[:_PROMPT])
+
+
+def text(original: str, bundle: str) -> dict[str, Any]:
+    """Steps and prompts of real text."""
+    tokenizer, tokens = transformers.AutoTokenizer.from_pretrained(original), _tokens(original)
+    plain = ort.InferenceSession(f"{original}/model.onnx", _one_thread())
+    exact = graphkiln.load_session(bundle, threads=1, fallback=False)
     races = {}
     for past, new, rounds in (64, 1, 40), (1024, 1, 30), (0, 64, 15), (0, 512, 5):
         cached = _Text(plain)
@@ -120,9 +133,15 @@ def text(original: str, int4: str, *bundles: str) -> dict[str, Any]:
         ]
         races[f"{past} {new}"] = _race(runs, rounds, 1 + (new == 1))
     question = tokenizer.apply_chat_template(_QUESTION, add_generation_prompt=True)
-    is_same = _generated(plain, question) == _generated(exact, question)
+    return {"races": races, "is_same": _generated(plain, question) == _generated(exact, question)}
 
-    entrants = [_Text(plain).append, _genai(int4), *(_Text(each).append for each in lower)]
+
+def lower(original: str, int4: str, *bundles: str) -> list[dict[str, float]]:
+    """The speed of a step, and the error of all steps, in lower precision."""
+    tokens = _tokens(original)
+    plain = ort.InferenceSession(f"{original}/model.onnx", _one_thread())
+    sessions = [graphkiln.load_session(each, threads=1, fallback=False) for each in bundles]
+    entrants = [_Text(plain).append, _genai(int4), *(_Text(each).append for each in sessions)]
     logits = [[append(tokens[:_PROMPT])] for append in entrants]
 
     def step(append: Callable[[Sequence[int]], Any], own: list[Any]) -> None:
@@ -138,7 +157,7 @@ def text(original: str, int4: str, *bundles: str) -> dict[str, Any]:
             np.linalg.norm(np.subtract(own, logits[0])) / np.linalg.norm(logits[0])
         )
         result["same_tokens"] = float(np.mean(np.argmax(own, 1) == np.argmax(logits[0], 1)))
-    return {"races": races, "is_same": is_same, "lower": timed}
+    return timed
 
 
 def _spoken(model: str, configuration: str) -> Any:
@@ -173,5 +192,7 @@ def speech(original: str, exported: str, *voice: str) -> dict[str, Any]:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    races: dict[str, Callable[..., object]] = {"text": text, "speech": speech}
+    races: dict[str, Callable[..., object]] = {
+        f.__name__: f for f in (samples, text, lower, speech)
+    }
     print(json.dumps(races[sys.argv[1]](*sys.argv[2:])))

@@ -13,6 +13,7 @@ from huggingface_hub import hf_hub_download
 from benchmarks.corpus import REVISIONS
 from benchmarks.measure import print_table
 from benchmarks.workspace import ROOT, Workspace, graphkiln_command
+from graphkiln.backend.native import toolchain
 
 _CHAT, _WHISPER, _VOICES = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -20,7 +21,7 @@ _CHAT, _WHISPER, _VOICES = (
     "rhasspy/piper-voices",
 )
 _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-_BUDGETS = 0.1, 0.2
+_BUDGETS = 0.1, 0.4
 _RACES = {
     "64 1": "SmolLM2, a step with 64 cached tokens",
     "1024 1": "SmolLM2, a step with 1,024",
@@ -57,7 +58,7 @@ def _graphkiln(*arguments: object) -> None:
     subprocess.run(graphkiln_command(*arguments), check=True, stdout=subprocess.DEVNULL)
 
 
-def _race(workspace: Workspace, *arguments: object) -> Any:
+def _race(workspace: Workspace, *arguments: object, **variables: str) -> Any:
     command = [
         workspace.loaders() / "python",
         "-P",
@@ -65,9 +66,20 @@ def _race(workspace: Workspace, *arguments: object) -> Any:
         *arguments,
     ]
     printed = subprocess.check_output(
-        list(map(str, command)), env=os.environ | {"PYTHONPATH": str(ROOT)}
+        list(map(str, command)), env=os.environ | {"PYTHONPATH": str(ROOT), **variables}
     )
     return json.loads(printed.splitlines()[-1])
+
+
+def _with_avx2_alone(workspace: Workspace, chat: Path, work: Path) -> Iterator[list[object]]:
+    """Where the CPU has AVX-512, and can hide it from both sessions."""
+    if not {"avx512f", "cpuid_fault"} <= set(Path("/proc/cpuinfo").read_text().split()):
+        return
+    hiding, source = work / "hiding.so", Path(__file__).with_name("avx2_alone.c")
+    toolchain.compile_c(["-std=gnu23", "-shared", "-fPIC", source, "-o", hiding], work, work)
+    _graphkiln("compile", chat, "-o", work / "avx2", "--threads", 1, "--target", "cpu:avx2")
+    races = _race(workspace, "text", chat, work / "avx2", LD_PRELOAD=str(hiding))["races"]
+    yield from (_times(f"{title}, with AVX2 alone", races[key]) for key, title in _RACES.items())
 
 
 def _megabytes(folder: Path) -> float:
@@ -109,17 +121,19 @@ def run(workspace: Workspace) -> None:
         work = Path(scratch)
         header = "Folder", "Verdict", "Compile s", "Folder MB", "Bundle MB", "Slim MB"
         print_table("Folders", header, (_sizes(each.name, each, work) for each in (chat, whisper)))
+        (samples := work / "samples").mkdir()
+        _race(workspace, "samples", chat, samples)
         for budget in _BUDGETS:
-            _graphkiln(
-                "compile", chat, "-o", work / str(budget), "--threads", 1, "--max-error", budget
-            )
+            flags = "--threads", 1, "--max-error", budget, "--sample", samples
+            _graphkiln("compile", chat, "-o", work / str(budget), *flags)
         _graphkiln("export", work / "whisper", "--pretrained", work / "exported")
-        bundles = (work / str(each) for each in ("smollm2", *_BUDGETS))
-        text = _race(workspace, "text", chat, int4, *bundles)
+        text = _race(workspace, "text", chat, work / "smollm2")
+        lower = _race(workspace, "lower", chat, int4, *(work / str(each) for each in _BUDGETS))
         speech = _race(workspace, "speech", whisper, work / "exported", *voice)
-    rows = [_times(title, text["races"][key]) for key, title in _RACES.items()]
+        rows = [_times(title, text["races"][key]) for key, title in _RACES.items()]
+        rows += _with_avx2_alone(workspace, chat, work)
     rows.append(_times("Whisper, from audio to text through optimum", speech["race"]))
     print_table("At unchanged precision", ("Work", "Original ms", "graphkiln ms", "Speed-up"), rows)
     print(f"\nSmolLM2 generates the same text: {text['is_same']}. Whisper hears: {speech['words']}")
     header = "SmolLM2", "Tokens a second", "Speed-up", "Error in the logits", "Same next token"
-    print_table("Decoding in lower precision", header, _lower_rows(text["lower"]))
+    print_table("Decoding in lower precision", header, _lower_rows(lower))

@@ -11,7 +11,7 @@ from tests.search.timers import compile_with
 
 SECONDS = {FULL: 10, "int8 by row": 3, "int8 in two terms": 6}
 SECONDS |= {Numbers.FLOAT32: 10, Numbers.INT16: 6, Numbers.BFLOAT16: 6.2, Numbers.INT8: 3}
-SECONDS |= {Numbers.INT8_WEIGHTS: 8, Numbers.INT4_WEIGHTS: 2}
+SECONDS |= {Numbers.INT8_WEIGHTS: 8, Numbers.INT4: 2}
 
 
 class FixedTimer(Timer):

@@ -68,15 +68,15 @@ def test_a_budget_between_two_schemes_gets_a_mix_of_both(model):
     assert (set(report.precision.layers.values()), max(errors) <= 0.01) == ({"int8", "int16"}, True)
 
 
-@pytest.mark.parametrize(("precision", "scheme"), [("int16", "int16"), ("int4", "int4 weights")])
-def test_a_precision_narrows_the_choice(model, precision, scheme):
+@pytest.mark.parametrize("precision", ["int16", "int4"])
+def test_a_precision_narrows_the_choice(model, precision):
     report, errors = lowered(model, 0.3, precision=precision)
-    assert (set(report.precision.layers.values()), max(errors) <= 0.3) == ({scheme}, True)
+    assert (set(report.precision.layers.values()), max(errors) <= 0.3) == ({precision}, True)
 
 
 def test_narrow_weights_are_tried_where_a_layer_waits_for_memory(model):
     brief = FixedTimer(seconds={way: seconds * 1e-7 for way, seconds in SECONDS.items()})
-    assert set(lowered(model, 0.3, timer=brief)[0].precision.layers.values()) == {"int4 weights"}
+    assert set(lowered(model, 0.3, timer=brief)[0].precision.layers.values()) == {"int4"}
 
 
 @pytest.mark.parametrize("samples", [[], SAMPLES[:1]])

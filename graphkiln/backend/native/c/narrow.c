@@ -40,8 +40,6 @@ typedef void (*PanelFunction)(const Tile *tile, int64_t column);
         multiply_panels(tile, column, rows, storage);                                              \
     }
 #define PANEL_NAME(rows, storage) multiply_##rows##_##storage,
-#define FOR_FEW_ROWS(each, storage)                                                                \
-    each(1, storage) each(2, storage) each(3, storage) each(4, storage)
 
 FOR_FEW_ROWS(PANEL_FUNCTION, AS_BFLOAT16)
 FOR_FEW_ROWS(PANEL_FUNCTION, AS_FLOAT16)

@@ -137,7 +137,6 @@ static int64_t left_stride(const Nbits *nbits) {
         multiply_panels(nbits, left, left_stride(nbits), panel, result, rows, bits);               \
     }
 #define PANEL_NAME(rows, bits) multiply_##rows##_by_##bits,
-#define FOR_FEW_ROWS(each, bits) each(1, bits) each(2, bits) each(3, bits) each(4, bits)
 
 FOR_FEW_ROWS(PANEL_FUNCTION, 4)
 FOR_FEW_ROWS(PANEL_FUNCTION, 8)

@@ -7,7 +7,7 @@
 #include "convolution.h"
 
 // As in `reduced/schemes.py`.
-typedef enum { ABSENT, FLOAT32, INT16, BFLOAT16, INT8, INT8_WEIGHTS, INT4_WEIGHTS } Scheme;
+typedef enum { ABSENT, FLOAT32, INT16, BFLOAT16, INT8, INT8_WEIGHTS, INT4 } Scheme;
 
 // The start of a layer's packed weights. The other members are where each list begins, in 32-bit
 // words from here, or 0 if there is none.

@@ -10,7 +10,7 @@ static Error run_with_narrow_weights(Call *call, const Linear *linear, const For
                                     .is_in_place = linear->is_in_place,
                                     .left = linear->left,
                                     .prologue = linear->prologue,
-                                    .bits = format->scheme == INT8_WEIGHTS ? 8 : 4,
+                                    .bits = 8,
                                     .block_depth = format->part,
                                     .weights = list_of(format, format->weights),
                                     .scales = list_of(format, format->scales),
@@ -21,7 +21,10 @@ static Error run_with_narrow_weights(Call *call, const Linear *linear, const For
 
 Error run_reducedlinear(Call *call, const ReducedLinear *linear) {
     const Format *const format = linear->format;
-    if (format->scheme == INT8_WEIGHTS || format->scheme == INT4_WEIGHTS) {
+    if (format->scheme == INT4) {
+        return run_with_nibbles(call, linear, format);
+    }
+    if (format->scheme == INT8_WEIGHTS) {
         return run_with_narrow_weights(call, linear, format);
     }
     Linear own = *linear;

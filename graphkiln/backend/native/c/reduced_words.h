@@ -73,6 +73,9 @@ INLINE const void *list_of(const Format *format, int32_t start) {
     return start ? (const int32_t *)format + start : NULL;
 }
 
+// For a format in INT4.
+Error run_with_nibbles(Call *call, const Linear *linear, const Format *format);
+
 // For a format in INT16, BFLOAT16 or INT8.
 Reduction reduction_of(const Format *format, int64_t channels);
 

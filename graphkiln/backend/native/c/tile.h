@@ -10,6 +10,7 @@
 // Up to so many rows wait for their weights, and prefetch those that lie so many bytes ahead.
 #define FEW_ROWS 4
 #define STREAM_DISTANCE 8192
+#define FOR_FEW_ROWS(each, kind) each(1, kind) each(2, kind) each(3, kind) each(4, kind)
 // A tile of fewer columns has too few sums to keep the multipliers busy.
 #define LEAST_COLUMNS (LANES == 16 ? 2 * PANEL : PANEL)
 #define PANEL_VECTORS (PANEL / LANES)

@@ -19,7 +19,7 @@ class Numbers(enum.IntEnum):
     BFLOAT16 = enum.auto()
     INT8 = enum.auto()
     INT8_WEIGHTS = enum.auto()
-    INT4_WEIGHTS = enum.auto()
+    INT4 = enum.auto()
 
     def part(self, kind: str) -> int:
         """The most channels that share a scale. Fewer are more exact, and slower.
@@ -28,7 +28,7 @@ class Numbers(enum.IntEnum):
         """
         if kind == ATTENTION or (kind == LINEAR and self == Numbers.INT8):
             return 128
-        return {Numbers.INT8_WEIGHTS: 64, Numbers.INT4_WEIGHTS: 32}.get(self, 256)
+        return {Numbers.INT8_WEIGHTS: 64, Numbers.INT4: 32}.get(self, 256)
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class Scheme:
 
     @property
     def is_for_weights(self) -> bool:
-        """Whether the arithmetic stays float32, so that only reading the weights gets faster."""
-        return self.numbers in (Numbers.INT8_WEIGHTS, Numbers.INT4_WEIGHTS)
+        """Whether it is for layers whose time goes into reading their weights."""
+        return self.numbers in (Numbers.INT8_WEIGHTS, Numbers.INT4)
 
 
 FULL = Scheme("full precision", "", Numbers.FLOAT32, at_points=Numbers.FLOAT32)
@@ -61,6 +61,6 @@ SCHEMES = {
         Scheme("int8", "int8", Numbers.INT8),
         Scheme("int8 Winograd", "int8", Numbers.INT8, _CONVOLUTIONS, at_points=Numbers.INT8),
         Scheme("int8 weights", "int8", Numbers.INT8_WEIGHTS, frozenset({LINEAR})),
-        Scheme("int4 weights", "int4", Numbers.INT4_WEIGHTS, frozenset({LINEAR})),
+        Scheme("int4", "int4", Numbers.INT4, frozenset({LINEAR})),
     )
 }

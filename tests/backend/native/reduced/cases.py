@@ -19,7 +19,7 @@ ERRORS = {
     "int8": 0.025,
     "int8 Winograd": 0.15,
     "int8 weights": 0.008,
-    "int4 weights": 0.13,
+    "int4": 0.13,
 }
 """The most for normally distributed operands. The rounding of float32 is under a hundredth."""
 
