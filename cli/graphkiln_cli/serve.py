@@ -2,11 +2,13 @@
 
 import gc
 import ipaddress
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from graphkiln.errors import Code, GraphkilnError
 from graphkiln_cli.arguments import DataDir, StoreUrl
 
 if TYPE_CHECKING:
@@ -46,6 +48,7 @@ def serve(
 
     Each option can also be set as a variable, such as GRAPHKILN_GRPC_PORT.
     """
+    _check_system()
     from graphkiln_service.launch import server
     from graphkiln_service.settings import ServiceSettings
     from graphkiln_workers.process.signals import run_until_signalled
@@ -57,6 +60,12 @@ def serve(
     run_until_signalled(
         server.serve(settings, lambda ready: _greet(ready, settings.data_dir)), settings
     )
+
+
+def _check_system() -> None:
+    if not hasattr(os, "fork"):
+        message = "the service needs fork, which Windows lacks: run it in WSL or in a container"
+        raise GraphkilnError(Code.INVALID_SETTINGS, message)
 
 
 def _greet(ready: "Ready", data_dir: Path) -> None:
@@ -78,8 +87,8 @@ def _greet(ready: "Ready", data_dir: Path) -> None:
     ]
     if ready.embedded:
         lines += [
-            "Running on the embedded store: results outlive a restart, but queued jobs do not.",
-            "Install redis-server or valkey-server to keep them.",
+            "Running on the embedded store, so the workers are tasks of this process.",
+            "With redis-server or valkey-server installed, each gets a process of its own.",
             "",
         ]
     if not address.is_loopback and not ready.needs_keys:
@@ -106,6 +115,7 @@ def worker(
     ] = None,
 ) -> None:
     """Compile jobs for a service, one at a time."""
+    _check_system()
     from graphkiln_workers import standalone
     from graphkiln_workers.settings import Settings
 

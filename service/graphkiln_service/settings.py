@@ -21,6 +21,7 @@ class ServiceSettings(Settings):
     stall_seconds: float = Field(default=60, gt=0, le=10**6)
     max_rate: float = Field(default=10_000, ge=1)
     cache_size: ByteSize = Field(default=ByteSize(200 * 10**9), gt=0)
+    cache_reserve: ByteSize = Field(default=ByteSize(10**9), ge=0)
     cache_age: float = Field(default=30 * 24 * 3600, gt=0)
     cache_grace: float = Field(default=900, ge=0)
     cache_sweep: float = Field(default=60, gt=0, le=10**6)

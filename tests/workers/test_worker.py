@@ -8,7 +8,6 @@ from graphkiln import GraphkilnError
 from graphkiln.protocol.wire import CompileRequest
 from graphkiln.report import Summary, Tuning
 from graphkiln_workers.backend import open_backend
-from graphkiln_workers.jobs.queue import Queues
 from graphkiln_workers.jobs.records import Spec
 from graphkiln_workers.process.tasks import in_background
 from graphkiln_workers.settings import EMBEDDED_URL, Settings
@@ -16,6 +15,8 @@ from graphkiln_workers.store import tunings
 from graphkiln_workers.store.cache import Result
 from graphkiln_workers.worker import MAX_ATTEMPTS, work
 from tests.service import models
+
+KEY = "0123456789abcdef" * 4
 
 
 @pytest.fixture
@@ -61,7 +62,7 @@ def test_attempts_are_bounded(run, lost, state):
             queue = member.announcement.offers[0].queue
             request = CompileRequest(model=(await put(backend, models.small())).digest)
             record = await backend.jobs.admit(
-                "a", Spec(key="k", queue=queue, request=request), None
+                "a", Spec(key=KEY, queue=queue, request=request), None
             )
             for number in range(lost):
                 await backend.jobs.start("a", record.job, f"dead-{number}")
@@ -73,10 +74,8 @@ def test_attempts_are_bounded(run, lost, state):
                 compilation = (await backend.jobs.read("a", record.compilation.id)).compilation
                 return compilation.state.finished and compilation
 
-            queues = Queues(EMBEDDED_URL)
-            await queues.add(queue, "a", record.job)
+            await backend.turns.advance("a", queue)
             assert (await until(finished)).state == state
-            await queues.aclose()
 
     run(scenario)
 
@@ -84,17 +83,17 @@ def test_attempts_are_bounded(run, lost, state):
 def test_the_first_result_published_wins(run):
     async def scenario(backend, settings):
         first, second = await result(backend, b"1"), await result(backend, b"2")
-        assert await backend.cache.publish("a", "key", first) == first
-        assert await backend.cache.publish("a", "key", second) == first
-        assert await backend.cache.find("a", "key") == first
+        assert await backend.cache.publish("a", KEY, first) == first
+        assert await backend.cache.publish("a", KEY, second) == first
+        assert await backend.cache.find("a", KEY) == first
 
     run(scenario)
 
 
 def test_a_request_that_just_missed_a_result_does_not_start_a_job(run):
     async def scenario(backend, settings):
-        published = await backend.cache.publish("a", "key", await result(backend, b"1"))
-        spec = Spec(key="key", queue="q", request=CompileRequest(model=published.files["f"]))
+        published = await backend.cache.publish("a", KEY, await result(backend, b"1"))
+        spec = Spec(key=KEY, queue="q", request=CompileRequest(model=published.files["f"]))
         assert await backend.jobs.admit("a", spec, None) is None
         assert await backend.jobs.newest("a", 10) == []
 
@@ -103,17 +102,17 @@ def test_a_request_that_just_missed_a_result_does_not_start_a_job(run):
 
 def test_tenants_share_nothing(run):
     async def scenario(backend, settings):
-        published = await backend.cache.publish("a", "key", await result(backend, b"1"))
+        published = await backend.cache.publish("a", KEY, await result(backend, b"1"))
         digest = published.files["f"]
-        spec = Spec(key="other", queue="q", request=CompileRequest(model=digest))
+        spec = Spec(key=KEY[::-1], queue="q", request=CompileRequest(model=digest))
         record = await backend.jobs.admit("a", spec, None)
 
-        assert await backend.cache.find("b", "key") is None
+        assert await backend.cache.find("b", KEY) is None
         assert await backend.jobs.read("b", record.compilation.id) is None
         assert (await backend.jobs.admit("b", spec, None)).compilation.cache == "miss"
         tuning = Tuning(winner="w", candidates=[], untried=[], time_by_operator={})
-        await tunings.remember(backend.blobs, "a", "key", 1, tuning)
-        assert [await tunings.recall(backend.blobs, t, "key", 1) for t in "ab"] == [tuning, None]
+        await tunings.remember(backend.blobs, "a", KEY, 1, tuning)
+        assert [await tunings.recall(backend.blobs, t, KEY, 1) for t in "ab"] == [tuning, None]
         with pytest.raises(GraphkilnError, match="no blob"):
             await backend.blobs.open("b", digest)
 

@@ -14,9 +14,12 @@ from graphkiln.errors import Code, GraphkilnError, explaining, one_line
 from graphkiln_workers.jobs import queue
 from graphkiln_workers.jobs.records import Jobs
 from graphkiln_workers.jobs.registry import Registry
+from graphkiln_workers.jobs.turns import Turns
+from graphkiln_workers.process.tasks import in_background
 from graphkiln_workers.settings import EMBEDDED_URL, Settings
 from graphkiln_workers.store.blobs import BlobStore
 from graphkiln_workers.store.cache import ResultCache
+from graphkiln_workers.store.feed import Feed
 from graphkiln_workers.store.opening import explaining_store, open_store
 from graphkiln_workers.store.redis_client import Redis, check_server
 
@@ -39,6 +42,8 @@ class Backend:
     cache: ResultCache
     jobs: Jobs
     registry: Registry
+    turns: Turns
+    feed: Feed
 
     async def outlasting(self, step: Callable[[], Awaitable[T]]) -> T:
         """Repeat `step` for as long as an outage lasts.
@@ -72,14 +77,17 @@ async def open_backend(settings: Settings, url: str) -> AsyncIterator[Backend]:
     with explaining_store():
         await blobs.probe()
         await blobs.check_conditional_writes()
-    async with queue.connect(url) as redis:
+    async with queue.connect(url) as redis, contextlib.aclosing(queue.Queues(url)) as queues:
         jobs = Jobs(redis, settings.record_ttl, settings.max_queue)
         with explaining(Code.UNAVAILABLE, "cannot use Redis", RedisError):
             if url != EMBEDDED_URL:
                 await check_server(redis)
             await jobs.counts()
         cache = ResultCache(redis, blobs, settings.record_ttl)
-        yield Backend(url, redis, blobs, cache, jobs, Registry(redis, settings.worker_grace))
+        registry, feed = Registry(redis, settings.worker_grace), Feed(redis)
+        turns, blobs.on_change = Turns(redis, registry, queues), feed.notice
+        async with in_background([feed.keep_sending()]):
+            yield Backend(url, redis, blobs, cache, jobs, registry, turns, feed)
 
 
 def as_error(error: Exception) -> GraphkilnError:

@@ -14,8 +14,9 @@ from redis.exceptions import RedisError
 
 from graphkiln.driver.resources import Limits
 from graphkiln.errors import Code, GraphkilnError
+from graphkiln.protocol.wire import State
 from graphkiln.scratch import scratch_folder
-from graphkiln_workers.backend import Backend, as_error
+from graphkiln_workers.backend import OUTAGES, Backend, as_error
 from graphkiln_workers.compile.attempt import Job, Resources, attempt
 from graphkiln_workers.compile.isolation import (
     ForkserverLostError,
@@ -24,6 +25,7 @@ from graphkiln_workers.compile.isolation import (
 from graphkiln_workers.compile.messages import ModelLimits
 from graphkiln_workers.hosting.pool import Pool
 from graphkiln_workers.hosting.server import hosting
+from graphkiln_workers.jobs import offers as kept_offers
 from graphkiln_workers.jobs import queue
 from graphkiln_workers.jobs.heartbeat import Heartbeat
 from graphkiln_workers.jobs.records import Outcome
@@ -38,6 +40,8 @@ from graphkiln_workers.settings import Settings
 MAX_ATTEMPTS = 3
 _CANCEL_CHECK_SECONDS = 0.2
 _TURN_SECONDS = 1
+# If Redis loses a job, an API process puts it back within this time.
+_RESTORE_SECONDS = 90
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +72,9 @@ async def work(
                 announcement = Announcement(
                     worker=name, started=time.time(), offers=offers, endpoint=endpoint
                 )
+                # Without this record a hit only needs a running worker.
+                with contextlib.suppress(*OUTAGES):
+                    await kept_offers.remember(backend.blobs, announcement)
                 resources = Resources(
                     backend=backend,
                     compiler=compiler,
@@ -122,12 +129,14 @@ class _WorkerLoop:
             return False
         try:
             async with self._heart.running(job):
-                return await self._run_job(offer, tenant, job)
+                is_done = await self._run_job(offer, tenant, job)
+                await self._backend.turns.advance(tenant, offer.queue)
+                return is_done
         finally:
             self._turn.release()
 
     async def _take_turn(self, source: str) -> bool:
-        """Wait until the compiler is free, unless another worker reads the queue `source` too.
+        """Wait until the compiler is free, unless an idle worker reads the queue `source` too.
 
         Each queue hands over a job even while one from another runs. Holding it would keep it
         from a worker that is idle.
@@ -136,8 +145,8 @@ class _WorkerLoop:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_TURN_SECONDS):
                     return await self._turn.acquire()
-            running = [m.announcement for m in await self._backend.registry.members() if m.alive]
-            if sum(offer.queue == source for each in running for offer in each.offers) > 1:
+            others = await self._backend.registry.reading(source)
+            if any(m.is_idle and m.announcement.worker != self._heart.worker for m in others):
                 return False
 
     async def _run_job(self, offer: Offer, tenant: str, job: str) -> bool:
@@ -170,16 +179,19 @@ class _WorkerLoop:
 
     async def _attempt_while_wanted(self, job: Job) -> Outcome | None:
         """Return None if the attempt was cut short: nobody waits for it, or the loop is ending."""
-        running = asyncio.create_task(self._attempt(job))
+        running, seen = asyncio.create_task(self._attempt(job)), time.monotonic()
         try:
             while not self._ending or time.monotonic() < self._drain_until:
                 await asyncio.wait([running], timeout=_CANCEL_CHECK_SECONDS)
                 if running.done():
                     break
-                # An outage of Redis is no reason to throw a long compile away.
-                with contextlib.suppress(RedisError):
-                    if not await self._backend.jobs.is_wanted(job.tenant, job.id):
-                        break
+                try:
+                    state = await self._backend.jobs.state(job.tenant, job.id)
+                except RedisError:  # An outage is no reason to throw a long compile away.
+                    state = State.RUNNING
+                seen = time.monotonic() if state else seen
+                if (state and state.finished) or time.monotonic() - seen > _RESTORE_SECONDS:
+                    break
         finally:
             running.cancel()
             await asyncio.wait([running])

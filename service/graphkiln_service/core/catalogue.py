@@ -34,6 +34,15 @@ def ranked(members: Sequence[Member]) -> list[Offer]:
     return list({offer.queue: offer for _, offer in pairs}.values())
 
 
+def meant(name: str, announcement: Announcement) -> Offer | None:
+    """What `name` means to one worker."""
+    return next((o for o in ranked([Member(announcement, alive=True)]) if _fits(name, o)), None)
+
+
+def _fits(name: str, offer: Offer) -> bool:
+    return name in (offer.target, offer.target.partition(":")[0])
+
+
 class Catalogue:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
@@ -44,7 +53,7 @@ class Catalogue:
 
     async def resolve(self, name: str) -> Offer:
         """Find what `name` means."""
-        if offer := await self._first(lambda o: name in (o.target, o.target.partition(":")[0])):
+        if offer := await self._first(lambda offer: _fits(name, offer)):
             return offer
         if not self._offers:
             message = "no worker is running: start one with `graphkiln worker`"

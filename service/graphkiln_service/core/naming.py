@@ -10,7 +10,7 @@ from graphkiln.protocol.wire import Compilation, NamedModel
 from graphkiln.runtime.manifest import MANIFEST
 from graphkiln_service.core.readiness import Dispensable
 from graphkiln_workers.backend import Backend
-from graphkiln_workers.store import bindings, inventory, provenance
+from graphkiln_workers.store import bindings, notes, provenance
 from graphkiln_workers.store.names import hashed, redis_key
 
 # Only matters if a process dies between changing a name and saying so.
@@ -35,7 +35,7 @@ class Names:
         await self._let_go(tenant, name)
         await self._blobs.save(bindings.path(tenant, name), named)
         # A sweep that has listed the store by now does not know of the name.
-        await inventory.touch(self._redis, tenant, named.files.values())
+        await notes.touch(self._redis, tenant, named.files.values())
         await self._changed(tenant)
         return named
 
@@ -67,7 +67,7 @@ class Names:
         """The name may be all that still ties its files to their model, which a purge needs."""
         if (old := await bindings.read(self._blobs, tenant, name)) and old.model:
             key = hashed(old.model)
-            await inventory.note(self._blobs, tenant, key, old.model, old.files.values())
+            await notes.note(self._blobs, tenant, key, old.model, old.files.values())
 
     async def _changed(self, tenant: str) -> None:
         await self._redis.set(redis_key(tenant, "names"), secrets.token_hex(8))

@@ -5,15 +5,15 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator
 
 from redis.exceptions import RedisError
 
-from graphkiln import paths
 from graphkiln.errors import Code, GraphkilnError, invalid_request, one_line
 from graphkiln.options import Options
 from graphkiln.protocol.wire import (
     Blob,
+    Cache,
     Compilation,
     CompilationPage,
     CompileRequest,
@@ -21,18 +21,20 @@ from graphkiln.protocol.wire import (
     Target,
 )
 from graphkiln_service.auth.gate import Gate
-from graphkiln_service.core.catalogue import Catalogue
+from graphkiln_service.core.catalogue import Catalogue, meant
 from graphkiln_service.core.changes import Changes
 from graphkiln_service.core.forwarding import Forwarder
 from graphkiln_service.core.hosted import Hosted
+from graphkiln_service.core.journal import Accepted, Journal
 from graphkiln_service.core.metrics import Metrics
 from graphkiln_service.core.naming import Names
 from graphkiln_service.core.readiness import Readiness, promptly
+from graphkiln_service.core.recovery import Recovery
+from graphkiln_service.core.requests import check_data_paths, idempotency, spec_for
 from graphkiln_service.core.storage import Storage
 from graphkiln_service.settings import ServiceSettings
-from graphkiln_workers.backend import Backend, as_error
-from graphkiln_workers.compile.attempt import MODEL_NAME
-from graphkiln_workers.jobs.queue import Queues
+from graphkiln_workers.backend import OUTAGES, Backend, as_error
+from graphkiln_workers.jobs import ids, offers
 from graphkiln_workers.jobs.records import (
     Idempotency,
     Outcome,
@@ -41,15 +43,14 @@ from graphkiln_workers.jobs.records import (
     compilation_key,
     job_key,
 )
-from graphkiln_workers.jobs.registry import Offer
-from graphkiln_workers.process import logs
+from graphkiln_workers.jobs.registry import HEARTBEAT_SECONDS
 from graphkiln_workers.process.tasks import in_background
-from graphkiln_workers.store import inventory, names
+from graphkiln_workers.store import notes
+from graphkiln_workers.store.cache import Result
 
 MAX_WAIT_SECONDS = 3600
 DEFAULT_PAGE_SIZE = 50
 MAX_PAGE_SIZE = 500
-_MAX_IDEMPOTENCY_KEY = 255
 _REREAD_SECONDS = 2.0
 # Half of the time that Prometheus waits by default.
 _SCRAPE_SECONDS = 5.0
@@ -59,23 +60,19 @@ log = logging.getLogger(__name__)
 
 class Core:
     def __init__(
-        self,
-        backend: Backend,
-        queues: Queues,
-        changes: Changes,
-        settings: ServiceSettings,
-        gate: Gate,
+        self, backend: Backend, changes: Changes, settings: ServiceSettings, gate: Gate
     ) -> None:
         self._backend = backend
         self._blobs = backend.blobs
         self._jobs = backend.jobs
-        self._queues = queues
         self._changes = changes
         self._catalogue = Catalogue(backend.registry)
         self._metrics = Metrics()
         self._readiness = Readiness(backend)
         self.gate = gate
-        self.storage = Storage(backend, settings, self._metrics)
+        self._journal = Journal(backend, settings.record_ttl)
+        self.recovery = Recovery(backend, self._journal, settings.worker_grace)
+        self.storage = Storage(backend, settings, self._metrics, self.recovery)
         self.names = Names(backend)
         self.forwarder = Forwarder(backend.blobs, self._catalogue)
         self.hosted = Hosted(
@@ -97,16 +94,28 @@ class Core:
         _check_wait(wait)
         options = Options.parse(request.options)
         check_data_paths(list(request.files), request.model_path)
-        once = _idempotency(idempotency_key, request, options)
+        once = idempotency(idempotency_key, request, options)
+        try:
+            record = await self._admit(tenant, request, options, once)
+        except RedisError:
+            if (found := await self._stored(tenant, request, options)) is None:
+                raise
+            id, outcome = ids.new(found[0].key), Outcome.of(found[1])
+            record = Record(outcome.as_compilation(id, Cache.HIT, request.model, request.label))
+        self._metrics.requests.labels(record.compilation.cache).inc()
+        fields = {"tenant": tenant, "compilation": record.compilation.id, "job": record.job}
+        log.info("request taken: %s", record.compilation.cache, extra={"fields": fields})
+        return await self._wait(tenant, record, wait)
 
-        spec = await self._spec(tenant, request, options)
-
-        record = None
+    async def _admit(
+        self, tenant: str, request: CompileRequest, options: Options, once: Idempotency | None
+    ) -> Record:
+        spec, record = await self._spec_or_stored(tenant, request, options), None
         while record is None:
             hit = None if request.no_cache else await self._backend.cache.find(tenant, spec.key)
             if not hit:
                 await self.storage.claim(tenant, request.blobs())
-                await inventory.note(
+                await notes.note(
                     self._blobs,
                     tenant,
                     spec.key,
@@ -115,24 +124,42 @@ class Core:
                     graphs=request.other_graphs,
                 )
             record = await self._jobs.admit(tenant, spec, hit, once)
-        self._metrics.requests.labels(record.compilation.cache).inc()
-        fields = {"tenant": tenant, "compilation": record.compilation.id, "job": record.job}
-        log.info("request taken: %s", record.compilation.cache, extra={"fields": fields})
-        # A caller who hangs up now must not leave a job that others can join but nobody runs.
-        await asyncio.shield(self._keep_queued(tenant, record))
-        return await self._wait(tenant, record, wait)
+        if (cache := record.compilation.cache) != Cache.HIT:
+            accepted = Accepted(cache=cache, spec=spec, once=once)
+            await self._journal.accept(tenant, record.compilation.id, accepted)
+        if record.job:
+            with contextlib.suppress(RedisError):  # Recovery queues it then.
+                await self._backend.turns.advance(tenant, record.queue)
+        return record
 
     async def _spec(self, tenant: str, request: CompileRequest, options: Options) -> Spec:
         """Choose the workers for a request, which decides its cache key."""
-        offer = await self._catalogue.resolve(options.target)
-        options = options.model_copy(update={"target": offer.target})
-        resolved = options.model_dump(mode="json", exclude_defaults=True)
-        return Spec(
-            key=cache_key(tenant, request, options, offer),
-            queue=offer.queue,
-            request=request.model_copy(update={"options": resolved}),
-            request_id=logs.request_id.get(),
-        )
+        return spec_for(tenant, request, options, await self._catalogue.resolve(options.target))
+
+    async def _spec_or_stored(self, tenant: str, request: CompileRequest, options: Options) -> Spec:
+        """A result needs no worker. A new job waits for those that Redis has just forgotten."""
+        try:
+            return await self._spec(tenant, request, options)
+        except GraphkilnError:
+            if found := await self._stored(tenant, request, options):
+                return found[0]
+        deadline = time.monotonic() + 2 * HEARTBEAT_SECONDS
+        while time.monotonic() < deadline and await self.recovery.is_starting_afresh():
+            with contextlib.suppress(GraphkilnError):
+                return await self._spec(tenant, request, options)
+            await asyncio.sleep(0.1)
+        return await self._spec(tenant, request, options)
+
+    async def _stored(
+        self, tenant: str, request: CompileRequest, options: Options
+    ) -> tuple[Spec, Result] | None:
+        """What earlier workers made for a request, found without Redis."""
+        for announcement in [] if request.no_cache else await offers.recall(self._blobs):
+            if offer := meant(options.target, announcement):
+                spec = spec_for(tenant, request, options, offer)
+                if result := await self._backend.cache.stored(tenant, spec.key):
+                    return spec, result
+        return None
 
     async def get(self, tenant: str, id: str, wait: float = 0) -> Compilation:
         _check_wait(wait)
@@ -150,20 +177,30 @@ class Core:
     async def page(self, tenant: str, size: int, token: str | None) -> CompilationPage:
         if not 1 <= size <= MAX_PAGE_SIZE:
             raise invalid_request(f"page_size must be from 1 to {MAX_PAGE_SIZE}, not {size}")
-        ids = await self._jobs.newest(tenant, size + 1, token or None)
-        records = [await self._jobs.read(tenant, id) for id in ids[:size]]
+        await self.recovery.catch_up()
+        newest = await self._jobs.newest(tenant, size + 1, token or None)
+        records = [await self._jobs.read(tenant, id) for id in newest[:size]]
         return CompilationPage(
             compilations=[record.compilation for record in records if record],
-            next_page_token=ids[size - 1] if len(ids) > size else None,
+            next_page_token=newest[size - 1] if len(newest) > size else None,
         )
 
     async def cancel(self, tenant: str, id: str) -> Compilation:
+        if not (record := await self._read(tenant, id)).job:
+            return record.compilation
         await self._jobs.leave(tenant, id, delete=False)
-        return (await self._read(tenant, id)).compilation
+        compilation = (await self._read(tenant, id)).compilation
+        if not compilation.state.finished:
+            raise GraphkilnError(Code.UNAVAILABLE, "Redis has lost the job: try again shortly")
+        with contextlib.suppress(*OUTAGES):  # Recovery writes it down then.
+            await self._journal.end(tenant, compilation)
+        return compilation
 
     async def delete(self, tenant: str, id: str) -> None:
-        if not await self._jobs.leave(tenant, id, delete=True):
-            raise _no_such_compilation(id)
+        await self._read(tenant, id)
+        # In this order, recovery cannot bring it back.
+        await self._journal.delete(tenant, id)
+        await self._jobs.leave(tenant, id, delete=True)
 
     async def result_files(self, tenant: str, id: str) -> dict[str, Blob]:
         """The files of a compilation that succeeded, each checked to be still stored."""
@@ -172,7 +209,7 @@ class Core:
     async def _succeeded(self, tenant: str, id: str) -> Compilation:
         await self._stored_files(tenant, compilation := await self.get(tenant, id))
         with contextlib.suppress(RedisError):  # A result that is hosted by its id is in use.
-            await inventory.touch(self._backend.redis, tenant, compilation.files.values())
+            await notes.touch(self._backend.redis, tenant, compilation.files.values())
         return compilation
 
     async def _stored_files(self, tenant: str, compilation: Compilation) -> dict[str, Blob]:
@@ -223,21 +260,20 @@ class Core:
         self._changes.wake_all()
 
     async def _read(self, tenant: str, id: str) -> Record:
-        if record := await self._jobs.read(tenant, id):
+        if record := await self.recovery.read(tenant, id):
             return record
-        raise _no_such_compilation(id)
+        message = f"no compilation {id[:100]!r}: it never existed, was deleted or has expired"
+        raise GraphkilnError(Code.NOT_FOUND, message)
 
     async def _tended(self, tenant: str, id: str) -> Record:
         """Read a compilation, and see to it that its caller is not waiting for nothing."""
         record = await self._read(tenant, id)
-        if not record.job:
+        if not record.job or time.monotonic() < self._patient_until:
             return record
-        is_patient = time.monotonic() < self._patient_until
-        if not is_patient and not await self._catalogue.is_served(record.queue):
-            await self._hand_on(tenant, record)
-            record = await self._read(tenant, id)
-        await self._keep_queued(tenant, record)
-        return record
+        if await self._catalogue.is_served(record.queue) or await self.recovery.is_recent():
+            return record
+        await self._hand_on(tenant, record)
+        return await self._read(tenant, id)
 
     async def _hand_on(self, tenant: str, record: Record) -> None:
         """Give a job whose workers have gone, as in an upgrade, to others that have its target."""
@@ -252,12 +288,7 @@ class Core:
         else:
             new.request_id = old.request_id
             await self._jobs.move(tenant, record.job, record.queue, new)
-
-    async def _keep_queued(self, tenant: str, record: Record) -> None:
-        # Recording a job and queueing it are two steps, and a process can die between them. So
-        # whoever finds a job waiting queues it, which does nothing if it is queued already.
-        if record.compilation.state is State.QUEUED:
-            await self._queues.add(record.queue, tenant, record.job)
+            await self._backend.turns.advance(tenant, new.queue)
 
     async def _wait(self, tenant: str, record: Record, seconds: float) -> Compilation:
         latest = record.compilation
@@ -288,61 +319,16 @@ class Core:
 @contextlib.asynccontextmanager
 async def open_core(backend: Backend, settings: ServiceSettings, gate: Gate) -> AsyncIterator[Core]:
     changes = Changes(backend.redis)
+    core = Core(backend, changes, settings, gate)
+    duties = changes.listen(), core.recovery.keep_up(), core.storage.keep_within_limits()
     async with (
-        in_background([changes.listen()]),
-        contextlib.aclosing(Queues(backend.url)) as queues,
+        contextlib.aclosing(core.recovery),
+        in_background(duties),
+        contextlib.aclosing(core.forwarder),
     ):
-        core = Core(backend, queues, changes, settings, gate)
-        async with (
-            in_background([core.storage.keep_within_limits()]),
-            contextlib.aclosing(core.forwarder),
-        ):
-            yield core
-
-
-def cache_key(tenant: str, request: CompileRequest, options: Options, offer: Offer) -> str:
-    """Name all that decides the result of a compile. `options` holds the resolved target."""
-    return names.hashed(
-        tenant,
-        request.model,
-        request.contents,
-        request.samples,
-        options.canonical(),
-        offer.compiler_version,
-        offer.fingerprint,
-    )
-
-
-def check_data_paths(places: Sequence[str], model_path: str) -> None:
-    """Refuse paths for files that could not lie beside the model."""
-    fault = paths.find_fault([*places, model_path] if model_path else places)
-    if not (fault or model_path) and any(place.partition("/")[0] == MODEL_NAME for place in places):
-        fault = f"the name {MODEL_NAME!r} is kept for the model itself"
-    if fault:
-        raise invalid_request(f"files: {fault}")
+        yield core
 
 
 def _check_wait(seconds: float) -> None:
     if not 0 <= seconds <= MAX_WAIT_SECONDS:
         raise invalid_request(f"wait must be from 0 to {MAX_WAIT_SECONDS} seconds, not {seconds:g}")
-
-
-def _idempotency(key: str | None, request: CompileRequest, options: Options) -> Idempotency | None:
-    if not key:
-        return None
-    if len(key) > _MAX_IDEMPOTENCY_KEY:
-        raise invalid_request(f"an idempotency key has at most {_MAX_IDEMPOTENCY_KEY} characters")
-    # The target is as the caller wrote it: a retry is the same request whoever is working now.
-    asked = names.hashed(
-        request.model,
-        request.contents,
-        request.samples,
-        options.canonical(),
-        *["no_cache"] * request.no_cache,
-    )
-    return Idempotency(key, asked)
-
-
-def _no_such_compilation(id: str) -> GraphkilnError:
-    message = f"no compilation {id[:100]!r}: it never existed, was deleted or has expired"
-    return GraphkilnError(Code.NOT_FOUND, message)

@@ -20,10 +20,11 @@ from graphkiln.protocol.wire import (
 )
 from graphkiln_service.core.collector import Collector
 from graphkiln_service.core.metrics import Metrics
+from graphkiln_service.core.recovery import Recovery
 from graphkiln_service.core.stalls import unless_stalled
 from graphkiln_service.settings import ServiceSettings
 from graphkiln_workers.backend import OUTAGES, Backend
-from graphkiln_workers.store import inventory, uploads
+from graphkiln_workers.store import notes, uploads
 from graphkiln_workers.store.blobs import Download
 from graphkiln_workers.store.names import EVERYONE, hashed, redis_key
 
@@ -33,7 +34,10 @@ log = logging.getLogger(__name__)
 
 
 class Storage:
-    def __init__(self, backend: Backend, settings: ServiceSettings, metrics: Metrics) -> None:
+    def __init__(
+        self, backend: Backend, settings: ServiceSettings, metrics: Metrics, recovery: Recovery
+    ) -> None:
+        self._recovery = recovery
         self._blobs, self._redis = backend.blobs, backend.redis
         self._settings, self._metrics = settings, metrics
         self._stall = settings.stall_seconds
@@ -72,7 +76,7 @@ class Storage:
 
     async def note_uploads(self, tenant: str, model: str, digests: Sequence[str]) -> None:
         """Let a purge of `model` find these, even if the request that brought them is refused."""
-        await inventory.note(self._blobs, tenant, hashed(model), model, digests)
+        await notes.note(self._blobs, tenant, hashed(model), model, digests)
 
     async def open(self, tenant: str, digest: str, offset: int = 0) -> Download:
         """While it is read, the collector spares the blob and the entries that have it."""
@@ -84,7 +88,7 @@ class Storage:
                 if time.monotonic() >= due:
                     due = time.monotonic() + min(self._settings.cache_grace / 4, 60)
                     with contextlib.suppress(RedisError):
-                        await inventory.touch(self._redis, tenant, [digest])
+                        await notes.touch(self._redis, tenant, [digest])
                 yield chunk
 
         return Download(download.size, chunks())
@@ -99,7 +103,7 @@ class Storage:
 
     async def claim(self, tenant: str, digests: Sequence[str]) -> None:
         """Keep the collector off these blobs, and raise `missing_blob` unless all are there."""
-        await inventory.touch(self._redis, tenant, digests)
+        await notes.touch(self._redis, tenant, digests)
         if missing := await self._blobs.missing(tenant, digests):
             more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
             raise GraphkilnError(Code.MISSING_BLOB, f"upload {missing[0]}{more} first")
@@ -108,6 +112,7 @@ class Storage:
         return await self._collector.usage(tenant)
 
     async def prune(self, tenant: str, request: PruneRequest) -> Pruned:
+        await self._recovery.catch_up()  # The collector asks Redis what jobs need.
         if request.model is None:
             return await self._collector.prune(tenant, request.max_bytes, request.max_age)
         return await self._collector.purge(tenant, request.model)
@@ -116,15 +121,18 @@ class Storage:
         """Sweep the store from time to time. API processes that share it take turns."""
         seconds = self._settings.cache_sweep
         while True:
-            await asyncio.sleep(seconds)
             try:
+                await self._collector.take_stock()
                 if await self._takes_turn(seconds):
+                    with contextlib.suppress(ResponseError):
+                        await self._recovery.catch_up()
                     removed = await self._collector.sweep()
                     self._metrics.evicted.inc(removed.bytes)
                     if removed.blobs:
                         log.info("evicted from the cache", extra={"fields": removed.model_dump()})
             except (GraphkilnError, *OUTAGES) as error:  # The next sweep may fare better.
                 log.warning("the cache was not swept: %s", one_line(error))
+            await asyncio.sleep(seconds)
 
     async def _takes_turn(self, seconds: float) -> bool:
         try:

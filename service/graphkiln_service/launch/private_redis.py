@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import shutil
-from collections.abc import AsyncIterator, Iterator
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from pathlib import Path
 from urllib.parse import quote
 
@@ -22,6 +24,8 @@ _SOCKET_NAME = "redis.sock"
 _LOG_NAME = "redis.log"
 # Systems allow 104 or 108 bytes.
 _MAX_SOCKET_PATH = 100
+
+log = logging.getLogger(__name__)
 
 
 def find_program() -> str | None:
@@ -60,7 +64,6 @@ async def running(program: str, folder: Path, lock: int) -> AsyncIterator[str]:
 
     Redis inherits `lock`, so that the data folder stays locked while it may still write there.
     """
-    log = folder / _LOG_NAME
     _mend(folder)
     with _socket_path(folder) as socket:
         settings = {
@@ -70,18 +73,46 @@ async def running(program: str, folder: Path, lock: int) -> AsyncIterator[str]:
             "dir": str(folder),
             "appendonly": "yes",
             "save": "",
-            "logfile": log.name,
+            "logfile": _LOG_NAME,
         }
         arguments = [word for name, value in settings.items() for word in (f"--{name}", value)]
-        child = Child(Path(program).name, [program, *arguments], inherit=[lock])
         url = f"unix://{quote(str(socket))}"
-        async with in_background([child.keep_running()]):
-            while not await _answers(url):
-                if child.exits:
-                    message = f"{child.name} did not start: see {str(log)!r}"
-                    raise GraphkilnError(Code.UNAVAILABLE, message)
-                await asyncio.sleep(0.02)
+        async with contextlib.AsyncExitStack() as stack:
+
+            async def start() -> bool:
+                child = Child(Path(program).name, [program, *arguments], inherit=[lock])
+                await stack.enter_async_context(in_background([child.keep_running()]))
+                while not await _answers(url):
+                    if child.exits:
+                        await stack.aclose()
+                        return False
+                    await asyncio.sleep(0.02)
+                return True
+
+            if not (await start() or await _start_without_data(folder, start)):
+                message = f"{Path(program).name} did not start: see {str(folder / _LOG_NAME)!r}"
+                raise GraphkilnError(Code.UNAVAILABLE, message)
             yield url
+
+
+async def _start_without_data(folder: Path, start: Callable[[], Awaitable[bool]]) -> bool:
+    """If that works, the data is damaged. It is kept aside, and the jobs come from the store."""
+    with explaining_os(Code.UNAVAILABLE, f"cannot use {str(folder)!r}"):
+        aside = Path(tempfile.mkdtemp(prefix="damaged-", dir=folder))
+        if _move_data(folder, aside) and await start():
+            log.warning("Redis could not load its data, which is now in %s", aside)
+            return True
+        _move_data(aside, folder)
+        os.rmdir(aside)  # noqa: PTH106
+    return False
+
+
+def _move_data(source: Path, target: Path) -> bool:
+    files = list(source.glob("appendonly*"))
+    for path in files:
+        shutil.rmtree(target / path.name, ignore_errors=True)
+        path.replace(target / path.name)
+    return bool(files)
 
 
 def _mend(folder: Path) -> None:

@@ -24,7 +24,8 @@ from graphkiln.protocol.wire import (
     MAX_SAMPLES,
     CompileRequest,
 )
-from graphkiln_service.core.operations import Core, check_data_paths
+from graphkiln_service.core.operations import Core
+from graphkiln_service.core.requests import check_data_paths
 from graphkiln_service.rest import multipart
 
 # The fields of the form, and how often each may come.

@@ -1,10 +1,11 @@
 """What happens round every REST request. It is plain ASGI, which costs next to nothing."""
 
+import asyncio
 import logging
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from graphkiln.errors import GraphkilnError, one_line
+from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln_service.auth.gate import begin_request
 from graphkiln_service.core.operations import Core
 from graphkiln_service.core.stalls import unless_stalled
@@ -50,6 +51,11 @@ class Front:
             return
         try:
             await self._app(scope, receiving, sending)
+        except asyncio.CancelledError:  # The grace of a shutdown is over.
+            if not has_begun:
+                closing = GraphkilnError(Code.UNAVAILABLE, "the service is shutting down")
+                answer = problems.respond(closing, scope["path"], {"Connection": "close"})
+                await answer(scope, receive, sending)
         except Exception as error:
             if not has_begun:
                 raise

@@ -1,7 +1,7 @@
 """Every failure of a REST request as an RFC 9457 problem document."""
 
-from collections.abc import Mapping
-from http import HTTPStatus
+from collections.abc import Iterator, Mapping
+from http import HTTPMethod, HTTPStatus
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -10,6 +10,7 @@ from obstore.exceptions import BaseError as StoreError
 from redis.exceptions import RedisError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import Match
 
 from graphkiln.errors import Code, GraphkilnError, invalid_request
 from graphkiln.protocol.wire import Problem, malformed
@@ -33,13 +34,21 @@ _HANDLED = (
 
 def install(app: FastAPI, core: Core) -> None:
     async def handle(request: Request, error: Exception) -> Response:
-        headers = error.headers if isinstance(error, HTTPException) else None
-        return respond(
-            core.refuse(_translate(request, error)), request.scope["path"], headers or {}
-        )
+        refusal = core.refuse(_translate(request, error))
+        is_unknown_method = refusal.code == Code.METHOD_NOT_ALLOWED
+        headers = {"Allow": ", ".join(_methods(app, request))} if is_unknown_method else {}
+        return respond(refusal, request.scope["path"], headers)
 
     for kind in _HANDLED:
         app.add_exception_handler(kind, handle)
+
+
+def _methods(app: FastAPI, request: Request) -> Iterator[str]:
+    """Those of every route for the path. The framework names only the first route's."""
+    for method in sorted(HTTPMethod):
+        scope = {**request.scope, "method": method.value}
+        if any(route.matches(scope)[0] == Match.FULL for route in app.routes):
+            yield method.value
 
 
 def problem(error: GraphkilnError) -> Problem:

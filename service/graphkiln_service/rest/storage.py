@@ -9,7 +9,7 @@ from fastapi.responses import StreamingResponse
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln.protocol.wire import Blob, CacheUsage, Pruned, PruneRequest, Upload
 from graphkiln_service.core.operations import Core
-from graphkiln_service.rest import bodies, schema
+from graphkiln_service.rest import bodies, problems, schema
 from graphkiln_service.rest.callers import Tenant, TheCore
 from graphkiln_service.rest.streaming import Transfer
 
@@ -84,7 +84,13 @@ async def prune_cache(core: TheCore, tenant: Tenant, request: Request) -> Pruned
 async def send(core: Core, tenant: str, digest: str, wanted: str | None) -> Response:
     """Any other range than one to the end gets the whole blob, as HTTP allows."""
     match = re.fullmatch(r"bytes=([0-9]{1,18})-", wanted or "")
-    download = await core.storage.open(tenant, digest, offset := int(match[1]) if match else 0)
+    try:
+        download = await core.storage.open(tenant, digest, offset := int(match[1]) if match else 0)
+    except GraphkilnError as error:
+        if error.code != Code.INVALID_RANGE:
+            raise
+        size = await core.storage.size(tenant, digest)
+        return problems.respond(core.refuse(error), "", {"Content-Range": f"bytes */{size or 0}"})
     headers = _blob_headers(digest, download.size - offset)
     if offset:
         headers["Content-Range"] = f"bytes {offset}-{download.size - 1}/{download.size}"

@@ -17,7 +17,7 @@ from graphkiln_workers.compile import messages
 from graphkiln_workers.compile.isolation import Compiler, OnPhase
 from graphkiln_workers.jobs.records import Spec
 from graphkiln_workers.jobs.registry import Offer
-from graphkiln_workers.store import graphs, inventory, provenance, tunings
+from graphkiln_workers.store import graphs, notes, provenance, tunings
 from graphkiln_workers.store.cache import Result
 from graphkiln_workers.store.names import hashed
 
@@ -121,9 +121,7 @@ async def _publish(backend: Backend, job: Job, made: _Made) -> Result:
         hints.append(provenance.path(tenant, digests[MANIFEST]))
         await provenance.vouch(blobs, tenant, digests[MANIFEST])
     own = [*request.blobs(), *digests.values()]
-    await inventory.note(
-        blobs, tenant, job.spec.key, request.model, own, hints, request.other_graphs
-    )
+    await notes.note(blobs, tenant, job.spec.key, request.model, own, hints, request.other_graphs)
     report = Report.model_validate_json((made.folder / REPORT).read_bytes())
     if key and report.tuning and not (report.tuning.reused or report.is_provisional):
         await tunings.remember(blobs, tenant, key, made.tune_seconds, report.tuning)

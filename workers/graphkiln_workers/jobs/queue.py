@@ -7,8 +7,8 @@ import asyncio
 import contextlib
 import logging
 import pickle
-from collections.abc import AsyncIterator, Awaitable, Callable
-from datetime import timedelta
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 from typing import TypeAlias
 
@@ -30,6 +30,17 @@ _RETRY_DELAY = timedelta(seconds=1)
 _TASK_NAME = "compile"
 _CONNECTIONS = 64
 _KEY = TaskKey()
+# The keys of the tasks in a stream, and of those that wait to go back into it.
+_HELD = """
+local held = redis.call('ZRANGEBYSCORE', KEYS[2], '-inf', '+inf')
+for _, message in ipairs(redis.call('XRANGE', KEYS[1], '-', '+')) do
+  local fields = message[2]
+  for i = 1, #fields, 2 do
+    if fields[i] == 'key' then held[#held + 1] = fields[i + 1] end
+  end
+end
+return held
+"""
 
 # Docket unpickles arguments, results and strikes, which would let whoever can write to Redis run
 # code here. It has no setting for that, and we need none of the three, so each is read as empty.
@@ -64,13 +75,26 @@ class Queues:
 
     async def add(self, queue: str, tenant: str, job: str) -> None:
         """Queue a job. Adding one that is already queued or running does nothing."""
+        docket = await self._docket(queue)
+        async with self._connections:
+            await docket.add(_TASK_NAME, key=f"{tenant}-{job}")(tenant, job)
+
+    async def ensure(self, queue: str, jobs: Sequence[tuple[str, str]]) -> None:
+        """Add jobs by tenant and id, even if Redis has lost the stream that they were added to."""
+        docket = await self._docket(queue)
+        async with docket.redis() as client:
+            held = await client.eval(_HELD, 2, docket.stream_key, docket.queue_key)
+        for tenant, job in jobs:
+            if (key := f"{tenant}-{job}").encode() not in held:
+                await docket.replace(_TASK_NAME, datetime.now(UTC), key)(tenant, job)
+
+    async def _docket(self, queue: str) -> Docket:
         async with self._opening:
             if queue not in self._dockets:
                 docket = _docket(self._url, queue)
                 docket.register(_signature, names=[_TASK_NAME])
                 self._dockets[queue] = await self._open.enter_async_context(docket)
-        async with self._connections:
-            await self._dockets[queue].add(_TASK_NAME, key=f"{tenant}-{job}")(tenant, job)
+        return self._dockets[queue]
 
     async def aclose(self) -> None:
         await self._open.aclose()

@@ -10,11 +10,9 @@ Lua script, so any number of API processes and workers can share the records.
 """
 
 import functools
-import secrets
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from pydantic import BaseModel
@@ -23,12 +21,10 @@ from graphkiln.errors import Code, GraphkilnError, invalid_request
 from graphkiln.protocol.identifiers import is_id
 from graphkiln.protocol.wire import Cache, Compilation, CompileRequest, Failure, State
 from graphkiln.report import Summary
-from graphkiln_workers.jobs import scripts
+from graphkiln_workers.jobs import ids, scripts
 from graphkiln_workers.store.cache import Result, index_key
 from graphkiln_workers.store.names import hashed, redis_key
 from graphkiln_workers.store.redis_client import Redis
-
-_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 class Spec(BaseModel):
@@ -56,6 +52,19 @@ class Outcome(BaseModel):
                 state=State.SUCCEEDED, files=ending.files, summary=ending.summary, bytes=size
             )
         return cls(state=State.FAILED, error=Failure(code=ending.code, message=ending.message))
+
+    def as_compilation(
+        self, id: str, cache: Cache, model: str, label: str, stage: str | None = None
+    ) -> Compilation:
+        return Compilation(
+            id=id,
+            cache=cache,
+            stage=stage,
+            created_at=ids.created_at(id),
+            model=model or None,
+            label=label,
+            **dict(self),
+        )
 
 
 @dataclass(frozen=True)
@@ -95,9 +104,56 @@ class Jobs:
 
         Returns None, having recorded nothing, if a result was published since the caller looked.
         """
-        now = time.time_ns() // 1000
-        id = f"{now:014x}{secrets.token_hex(9)}"
         outcome = Outcome.of(hit) if hit else None
+        verdict, id = await self._admit(tenant, ids.new(spec.key), spec, outcome, once)
+        if verdict == "conflict":
+            message = "this idempotency key was already used for a different request"
+            raise GraphkilnError(Code.IDEMPOTENCY_CONFLICT, message)
+        if verdict == "full":
+            limit = f"{self._max_queue:,} unfinished jobs (GRAPHKILN_MAX_QUEUE)"
+            raise GraphkilnError(Code.QUEUE_FULL, f"the tenant is at its limit of {limit}")
+        if outcome and verdict == Cache.HIT:
+            request = spec.request
+            return Record(outcome.as_compilation(id, Cache.HIT, request.model, request.label))
+        record = await self.read(tenant, id)
+        if record is None and verdict == "repeat":
+            raise GraphkilnError(Code.UNAVAILABLE, "Redis has lost the job: try again shortly")
+        return record
+
+    async def readmit(
+        self, tenant: str, id: str, cache: Cache, spec: Spec, once: Idempotency | None
+    ) -> None:
+        """Record an unfinished request again, unless Redis still has it."""
+        await self._admit(tenant, id, spec, None, once, restored_as=cache)
+
+    async def restore(self, tenant: str, ended: Compilation) -> None:
+        """The same for one that has ended."""
+        await self._run(
+            scripts.RESTORE,
+            {"record": compilation_key(tenant, ended.id), "list": _list_key(tenant)},
+            id=ended.id,
+            prefix=redis_key(tenant),
+            cache=ended.cache,
+            outcome=ended.model_dump_json(include=set(Outcome.model_fields)),
+            model=ended.model or "",
+            label=ended.label,
+            score=_score(ended.id),
+            ttl=self._ttl,
+            left=self._left(ended.id),
+        )
+
+    def _left(self, id: str) -> int:
+        return max(self._ttl - int(ids.age(id)), 1)
+
+    async def _admit(
+        self,
+        tenant: str,
+        id: str,
+        spec: Spec,
+        outcome: Outcome | None,
+        once: Idempotency | None,
+        restored_as: str = "",
+    ) -> tuple[str, str]:
         keys = {
             "record": compilation_key(tenant, id),
             "list": _list_key(tenant),
@@ -117,25 +173,16 @@ class Jobs:
             spec="" if outcome else spec.model_dump_json(),
             queue=spec.queue,
             is_forced=spec.request.no_cache,
+            restored_as=restored_as,
             max_queue=self._max_queue,
-            now=now / 1e6,
+            now=time.time(),
             ttl=self._ttl,
+            left=self._left(id),
             score=_score(id),
             expired_score=_score(id) + self._ttl * 10**6,
         )
-        reply = await self._run(scripts.ADMIT, keys, **vars(admission))
-        verdict, id = (part.decode() for part in reply)
-        if verdict == "conflict":
-            message = "this idempotency key was already used for a different request"
-            raise GraphkilnError(Code.IDEMPOTENCY_CONFLICT, message)
-        if verdict == "full":
-            limit = f"{self._max_queue:,} unfinished jobs (GRAPHKILN_MAX_QUEUE)"
-            raise GraphkilnError(Code.QUEUE_FULL, f"the tenant is at its limit of {limit}")
-        if outcome and verdict == Cache.HIT:
-            return Record(
-                _compilation(id, Cache.HIT, outcome, spec.request.model, spec.request.label)
-            )
-        return await self.read(tenant, id)
+        verdict, own = await self._run(scripts.ADMIT, keys, **vars(admission))
+        return verdict.decode(), own.decode()
 
     async def read(self, tenant: str, id: str) -> Record | None:
         if not is_id(id):
@@ -143,30 +190,26 @@ class Jobs:
         keys = {"record": compilation_key(tenant, id)}
         reply = await self._run(scripts.READ, keys, prefix=redis_key(tenant))
         cache, outcome, job, state, stage, queue, model, label = (part.decode() for part in reply)
-        if not cache:
+        if not cache or not (outcome or state):
             return None
-        about = functools.partial(_compilation, id, Cache(cache), model=model, label=label)
+        about = id, Cache(cache), model, label
         if outcome:
-            return Record(about(Outcome.model_validate_json(outcome)))
-        if not state:
-            lost = GraphkilnError(Code.UNAVAILABLE, "the job's record was lost: submit it again")
-            return Record(about(Outcome.of(lost)))
-        progress = Outcome(state=State(state))
-        return Record(about(progress, stage=stage or None), job, queue)
+            return Record(Outcome.model_validate_json(outcome).as_compilation(*about))
+        return Record(Outcome(state=State(state)).as_compilation(*about, stage or None), job, queue)
 
     async def newest(self, tenant: str, count: int, after: str | None = None) -> list[str]:
         """The ids of up to `count` compilations, newest first, continuing `after` an id."""
         page = functools.partial(self._run, scripts.PAGE, {"list": _list_key(tenant)})
         if after is None:
-            ids = await page(least="-inf", most="+inf", count=count)
+            found = await page(least="-inf", most="+inf", count=count)
         elif is_id(after):
             score = _score(after)
             ties = await page(least=score, most=score, count=1000)
             older = await page(least=score + 1, most="+inf", count=count)
-            ids = [id for id in ties if id.decode() > after] + older
+            found = [id for id in ties if id.decode() > after] + older
         else:
             raise invalid_request(f"{after[:100]!r} is not a page token")
-        return [id.decode() for id in ids[:count]]
+        return [id.decode() for id in found[:count]]
 
     async def leave(self, tenant: str, id: str, *, delete: bool) -> bool:
         """Cancel a compilation if it is unfinished, and maybe delete it. Say whether it existed."""
@@ -215,11 +258,19 @@ class Jobs:
             scripts.PROGRESS, tenant, job, state=State.QUEUED, stage="", deaths=int(as_death)
         )
 
+    async def state(self, tenant: str, job: str) -> State | None:
+        """A job is dropped unless it is unfinished, so only that may come from a replica."""
+        state = await self._redis.hget(job_key(tenant, job), "state")
+        if state not in (b"queued", b"running"):
+            state = await self._on_job(scripts.STATE, tenant, job)
+        return State(state.decode()) if state else None
+
     async def is_wanted(self, tenant: str, job: str) -> bool:
-        """A job is dropped on a no, so that never comes from a replica."""
-        if await self._redis.hget(job_key(tenant, job), "state") in (b"queued", b"running"):
-            return True
-        return bool(await self._on_job(scripts.IS_WANTED, tenant, job))
+        return await self.state(tenant, job) in (State.QUEUED, State.RUNNING)
+
+    async def keep_waiting(self, tenant: str, job: str) -> None:
+        """See to it that an unfinished job is in its tenant's backlog."""
+        await self._on_job(scripts.KEEP_WAITING, tenant, job)
 
     async def finish(self, tenant: str, job: str, outcome: Outcome) -> None:
         """End a job, unless it has already ended."""
@@ -271,26 +322,6 @@ def _flight_key(tenant: str, key: str, *, forced: bool) -> str:
     return redis_key(tenant, "forced" if forced else "flight", key)
 
 
-def _microseconds(id: str) -> int:
-    """An id starts with the time of its request, so it is also a place in the list."""
-    return int(id[:14], 16)
-
-
 def _score(id: str) -> int:
     # Negative, as the embedded store reads a sorted set only upwards.
-    return -_microseconds(id)
-
-
-def _compilation(
-    id: str, cache: Cache, outcome: Outcome, model: str, label: str, stage: str | None = None
-) -> Compilation:
-    created_at = _EPOCH + timedelta(microseconds=_microseconds(id))
-    return Compilation(
-        id=id,
-        cache=cache,
-        stage=stage,
-        created_at=created_at,
-        model=model or None,
-        label=label,
-        **dict(outcome),
-    )
+    return -ids.microseconds(id)

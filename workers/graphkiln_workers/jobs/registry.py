@@ -19,6 +19,7 @@ HEARTBEAT_SECONDS = 2
 _ALIVE_SECONDS = 8
 _MEMBERS = redis_key(EVERYONE, "workers")
 _FEATURES = "features"
+_IDLE = "idle"
 
 
 class Offer(BaseModel):
@@ -75,6 +76,7 @@ class Announcement(BaseModel):
 class Member:
     announcement: Announcement
     alive: bool
+    is_idle: bool = False
 
 
 class Registry:
@@ -86,7 +88,7 @@ class Registry:
         """The key that says a worker is alive also holds the id of the job that it is running."""
         worker = announcement.worker
         lasts = _ALIVE_SECONDS + self._grace
-        await self._redis.set(_alive_key(worker), job or "idle", ex=_ALIVE_SECONDS)
+        await self._redis.set(_alive_key(worker), job or _IDLE, ex=_ALIVE_SECONDS)
         await self._redis.set(_worker_key(worker), announcement.model_dump_json(), ex=lasts)
         await self._redis.sadd(_MEMBERS, worker)
 
@@ -99,13 +101,19 @@ class Registry:
         await self._redis.set(redis_key(EVERYONE, "probe"), "ok", ex=_ALIVE_SECONDS)
         return {member.announcement.worker for member in await self.members() if member.alive}
 
+    async def reading(self, queue: str) -> list[Member]:
+        """The running workers that take jobs from a queue."""
+        alive = [member for member in await self.members() if member.alive]
+        return [m for m in alive if any(offer.queue == queue for offer in m.announcement.offers)]
+
     async def members(self) -> list[Member]:
         """The workers that are alive, or were within the grace period."""
         members = []
         for worker in sorted(name.decode() for name in await self._redis.smembers(_MEMBERS)):
             record, alive = await self._redis.mget(_worker_key(worker), _alive_key(worker))
             if record:
-                members.append(Member(Announcement.model_validate_json(record), bool(alive)))
+                announcement = Announcement.model_validate_json(record)
+                members.append(Member(announcement, bool(alive), alive == _IDLE.encode()))
             else:
                 await self._redis.srem(_MEMBERS, worker)
         return members

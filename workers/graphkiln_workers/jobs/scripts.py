@@ -15,6 +15,8 @@ CHANGES = redis_key(EVERYONE, "changes")
 COUNTS = redis_key(EVERYONE, "counts")
 # The jobs that have not ended, by when their records expire. Each tenant has such a set too.
 UNFINISHED = redis_key(EVERYONE, "unfinished")
+# `TENANT:QUEUE` of each backlog.
+BACKLOGS = redis_key(EVERYONE, "backlogs")
 ALIVE = redis_key(EVERYONE, "alive", "")
 
 _PRELUDE = f"""
@@ -29,6 +31,24 @@ end
 
 local function changed(key)
   redis.call('PUBLISH', '{CHANGES}', key)
+end
+
+local function backlog(prefix, queue)
+  return prefix .. ':backlog:' .. queue, string.match(prefix, '[^:]*$') .. ':' .. queue
+end
+
+-- Ids start with the time, so equal scores keep them in order.
+local function keep_waiting(job)
+  local prefix, id = string.match(job, '^(.*):job:(.*)$')
+  local key, name = backlog(prefix, redis.call('HGET', job, 'queue'))
+  redis.call('ZADD', key, 0, id)
+  redis.call('SADD', '{BACKLOGS}', name)
+end
+
+local function is_whole(record, prefix)
+  local job = redis.call('HGET', record, 'job')
+  return redis.call('HGET', record, 'outcome')
+    or (job and redis.call('HGET', prefix .. ':job:' .. job, 'state'))
 end
 
 local function finish(job, state, outcome, ttl)
@@ -67,9 +87,13 @@ class Admission:
     spec: str
     queue: str
     is_forced: bool
+    restored_as: str
+    """Empty unless Redis has lost the request, and then what its `cache` was."""
     max_queue: int
     now: float
     ttl: int
+    left: int
+    """Of the request's own `ttl`."""
     score: int
     """The request's place in the tenant's list."""
     expired_score: int
@@ -79,8 +103,11 @@ class Admission:
 ADMIT = """
 local record, prefix, ttl = keys.record, args.prefix, args.ttl
 local queues = {prefix .. ':unfinished', keys.unfinished}
+local is_new = args.restored_as == ''
 
-if args.request_hash ~= '' then
+if not is_new then
+  if is_whole(record, prefix) then return {'repeat', args.id} end
+elseif args.request_hash ~= '' then
   local earlier = redis.call('HGET', keys.once, 'id')
   if earlier and redis.call('EXISTS', prefix .. ':compilation:' .. earlier) == 1 then
     local same = redis.call('HGET', keys.once, 'request') == args.request_hash
@@ -94,11 +121,13 @@ if args.outcome ~= '' then
 else
   cache, job = 'joined', redis.call('GET', keys.flight)
   if not (job and unfinished(prefix .. ':job:' .. job)) then
-    if args.is_forced == 'False' and redis.call('EXISTS', keys.result) == 1 then
+    if is_new and args.is_forced == 'False' and redis.call('EXISTS', keys.result) == 1 then
       return {'published', ''}
     end
     for _, set in ipairs(queues) do redis.call('ZREMRANGEBYSCORE', set, 0, args.now) end
-    if redis.call('ZCARD', queues[1]) >= tonumber(args.max_queue) then return {'full', ''} end
+    if is_new and redis.call('ZCARD', queues[1]) >= tonumber(args.max_queue) then
+      return {'full', ''}
+    end
     cache, job = 'miss', args.id
     redis.call('HSET', prefix .. ':job:' .. job,
       'state', 'queued', 'spec', args.spec, 'queue', args.queue, 'flight', keys.flight)
@@ -108,10 +137,11 @@ else
   local ends = tostring(math.floor(tonumber(args.now) + tonumber(ttl)))
   for _, set in ipairs(queues) do redis.call('ZADD', set, ends, prefix .. ':job:' .. job) end
   redis.call('SET', keys.flight, job, 'EX', ttl)
-  redis.call('HSET', record, 'cache', cache, 'job', job)
+  keep_waiting(prefix .. ':job:' .. job)
+  redis.call('HSET', record, 'cache', is_new and cache or args.restored_as, 'job', job)
 end
 redis.call('HSET', record, 'model', args.model, 'label', args.label)
-redis.call('EXPIRE', record, ttl)
+redis.call('EXPIRE', record, args.left)
 
 redis.call('ZADD', prefix .. ':used', args.now, args.cache_key)
 redis.call('ZADD', keys.list, args.score, args.id)
@@ -122,6 +152,40 @@ if args.request_hash ~= '' then
   redis.call('EXPIRE', keys.once, ttl)
 end
 return {cache, args.id}
+"""
+
+RESTORE = """
+if not is_whole(keys.record, args.prefix) then
+  redis.call('HSET', keys.record,
+    'cache', args.cache, 'outcome', args.outcome, 'model', args.model, 'label', args.label)
+  redis.call('EXPIRE', keys.record, args.left)
+  redis.call('ZADD', keys.list, args.score, args.id)
+  redis.call('EXPIRE', keys.list, args.ttl)
+end
+return 1
+"""
+
+KEEP_WAITING = """
+if unfinished(keys.job) then keep_waiting(keys.job) end
+return 1
+"""
+
+# The first `count` jobs of a backlog. Those that have ended or moved leave it here.
+DUE = """
+local key, name = backlog(args.prefix, args.queue)
+local due = {}
+while #due < tonumber(args.count) do
+  local id = redis.call('ZRANGEBYSCORE', key, 0, 0, 'LIMIT', #due, 1)[1]
+  if not id then break end
+  local job = args.prefix .. ':job:' .. id
+  if unfinished(job) and redis.call('HGET', job, 'queue') == args.queue then
+    due[#due + 1] = id
+  else
+    redis.call('ZREM', key, id)
+  end
+end
+if #due == 0 then redis.call('SREM', keys.backlogs, name) end
+return due
 """
 
 READ = """
@@ -171,9 +235,9 @@ return {{redis.call('HGET', job, 'spec'), redis.call('HINCRBY', job, 'deaths', d
 """
 
 # Deleting a field that no job has changes nothing, but only a primary does it.
-IS_WANTED = """
+STATE = """
 redis.call('HDEL', keys.job, 'none')
-return unfinished(keys.job) and 1 or 0
+return redis.call('HGET', keys.job, 'state') or ''
 """
 
 PROGRESS = """
@@ -187,6 +251,7 @@ return 1
 MOVE = """
 if not unfinished(keys.job) or redis.call('HGET', keys.job, 'queue') ~= args.old then return 0 end
 redis.call('HSET', keys.job, 'state', 'queued', 'stage', '', 'spec', args.spec, 'queue', args.queue)
+keep_waiting(keys.job)
 changed(keys.job)
 return 1
 """

@@ -9,13 +9,13 @@ from graphkiln.protocol.wire import NamedModel
 from graphkiln_workers.store.blobs import BlobStore
 from graphkiln_workers.store.names import store_path
 
-_FOLDER = "models"
+FOLDER = "models"
 
 log = logging.getLogger(__name__)
 
 
 def path(tenant: str, name: str) -> str:
-    return store_path(tenant, _FOLDER, f"{name}.json")
+    return store_path(tenant, FOLDER, f"{name}.json")
 
 
 async def read(blobs: BlobStore, tenant: str, name: str) -> NamedModel | None:
@@ -28,7 +28,7 @@ async def read(blobs: BlobStore, tenant: str, name: str) -> NamedModel | None:
 
 
 async def names(blobs: BlobStore, tenant: str) -> list[str]:
-    listed = await blobs.under(store_path(tenant, _FOLDER))
+    listed = await blobs.under(store_path(tenant, FOLDER))
     return sorted(each.path.rpartition("/")[2].removesuffix(".json") for each in listed)
 
 

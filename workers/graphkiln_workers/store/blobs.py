@@ -5,7 +5,8 @@ import contextlib
 import logging
 import os
 import secrets
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Iterable
+import shutil
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -49,12 +50,21 @@ class Stored(NamedTuple):
     modified: float
 
 
-class BlobStore:
-    """`folder` is where the store is, if it is on this host."""
+class Disk(NamedTuple):
+    total: int
+    free: int
 
-    def __init__(self, store: ObjectStore, folder: Path | None = None) -> None:
-        self._store, self._folder = store, folder
+
+class BlobStore:
+    """`folder` is where the store is, if it is on this host. `for_uploads` has more patience."""
+
+    def __init__(
+        self, store: ObjectStore, folder: Path | None = None, for_uploads: ObjectStore | None = None
+    ) -> None:
+        self._store, self._folder, self._for_uploads = store, folder, for_uploads or store
         self.is_local = folder is not None
+        self.on_change: Callable[[str], Awaitable[None]] = _ignore
+        """It is told each path that has been written or deleted."""
 
     async def size(self, tenant: str, digest: str) -> int | None:
         """The size of a blob, or None if it is not stored."""
@@ -100,6 +110,7 @@ class BlobStore:
             final = blob_path(tenant, hasher.digest)
             if self._folder is not None:
                 await obstore.rename_async(self._store, incoming, final)
+                await self.on_change(final)
             else:  # S3 cannot rename, and copies no more than 5 GB at once.
                 await self.write(final, (await self.read(incoming)).chunks)
         finally:
@@ -109,9 +120,33 @@ class BlobStore:
 
     async def write(self, path: str, chunks: AsyncIterable[bytes]) -> None:
         """Store a stream under a name. If the stream raises, the name stays as it was."""
-        await obstore.put_async(
-            self._store, path, chunks, chunk_size=_PIECE_BYTES, max_concurrency=2
-        )
+        deadline = asyncio.timeout(None)
+        watching = asyncio.create_task(self._end_on_silence(deadline))
+        try:
+            async with deadline:
+                await obstore.put_async(
+                    self._for_uploads, path, chunks, chunk_size=_PIECE_BYTES, max_concurrency=2
+                )
+        except TimeoutError as error:
+            raise TimeoutError("the store fell silent during an upload") from error
+        finally:
+            watching.cancel()
+        await self.on_change(path)
+
+    async def _end_on_silence(self, deadline: asyncio.Timeout) -> None:
+        """obstore does not say how far a piece has got, so the store is asked if it is there."""
+        while not deadline.expired():
+            deadline.reschedule(asyncio.get_running_loop().time() + 3 * _PATIENCE_SECONDS)
+            await asyncio.sleep(_PATIENCE_SECONDS / 2)
+            while not await self._answers():  # noqa: ASYNC110
+                await asyncio.sleep(_PATIENCE_SECONDS / 10)
+
+    async def _answers(self) -> bool:
+        try:
+            await self.look()
+        except (OSError, StoreError):
+            return False
+        return True
 
     async def read(self, path: str, offset: int = 0) -> Download:
         found = await obstore.get_async(
@@ -196,6 +231,7 @@ class BlobStore:
             await _promptly(obstore.put_async(self._store, path, record, mode=mode))
         except AlreadyExistsError:
             return False
+        await self.on_change(path)
         return True
 
     async def load(self, path: str, kind: type[M]) -> M | None:
@@ -223,6 +259,7 @@ class BlobStore:
     async def delete(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             await _promptly(obstore.delete_async(self._store, path))
+        await self.on_change(path)
 
     async def probe(self) -> None:
         """Raise an error unless the store can be written to."""
@@ -238,12 +275,23 @@ class BlobStore:
             message = "the store ignores conditional writes (If-None-Match), which are needed"
             raise GraphkilnError(Code.INVALID_SETTINGS, message)
 
+    def disk(self) -> Disk | None:
+        """The bytes of the disk that a folder is on."""
+        if self._folder is None:
+            return None
+        usage = shutil.disk_usage(self._folder)
+        return Disk(usage.total, usage.free)
+
     def leftovers(self, tenant: str) -> list[Path]:
         """A folder's files of writes that are under way or were cut off. No list shows them."""
         if (folder := self._folder) is None:
             return []
         found = (folder / store_path(tenant)).rglob("*#*")
         return [path for path in found if is_own_path(path.relative_to(folder).as_posix())]
+
+
+async def _ignore(path: str) -> None:
+    pass
 
 
 async def _promptly(call: Awaitable[T]) -> T:

@@ -36,11 +36,14 @@ class ResultCache:
             if result := await self._intact(tenant, indexed):
                 return result
             await self._redis.delete(index)
+        if result := await self.stored(tenant, key):
+            await self._redis.set(index, result.model_dump_json(), ex=self._index_ttl)
+        return result
+
+    async def stored(self, tenant: str, key: str) -> Result | None:
+        """The same without Redis."""
         record = await self._blobs.read_record(_record_path(tenant, key))
-        if record and (result := await self._intact(tenant, record)):
-            await self._redis.set(index, record, ex=self._index_ttl)
-            return result
-        return None
+        return await self._intact(tenant, record) if record else None
 
     async def publish(
         self, tenant: str, key: str, result: Result, *, replace: bool = False

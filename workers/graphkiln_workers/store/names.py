@@ -1,6 +1,6 @@
 """Where things are kept. Every Redis key and blob path starts with a format version and a tenant.
 
-A change to the layout or the contents of any of them needs a new `FORMAT`.
+A change after which any that are stored would be misread needs a new `FORMAT`.
 """
 
 import hashlib
@@ -21,9 +21,11 @@ _TENANT_FILES = (
     "incoming/[0-9a-f]{{32}}",
     "parts/{hash}/[0-9]+",
     "(models|keys)/[^/]+[.]json",
+    "(accepted|ended)/[0-9a-f]{{32}}[.]json",
+    "offers/{hash}[.]json",
 )
 _OWN_PATH = re.compile(
-    f"{FORMAT}/[^/]+/({'|'.join(_TENANT_FILES)})(#[0-9]+)?".format(
+    f"{FORMAT}/(?![.][.]?/)[^/]+/({'|'.join(_TENANT_FILES)})(#[0-9]+)?".format(
         xx="[0-9a-f]{2}", hash="[0-9a-f]{64}"
     )
 )
@@ -32,6 +34,15 @@ _OWN_PATH = re.compile(
 def is_own_path(path: str) -> bool:
     """Whether we name files so. Any other in the store is somebody else's, and is left alone."""
     return _OWN_PATH.fullmatch(path) is not None
+
+
+def tenant_of(path: str) -> str:
+    return path.split("/")[1]
+
+
+def kind_of(path: str) -> str:
+    """The folder of its tenant that a path is in."""
+    return path.split("/")[2]
 
 
 def redis_key(tenant: str, *parts: str) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import os
 from datetime import timedelta
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from obstore.exceptions import BaseError as StoreError
 from obstore.store import LocalStore, ObjectStore, S3Store
@@ -12,30 +13,54 @@ from graphkiln.errors import Code, GraphkilnError, explaining, explaining_os
 from graphkiln_workers.settings import Settings
 from graphkiln_workers.store.names import EVERYONE, FORMAT
 
+if TYPE_CHECKING:
+    from obstore.store import ClientConfig
+
 STORE_FOLDER = "store"
+_SILENCE = timedelta(seconds=30)
+# The wait for an answer includes sending the request, so uploads need a longer one.
+_PIECE = timedelta(minutes=20)
+_PROXY = "proxy_url", "proxy_ca_certificate", "proxy_excludes"
 
 
-def open_store(settings: Settings) -> tuple[ObjectStore, Path | None]:
-    """The store, and its folder if it is one. S3's endpoint and credentials come from `AWS_*`."""
+class Opened(NamedTuple):
+    """The arguments of a `BlobStore`."""
+
+    store: ObjectStore
+    folder: Path | None = None
+    for_uploads: ObjectStore | None = None
+
+
+def open_store(settings: Settings) -> Opened:
+    """S3's endpoint and credentials come from `AWS_*`."""
     if settings.store_url is None:
         folder = settings.folder(STORE_FOLDER)
         _claim(folder / FORMAT)
-        return LocalStore(folder), folder
+        return Opened(LocalStore(folder), folder)
+    if os.environ.get("AWS_PROFILE") and not os.environ.get("AWS_ACCESS_KEY_ID"):
+        # Going on would use the host's own role, which is not the one that was asked for.
+        advice = 'unset it, or first run: eval "$(aws configure export-credentials --format env)"'
+        raise GraphkilnError(Code.INVALID_SETTINGS, f"AWS_PROFILE is not read: {advice}")
+    return Opened(_bucket(settings.store_url, _SILENCE), None, _bucket(settings.store_url, _PIECE))
+
+
+def _bucket(url: str, read_timeout: timedelta) -> S3Store:
+    options: dict[str, Any] = {
+        # The default would cut off the download of a large blob after 30 seconds.
+        "timeout": timedelta(days=7),
+        "read_timeout": read_timeout,
+        "connect_timeout": timedelta(seconds=5),
+        # With options of our own, obstore no longer reads these from the environment.
+        "allow_http": os.environ.get("AWS_ALLOW_HTTP", "").lower() in ("1", "true", "yes"),
+        **{name: text for name in _PROXY if (text := os.environ.get(f"AWS_{name.upper()}"))},
+    }
     what = "setting store_url (GRAPHKILN_STORE_URL)"
     with explaining(Code.INVALID_SETTINGS, what, StoreError, ValueError):
-        store = S3Store.from_url(
-            settings.store_url,
-            client_options={
-                # The default would cut off the download of a large blob after 30 seconds.
-                "timeout": timedelta(hours=6),
-                "read_timeout": timedelta(seconds=30),
-                "connect_timeout": timedelta(seconds=5),
-                # With options of our own, obstore no longer reads this variable.
-                "allow_http": os.environ.get("AWS_ALLOW_HTTP", "").lower() in ("1", "true", "yes"),
-            },
+        return S3Store.from_url(
+            url,
+            client_options=cast("ClientConfig", options),
             retry_config={"max_retries": 4, "retry_timeout": timedelta(seconds=20)},
         )
-    return store, None
 
 
 def _claim(root: Path) -> None:
