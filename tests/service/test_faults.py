@@ -53,7 +53,7 @@ def test_callers_get_a_hint_while_redis_is_away_and_jobs_finish(tmp_path):
         assert api.get(accepted.id, WAIT).state == "succeeded"
 
 
-def test_a_client_whose_job_is_flushed_submits_it_again(cluster, tmp_path):
+def test_a_client_whose_job_is_flushed_gets_its_result(cluster, tmp_path):
     redis, serve, work = cluster
     service, _ = serve(), work()
     (model := tmp_path / "m.onnx").write_bytes(models.small())
@@ -62,10 +62,11 @@ def test_a_client_whose_job_is_flushed_submits_it_again(cluster, tmp_path):
         Client(service.grpc_url) as client,
         ThreadPoolExecutor() as pool,
     ):
-        api.start_endless()
+        blocker = api.start_endless()
         result = pool.submit(client.compile, model, tmp_path / "out")
         eventually(lambda: service.metric("graphkiln_queue_depth") == 2, "the job waits")
         redis.flushall()
+        api.cancel(blocker.id)
         assert result.result().summary.verdict == "verified"
 
 

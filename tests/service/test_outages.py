@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -15,9 +16,10 @@ import numpy as np
 import psutil
 import pytest
 
-from graphkiln import Client
+from graphkiln import Client, GraphkilnError
+from graphkiln.protocol import messages
 from tests.service import models
-from tests.service.callers import WAIT, RestCaller, digest_of
+from tests.service.callers import WAIT, GrpcCaller, RestCaller, digest_of
 from tests.service.harness import (
     GRAPHKILN,
     Service,
@@ -129,6 +131,21 @@ def test_a_redis_that_is_too_old_is_refused(tmp_path):
     assert (done.returncode, "6.2 or later" in done.stderr) == (2, True)
 
 
+def test_a_redis_cluster_is_refused(tmp_path):
+    with outside_redis("--cluster-enabled", "yes", "--bind", "127.0.0.1") as (url, _):
+        line = [*GRAPHKILN, "worker", "--redis-url", url, "--data-dir", tmp_path]
+        done = subprocess.run(line, env=environment(), capture_output=True, text=True)
+    assert (done.returncode, "is a cluster" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("command", ["serve", "worker"])
+def test_a_system_without_fork_is_refused(command):
+    code = "import os; del os.fork; from graphkiln_cli.__main__ import main; main()"
+    line = [sys.executable, "-c", code, command]
+    done = subprocess.run(line, env=environment(), capture_output=True, text=True)
+    assert (done.returncode, "needs fork" in done.stderr) == (2, True)
+
+
 def test_jobs_outlast_zeros_at_the_end_of_the_append_only_file(tmp_path):
     with Service(tmp_path, "--workers", 1) as service, RestCaller(service) as api:
         done = api.compile(models.small())
@@ -176,6 +193,30 @@ def test_a_stalled_upload_is_ended_and_leaves_nothing(tmp_path):
                 connection.sendall(f"{start} HTTP/1.1\r\n{head}\r\n\r\n{{".encode())
                 assert b"was silent for 1 s" in connection.makefile("rb").read()
         assert not service.stored("incoming")
+
+
+def test_an_upload_that_outlasts_a_shutdown_is_told_to_come_back(tmp_path):
+    with Service(tmp_path, "--workers", 0) as service:
+        address = urlsplit(service.rest_url)
+        with socket.create_connection((address.hostname, address.port), 60) as connection:
+            head = f"PUT /v1/blobs/{digest_of(b'x')} HTTP/1.1\r\nHost: localhost\r\n"
+            connection.sendall(f"{head}Content-Length: 9\r\n\r\nx".encode())
+            eventually(lambda: service.metric("graphkiln_uploaded_bytes_total"), "it has begun")
+            assert service.stop() == 0
+            assert connection.recv(12) == b"HTTP/1.1 503"
+        assert ("Traceback" in service.output, service.stored("incoming")) == (False, set())
+
+
+def test_a_grpc_call_to_a_frozen_service_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        messages, "KEEPALIVE", [(k, 500 if k.endswith("_ms") else v) for k, v in messages.KEEPALIVE]
+    )
+    with Service(tmp_path, "--workers", 0) as service, GrpcCaller(service) as api:
+        download = api.download(api.put(bytes(60 << 20)))
+        next(download)
+        with frozen(service.process.pid), pytest.raises(GraphkilnError) as ending:
+            list(download)
+    assert ending.value.code == "unavailable"
 
 
 def test_aborted_and_stalled_downloads_give_back_their_files(tmp_path):

@@ -1,12 +1,16 @@
 """Eviction, purging and forced compiles."""
 
+import contextlib
 import io
 import json
+import os
+import shutil
 import subprocess
 import time
 import zipfile
 
 import numpy as np
+import pytest
 
 from graphkiln.protocol.wire import PruneRequest
 from tests.graphs import write
@@ -125,3 +129,60 @@ def test_a_result_stays_while_it_is_downloaded(tmp_path):
                 time.sleep(0.15 * (received.tell() < 32 << 20))
         assert sorted(zipfile.ZipFile(received).namelist()) == sorted(done.files)
         eventually(lambda: not service.stored("blobs"), "it is evicted afterwards")
+
+
+@contextlib.contextmanager
+def small_disk(folder):
+    """Mounting one takes root."""
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=60m", "small", folder]).returncode:
+        pytest.skip("this user cannot mount a disk")
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def test_a_disk_that_fills_below_the_limit_gets_room_again(tmp_path):
+    variables = {"GRAPHKILN_CACHE_GRACE": 4, "GRAPHKILN_CACHE_SWEEP": 0.2}
+    with (
+        small_disk(tmp_path),
+        Service(tmp_path, **variables) as service,
+        RestCaller(service) as api,
+    ):
+        digests = [api.put(os.urandom(2 << 20)) for _ in range(20)]
+        with contextlib.suppress(OSError):
+            (tmp_path / "theirs").write_bytes(bytes(60 << 20))
+        eventually(lambda: shutil.disk_usage(tmp_path).free >= 6 << 20, "a tenth is free")
+        eventually(lambda: service.http.get("/readyz").is_success, "it is ready")
+        assert 0 < len(missing := api.find_missing(digests)) < 10
+        assert missing == digests[: len(missing)]
+        assert api.compile(models.small(), native=False).state == "succeeded"
+
+
+def test_the_figures_follow_other_processes_and_outlast_redis(cluster):
+    redis, serve, work = cluster
+    service, _ = serve(), work()
+    with RestCaller(service) as one, RestCaller(serve()) as two:
+
+        def check(results):
+            sizes = [path.stat().st_size for path in service.stored("blobs")]
+            for usage in one.cache(), two.cache():
+                assert (usage.results, usage.blobs, usage.bytes) == (
+                    results,
+                    len(sizes),
+                    sum(sizes),
+                )
+
+        check(0)
+        first, _ = (one.compile(models.small(), native=False) for _ in range(2))
+        check(2)
+        two.prune(PruneRequest(model=first.model))
+        check(1)
+        one.put(b"before a flush")
+        redis.flushall()
+        check(1)
+        redis.config_set("min-replicas-to-write", 1)
+        one.put(b"while Redis takes no writes")
+        redis.config_set("min-replicas-to-write", 0)
+        eventually(lambda: one.cache() == two.cache(), "the other has heard of it")
+        check(1)

@@ -1,37 +1,50 @@
-"""API processes and a worker that share no folder, with moto's S3 on loopback."""
+"""Processes that share no folder but a bucket, of moto's S3 or of SeaweedFS, on loopback."""
 
+import asyncio
 import contextlib
 import os
 import socket
+import threading
+import time
+from datetime import timedelta
+from types import SimpleNamespace
+from urllib.parse import urlsplit
 
-import boto3
 import pytest
 from moto.server import ThreadedMotoServer
 
 import graphkiln
+from benchmarks import seaweed
 from graphkiln import Client, GraphkilnError
 from graphkiln.client import transfers
+from graphkiln_workers.settings import Settings
+from graphkiln_workers.store import blobs, opening
+from tests.needs import program
 from tests.service import models
-from tests.service.callers import RestCaller, digest_of
+from tests.service.callers import WAIT, RestCaller, digest_of
 from tests.service.harness import Program, Service, eventually, outside_redis
 from tests.service.test_faults import heavy
 
 
 @pytest.fixture
-def s3():
+def server(request, tmp_path_factory):
+    if getattr(request, "param", "moto") == "seaweed":
+        with seaweed.Seaweed(program("weed"), tmp_path_factory.mktemp("s3")) as running:
+            yield running
+    else:
+        moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+        moto.start()
+        yield SimpleNamespace(endpoint=f"http://127.0.0.1:{moto.get_host_and_port()[1]}")
+        moto.stop()
+
+
+@pytest.fixture
+def s3(server):
     """A client, and the variables that lead a process to the bucket."""
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    dummies = {"aws_access_key_id": "test", "aws_secret_access_key": "test"}
-    client = boto3.client("s3", "us-east-1", endpoint_url=endpoint, **dummies)
-    client.create_bucket(Bucket="kiln")
-    variables = {name.upper(): value for name, value in dummies.items()}
-    variables |= {"AWS_ENDPOINT_URL": endpoint, "AWS_ALLOW_HTTP": "true", "AWS_REGION": "us-east-1"}
-    yield client, variables | {"GRAPHKILN_STORE_URL": "s3://kiln/team"}
-    server.stop()
+    return seaweed.with_bucket(server.endpoint), seaweed.variables_for(server.endpoint)
 
 
+@pytest.mark.parametrize("server", ["moto", "seaweed"], indirect=True)
 def test_hosts_share_a_bucket_and_no_disk(s3, tmp_path, monkeypatch):
     bucket, variables = s3
 
@@ -72,8 +85,77 @@ def test_hosts_share_a_bucket_and_no_disk(s3, tmp_path, monkeypatch):
             assert not bucket.list_multipart_uploads(Bucket="kiln").get("Uploads")
             assert keys("incoming") == keys("parts") == []
             assert client.prune(max_bytes=0).results == 2
-        assert keys("") == []
+        assert {key.split("/")[3] for key in keys("")} <= {"accepted", "ended"}
     assert not list(tmp_path.glob("?/store"))
+
+
+@pytest.mark.parametrize("server", ["seaweed"], indirect=True)
+def test_jobs_outlast_a_server_that_is_killed(server, s3, tmp_path):
+    with Service(tmp_path, **s3[1]) as service, RestCaller(service) as api:
+        with api.busy():
+            jobs = [api.submit(api.request(models.small(), measure=False)) for _ in range(3)]
+            (child,) = service.compile_processes()
+            server.__exit__()
+            child.kill()
+            service.wait_for("a job waits")
+            server.__enter__()
+            eventually(lambda: service.http.get("/v1/cache").is_success, "it is back")
+        assert [api.get(job.id, WAIT).state for job in jobs] == ["succeeded"] * 3
+
+
+@contextlib.contextmanager
+def slow_link(endpoint, is_open):
+    """A relay to our server that carries about 2 MB a second, while `is_open` is set."""
+
+    def pump(source, sink):
+        with contextlib.suppress(OSError), source:
+            while (data := source.recv(1 << 16)) and is_open.wait():
+                sink.sendall(data)
+                time.sleep(len(data) / 2e6)
+            sink.shutdown(socket.SHUT_RDWR)
+
+    def accept():
+        with contextlib.suppress(OSError):
+            while True:
+                near = listener.accept()[0]
+                far = socket.create_connection(("127.0.0.1", urlsplit(endpoint).port))
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=pump, args=ends, daemon=True).start()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=accept, daemon=True).start()
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        is_open.set()
+        listener.shutdown(socket.SHUT_RDWR)
+
+
+def test_an_upload_through_a_proxy_may_be_slow_but_not_silent(server, s3, monkeypatch):
+    monkeypatch.setattr(opening, "_SILENCE", timedelta(seconds=2))
+    monkeypatch.setattr(blobs, "_PATIENCE_SECONDS", 1.5)
+    (is_open := threading.Event()).set()
+
+    async def upload(data):
+        async def chunks():
+            yield data
+
+        store = blobs.BlobStore(*opening.open_store(Settings()))
+        return await store.put("a", chunks(), digest_of(data))
+
+    with slow_link(server.endpoint, is_open) as proxy:
+        for name, value in (s3[1] | {"AWS_PROXY_URL": proxy}).items():
+            monkeypatch.setenv(name, value)
+        assert asyncio.run(upload(os.urandom(12 << 20))).size == 12 << 20
+        is_open.clear()
+        with pytest.raises(TimeoutError, match="fell silent"):
+            asyncio.run(upload(b"more"))
+
+
+def test_a_profile_is_not_passed_over(monkeypatch):
+    monkeypatch.setenv("AWS_PROFILE", "team")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID", raising=False)
+    with pytest.raises(GraphkilnError, match="AWS_PROFILE is not read"):
+        opening.open_store(Settings(store_url="s3://kiln"))
 
 
 def test_a_store_that_stalls_is_reported(tmp_path):

@@ -228,3 +228,11 @@ def test_the_api_process_never_loads_onnx_for_a_model(store, tmp_path):
         mapped = [region.path for region in psutil.Process(service.process.pid).memory_maps()]
     assert any("/grpc/" in path for path in mapped)
     assert not [path for path in mapped if "/onnx/" in path or "/onnxruntime/" in path]
+
+
+def test_a_refusal_names_the_methods_or_the_size_that_there_are(service):
+    with RestCaller(service) as api:
+        path = f"/v1/blobs/{api.put(b'12345')}"
+    assert service.http.patch(path).headers["allow"] == "GET, HEAD, PUT"
+    answer = service.http.get(path, headers={"Range": "bytes=9-"})
+    assert (answer.status_code, answer.headers["content-range"]) == (416, "bytes */5")

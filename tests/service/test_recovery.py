@@ -1,0 +1,117 @@
+"""An accepted job ends in its result, whatever Redis loses, and tenants take turns."""
+
+import signal
+import subprocess
+import time
+
+import pytest
+
+from graphkiln import GraphkilnError
+from graphkiln.client.rest import RestTransport
+from graphkiln.client.transport import Link
+from tests.service import models
+from tests.service.callers import WAIT, GrpcCaller, RestCaller
+from tests.service.harness import GRAPHKILN, Service, environment, eventually
+
+QUICK = {"measure": False, "native": False}
+
+
+def test_every_kind_of_compilation_outlasts_a_flush(cluster):
+    redis, serve, work = cluster
+    service, worker = serve(), work()
+    with RestCaller(service) as api, GrpcCaller(service) as rpc:
+        request = api.request(models.small(), **QUICK)
+        done, hit = api.submit(request, WAIT), api.submit(request)
+        deleted, failed = api.submit(request), api.compile(models.cyclic())
+        api.delete(deleted.id)
+        running = api.start_endless()
+        (child,) = worker.compile_processes()
+        waiting = api.request(models.small(), **QUICK).model_copy(update={"label": "mine"})
+        queued, joined = api.submit(waiting, idempotency_key="once"), api.submit(waiting)
+        cancelled = api.cancel(api.submit(api.request(models.small())).id)
+
+        redis.flushall()
+        assert (api.submit(request).cache, rpc.get(hit.id), api.get(done.id)) == ("hit", hit, done)
+        assert (api.get(cancelled.id), api.get(queued.id)) == (cancelled, queued)
+        assert api.submit(waiting, idempotency_key="once").id == queued.id
+        with pytest.raises(GraphkilnError, match="no compilation"):
+            api.get(deleted.id)
+        listed = {each.id for each in api.page().compilations}
+        assert listed >= {each.id for each in (done, failed, running, queued, joined, cancelled)}
+        assert worker.compile_processes() == [child]
+
+        api.cancel(running.id)
+        assert api.get(failed.id, WAIT).error == failed.error
+        first, second = api.get(queued.id, WAIT), api.get(joined.id, WAIT)
+        assert (first.state, first.label, second.cache) == ("succeeded", "mine", "joined")
+        assert first.files == second.files
+
+
+@pytest.mark.parametrize("lost", ["*", "*:queue:*:stream", "*:job:*", "*:backlog:*"])
+def test_a_job_ends_though_nobody_asks_and_redis_has_lost_keys(cluster, lost):
+    redis, serve, work = cluster
+    service = serve()
+    work("--target", "cpu:generic").stop()
+    with RestCaller(service) as api:
+        requests = [api.request(models.small(), **QUICK) for _ in range(3)]
+        ids = [api.submit(request).id for request in requests]
+        # The second would otherwise expire within a minute.
+        redis.delete(*redis.keys(lost), "graphkiln:v1:_all:settling")
+        work("--target", "cpu:generic")
+        eventually(lambda: len(service.stored("results")) == 3, "all are compiled")
+        assert [api.get(id, WAIT).state for id in ids] == ["succeeded"] * 3
+
+
+@pytest.mark.parametrize("store", ["embedded", "redis"])
+def test_jobs_and_ids_outlast_a_kill_with_no_redis_or_a_damaged_one(tmp_path, store):
+    with Service(tmp_path, store=store) as service, RestCaller(service) as api:
+        done, blocker = api.compile(models.small(), **QUICK), api.start_endless()
+        queued = api.submit(api.request(models.small(), **QUICK))
+        service.stop(signal.SIGKILL)
+    for path in tmp_path.glob("redis/**/appendonly*.incr.aof"):
+        path.write_bytes(b"garbage" + path.read_bytes())
+    with Service(tmp_path, store=store) as service, RestCaller(service) as api:
+        assert api.get(done.id) == done
+        assert api.cancel(blocker.id).state == "cancelled"
+        assert api.get(queued.id, WAIT).state == "succeeded"
+        assert "looked after" not in service.output
+    assert bool(list(tmp_path.glob("redis/damaged-*/appendonly*"))) == (store == "redis")
+
+
+def test_a_result_is_served_without_workers_and_without_redis(cluster):
+    redis, serve, work = cluster
+    service, worker = serve(), work()
+    with RestCaller(service) as api:
+        request = api.request(models.small(), **QUICK)
+        done = api.submit(request, WAIT)
+        worker.stop()
+        redis.flushall()
+        time.sleep(1)  # For which the API trusts what it has read of the workers.
+        assert api.submit(request).files == done.files
+        with pytest.raises(GraphkilnError, match="no worker is running"):
+            api.submit(api.request(models.small()))
+        redis.shutdown(nosave=True)
+        hit = api.submit(request)
+        assert (hit.cache, api.get(hit.id), api.get(done.id)) == ("hit", hit, done)
+        assert service.http.get(f"/v1/compilations/{hit.id}/bundle.zip").is_success
+
+
+class TenantCaller(RestCaller):
+    def __init__(self, service, tenant):
+        line = [*GRAPHKILN, "keys", "add", tenant, "--data-dir", service.data_dir]
+        key = subprocess.check_output(line, env=environment(), text=True).strip()
+        RestTransport.__init__(self, service.rest_url, Link(api_key=key))
+
+
+def test_a_backlog_keeps_every_worker_busy_and_another_tenant_goes_next(cluster):
+    _, serve, work = cluster
+    service, workers = serve(), [work("--target", "cpu:generic") for _ in range(2)]
+    with TenantCaller(service, "busy") as busy, TenantCaller(service, "other") as other:
+        backlog = [busy.submit(busy.request(models.endless())) for _ in range(8)]
+        eventually(lambda: all(w.compile_processes() for w in workers), "both compile")
+        waiting = other.submit(other.request(models.small(), **QUICK))
+        busy.cancel(backlog[0].id)
+        assert other.get(waiting.id, WAIT).state == "succeeded"
+        eventually(lambda: busy.get(backlog[2].id).state == "running", "the backlog goes on")
+        states = [busy.get(each.id).state for each in backlog]
+        assert states == ["cancelled", "running", "running", *["queued"] * 5]
