@@ -11,7 +11,7 @@ COMPILE := $(BIN)/python -m compileall -q graphkiln workers service cli
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run demo devices tools loaders test test-quick fuzz lint format stubs docs vendor bench clean
+.PHONY: run demo devices tools loaders lowest test test-quick fuzz lint format stubs docs vendor bench clean
 
 run: .venv/installed digits.onnx
 	@$(BIN)/graphkiln serve --data-dir .data $(ARGS)
@@ -23,11 +23,17 @@ demo: .venv/installed
 # micromamba, and Linux.
 devices: .devices/lavapipe/installed .devices/openvino/installed .devices/oldest/installed
 
-# grpcurl, docker-compose and ONNX Runtime's C header, for the tests. It takes micromamba too.
+# grpcurl, docker-compose, SeaweedFS and ONNX Runtime's C header, for the tests. It takes micromamba too.
 tools: .devices/tools/installed .devices/onnxruntime/installed
 
 # optimum, sentence-transformers and onnxruntime-genai, which tests and benchmarks load exports with.
 loaders: .devices/loaders/installed
+
+# The demo, on the lowest version that pyproject.toml allows of each dependency.
+lowest: .venv/installed-dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .devices/lowest
+	$(BIN)/uv pip install --quiet --python .devices/lowest --resolution lowest-direct -e .
+	.devices/lowest/bin/python examples/demo.py
 
 # Three processes, as the tests of the service mostly wait.
 test: .venv/installed-dev
@@ -93,7 +99,8 @@ $(BIOME):
 
 # After lavapipe for the same reason.
 .devices/tools/installed: | $(filter devices,$(MAKECMDGOALS))
-	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge grpcurl docker-compose
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge grpcurl docker-compose \
+		seaweedfs
 	@touch $@
 
 # Only its headers are used. The test compares the size of a struct, so the version is fixed.

@@ -10,7 +10,7 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -23,10 +23,18 @@ from benchmarks.cluster import Cluster, cluster
 from benchmarks.measure import print_table
 from benchmarks.workspace import Workspace
 from examples.digits import build
+from graphkiln.protocol.wire import Blob
+from graphkiln.report import Summary
 from graphkiln.runtime.manifest import digest_of
+from graphkiln_workers.backend import open_backend
+from graphkiln_workers.settings import Settings
+from graphkiln_workers.store import notes
+from graphkiln_workers.store.cache import Result
+from graphkiln_workers.store.names import DEFAULT_TENANT, hashed
 
 _JSON = {"Content-Type": "application/json"}
 _CLIENTS, _SECONDS, _LARGE_MEGABYTES = 50, 10, 3000
+_ENTRIES = 100, 10_000
 
 
 def _new_model() -> bytes:
@@ -109,6 +117,54 @@ def _upload_megabytes(client: httpx.Client, running: Cluster) -> float:
     return (1024 * peak - before) / 1e6
 
 
+async def _fill(running: Cluster, numbers: range, summary: Summary) -> list[str]:
+    """Entries as a worker publishes them, with tiny files. Returns their models."""
+
+    async def put(text: str) -> Blob:
+        async def chunks() -> AsyncIterator[bytes]:
+            yield text.encode()
+
+        return await backend.blobs.put(DEFAULT_TENANT, chunks())
+
+    async def publish(number: int) -> str:
+        model, file, key = await put(f"model {number}"), await put(f"file {number}"), hashed(number)
+        await notes.note(backend.blobs, DEFAULT_TENANT, key, model.digest, [model.digest])
+        await notes.touch(backend.redis, DEFAULT_TENANT, [key])
+        result = Result(files={"f": file.digest}, sizes={file.digest: file.size}, summary=summary)
+        await backend.cache.publish(DEFAULT_TENANT, key, result)
+        return model.digest
+
+    async with open_backend(Settings(data_dir=running.data_dir), running.redis_url) as backend:
+        return [await publish(number) for number in numbers]
+
+
+def _by_entries(running: Cluster, client: httpx.Client, body: str) -> Iterator[list[object]]:
+    def milliseconds(method: str, path: str, bodies: Sequence[object]) -> float:
+        answers = [client.request(method, path, json=each).raise_for_status() for each in bodies]
+        return 1000 * statistics.median(each.elapsed.total_seconds() for each in answers)
+
+    summary = Summary(
+        **client.post("/v1/compilations", content=body, headers=_JSON).json()["summary"]
+    )
+    figures, numbers = [], range(0)
+    for entries in _ENTRIES:
+        lacking = entries - client.get("/v1/cache").json()["results"]
+        numbers = range(numbers.stop, numbers.stop + lacking)
+        purges = [{"model": model} for model in asyncio.run(_fill(running, numbers, summary))[:21]]
+        figures.append(
+            (
+                milliseconds("GET", "/v1/cache", [None] * 51),
+                _hit_milliseconds(running.rest[0], body),
+                milliseconds("POST", "/v1/cache/prune", [{}] * 51),
+                milliseconds("POST", "/v1/cache/prune", purges),
+            )
+        )
+    names = "statistics", "hit", "prune that finds nothing", "purge"
+    for name, (few, many) in zip(names, zip(*figures, strict=True), strict=True):
+        title = f"Median {name}, with {_ENTRIES[0]} entries and with {_ENTRIES[1]:,}, ms"
+        yield [title, f"{few:.2f}, {many:.2f}"]
+
+
 def _rows(workspace: Workspace, folder: Path) -> Iterator[list[object]]:
     (small := folder / "digits.onnx").write_bytes(_new_model())
     with (
@@ -131,6 +187,7 @@ def _rows(workspace: Workspace, folder: Path) -> Iterator[list[object]]:
         ]
         yield ["Median miss, from upload to downloaded bundle, s", f"{_miss_seconds(client):.2f}"]
         yield ["Compiles for 100 identical requests at once", _identical(client)]
+        yield from _by_entries(running, client, body)
 
 
 def run(workspace: Workspace) -> None:

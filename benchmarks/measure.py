@@ -4,6 +4,7 @@ import json
 import statistics
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -42,3 +43,8 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
     print("| " + " | ".join(header) + " |\n|" + "---|" * len(header), flush=True)
     for row in rows:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def spell(counts: Counter[str]) -> str:
+    """As in "3 right, 1 wrong"."""
+    return ", ".join(f"{count:,} {name}" for name, count in counts.most_common())
