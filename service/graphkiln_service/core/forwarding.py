@@ -12,6 +12,7 @@ from graphkiln.runtime.host import suits_version
 from graphkiln_service.auth import peers
 from graphkiln_service.core.catalogue import Catalogue
 from graphkiln_workers.hosting import protocol
+from graphkiln_workers.hosting.protocol import Message
 from graphkiln_workers.jobs.registry import Announcement, Endpoint, Offer
 from graphkiln_workers.process import logs
 from graphkiln_workers.store.blobs import BlobStore
@@ -46,7 +47,7 @@ class Forwarder:
         self._calls = Counter[str]()
         self._needs: dict[tuple[str, str], _Needs] = {}
 
-    async def call(self, tenant: str, manifest: str, request: bytes) -> bytes:
+    async def call(self, tenant: str, manifest: str, request: Message) -> Message:
         """Inference changes nothing, so if a worker does not answer the next one is asked."""
         target, fingerprint, _ = await self._needs_of(tenant, manifest)
         tried: set[str] = set()
@@ -85,8 +86,11 @@ class Forwarder:
 
     async def _needs_of(self, tenant: str, manifest: str) -> _Needs:
         if (known := self._needs.get((tenant, manifest))) is None:
-            download = await self._blobs.open(tenant, manifest)
-            fields = json.loads(b"".join([chunk async for chunk in download.chunks]))
+            try:
+                download = await self._blobs.open(tenant, manifest)
+                fields = json.loads(b"".join([chunk async for chunk in download.chunks]))
+            except GraphkilnError:
+                raise protocol.lost_bundle() from None
             if len(self._needs) >= _MAX_KNOWN:
                 self._needs.clear()
             oldest = next(
@@ -98,8 +102,8 @@ class Forwarder:
         return known
 
     async def _ask(
-        self, endpoint: Endpoint, tenant: str, manifest: str, request: bytes
-    ) -> bytes | None:
+        self, endpoint: Endpoint, tenant: str, manifest: str, request: Message
+    ) -> Message | None:
         if _has_left_its_port(endpoint):
             log.warning("the worker at %s has gone", endpoint.address)
             # Or it would keep connecting to whoever is there now.
@@ -111,14 +115,20 @@ class Forwarder:
             self._channels[endpoint.address] = channel
         about = {"token": endpoint.token, "tenant": tenant, "manifest": manifest}
         metadata = (*about.items(), ("x-request-id", logs.request_id.get()))
-        method: Any = channel.unary_unary(f"/{protocol.SERVICE}/{protocol.METHOD}")
+        method = f"/{protocol.SERVICE}/{protocol.METHOD}"
+        stubs: Any = channel
+        if len(request) == 1:  # This takes fewer trips through the event loop.
+            call = stubs.unary_stream(method)(request[0], metadata=metadata)
+        else:
+            call = stubs.stream_stream(method)(iter(request), metadata=metadata)
         self._calls[endpoint.address] += 1
         try:
-            return bytes(await method(request, metadata=metadata))
+            return [piece async for piece in call] or None
         except grpc.aio.AioRpcError as error:
             log.warning("the worker at %s gave no answer: %s", endpoint.address, error.code().name)
             return None
         finally:
+            call.cancel()  # If our caller has gone, this is how the worker learns of it.
             self._calls -= Counter([endpoint.address])
 
     async def _forget_all_but(self, workers: list[Announcement]) -> None:

@@ -14,6 +14,7 @@ from graphkiln_service.core.forwarding import Forwarder
 from graphkiln_service.core.metrics import Metrics
 from graphkiln_service.core.naming import Names
 from graphkiln_workers.hosting import protocol
+from graphkiln_workers.hosting.protocol import HttpHead, Message
 
 VERSION = "1"
 SERVER = pb.ServerMetadataResponse(
@@ -63,8 +64,8 @@ class Hosted:
 
     async def metadata(self, tenant: str, model: str, version: str) -> pb.ModelMetadataResponse:
         """This opens the session, if it is not warm."""
-        reply = await self._call(tenant, model, version, protocol.DESCRIBE)
-        found = pb.ModelMetadataResponse.FromString(reply)
+        reply = await self._call(tenant, model, version, [protocol.DESCRIBE])
+        found = pb.ModelMetadataResponse.FromString(b"".join(reply))
         found.name, found.versions[:] = model, [VERSION]
         return found
 
@@ -79,19 +80,35 @@ class Hosted:
 
     async def infer(self, tenant: str, request: pb.ModelInferRequest) -> pb.ModelInferResponse:
         started, model = time.perf_counter(), request.model_name
-        sent = protocol.INFER + request.SerializeToString()
+        sent = protocol.in_pieces(protocol.INFER + request.SerializeToString())
         reply = await self._call(tenant, model, request.model_version, sent)
-        response = pb.ModelInferResponse.FromString(reply)
+        response = pb.ModelInferResponse.FromString(b"".join(reply))
         response.model_name, response.model_version = model, VERSION
         self._metrics.inference.observe(time.perf_counter() - started)
         return response
 
-    async def _call(self, tenant: str, model: str, version: str, request: bytes) -> bytes:
+    async def infer_http(
+        self, tenant: str, head: HttpHead, body: Message
+    ) -> tuple[HttpHead, Message]:
+        """The same for a REST body, which only the session reads."""
+        started = time.perf_counter()
+        first = protocol.INFER_HTTP + head._replace(version=VERSION).line() + b"".join(body[:1])
+        reply = await self._call(tenant, head.model, head.version, [first, *body[1:]])
+        head, reply[0] = HttpHead.split(reply[0])
+        self._metrics.inference.observe(time.perf_counter() - started)
+        return head, reply
+
+    async def _call(self, tenant: str, model: str, version: str, request: Message) -> Message:
         found = await (self._with_bundle if is_id(model) else self._names.get)(tenant, model)
         if version not in ("", VERSION):
             message = f"{model!r} has no version {version[:50]!r}; its only one is {VERSION!r}"
             raise GraphkilnError(Code.NOT_FOUND, message)
-        return await self._forwarder.call(tenant, found.files[MANIFEST], request)
+        try:
+            return await self._forwarder.call(tenant, found.files[MANIFEST], request)
+        except GraphkilnError as error:
+            if error.code != Code.NOT_FOUND:
+                raise
+            raise GraphkilnError(error.code, f"{error.message}{_way_back(model)}") from None
 
     async def _with_bundle(self, tenant: str, id: str) -> Compilation:
         compilation = await self._succeeded(tenant, id)
@@ -104,3 +121,10 @@ class Hosted:
             message = f"compilation {id} has several graphs; to host one, compile its file alone"
             raise GraphkilnError(Code.NO_RESULT, message)
         return compilation
+
+
+def _way_back(model: str) -> str:
+    """A new compile may make other files, which neither the name nor the id refers to."""
+    if is_id(model):
+        return ", and use the new compilation's id"
+    return f", and bind the name to the result (--name {model}, or PUT /v1/models/{model})"

@@ -1,22 +1,15 @@
 """The REST routes for hosted sessions: their names, and the Open Inference Protocol."""
 
-import asyncio
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import StreamingResponse
 
 from graphkiln.protocol.stubs import inference_pb2 as pb
 from graphkiln.protocol.wire import BindRequest, NamedModel, NamedModelList
 from graphkiln_service.core import hosted
-from graphkiln_service.rest import bodies, schema, tensors
+from graphkiln_service.rest import bodies, inference, schema
 from graphkiln_service.rest.callers import Tenant, TheCore
-
-T = TypeVar("T")
-
-# Up to this size a body is converted more quickly than a thread takes it over.
-_SMALL_BYTES = 1 << 16
+from graphkiln_workers.hosting.http_bodies import InferRequest
 
 names = APIRouter(prefix="/v1/models", tags=["models"], responses=schema.PROBLEMS)
 server = APIRouter(prefix="/v2", tags=["inference"], responses=schema.PROBLEMS)
@@ -114,36 +107,10 @@ async def model_config(
     }
 
 
-@_model.post("/infer", openapi_extra=schema.json_body(tensors.InferRequest))
+@_model.post("/infer", openapi_extra=schema.json_body(InferRequest))
 async def infer(core: TheCore, tenant: Tenant, model: str, request: Request) -> Response:
     """Run the model. For binary tensors, `Inference-Header-Content-Length` is the JSON's length."""
-    pieces, size, headers = [], 0, request.headers
-    async for piece in request.stream():
-        core.hosted.check_size(size := size + len(piece))
-        pieces.append(piece)
-    encoding = headers.get("content-encoding", "").lower()
-
-    def decode() -> tuple[pb.ModelInferRequest, tensors.InferRequest]:
-        body = tensors.decompressed(b"".join(pieces), encoding, core.hosted.max_bytes)
-        core.hosted.check_size(len(body))
-        return tensors.decode(body, headers.get(tensors.JSON_LENGTH))
-
-    message, asked = await _convert(decode, is_small=size < _SMALL_BYTES and not encoding)
-    message.model_name, message.model_version = model, _version(request)
-    response = await core.hosted.infer(tenant, message)
-    is_small = response.ByteSize() < _SMALL_BYTES
-    json, binary = tensors.json_pieces(response, asked), tensors.binary_outputs(response, asked)
-    if not binary and not is_small:
-        return StreamingResponse(json, media_type="application/json")
-    text = await _convert(lambda: b"".join(json), is_small=is_small)
-    if not binary:
-        return Response(text, media_type="application/json")
-    length = {tensors.JSON_LENGTH: str(len(text))}
-    return Response(b"".join([text, *binary]), 200, length, "application/octet-stream")
-
-
-async def _convert(action: Callable[[], T], *, is_small: bool) -> T:
-    return action() if is_small else await asyncio.to_thread(action)
+    return await inference.answer(core.hosted, tenant, model, _version(request), request)
 
 
 server.include_router(_model, prefix="/models/{model}")

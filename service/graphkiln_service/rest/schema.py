@@ -9,7 +9,7 @@ from pydantic.json_schema import models_json_schema
 from graphkiln.options import Options
 from graphkiln.protocol.wire import BindRequest, CompileRequest, Problem, PruneRequest
 from graphkiln_service.rest import problems
-from graphkiln_service.rest.tensors import InferRequest
+from graphkiln_workers.hosting.http_bodies import InferRequest
 
 _REFERENCE = "#/components/schemas/{model}"
 _MODELS: list[type[BaseModel]] = [

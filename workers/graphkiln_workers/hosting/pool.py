@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import psutil
@@ -11,6 +12,8 @@ import psutil
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln_workers.backend import OUTAGES, as_error
 from graphkiln_workers.hosting import protocol
+from graphkiln_workers.hosting.child import Cause, Child, EndedError
+from graphkiln_workers.hosting.protocol import Message
 from graphkiln_workers.hosting.session import Session
 from graphkiln_workers.settings import Settings
 from graphkiln_workers.store import provenance
@@ -32,73 +35,111 @@ class Pool:
         self._memory = settings.session_memory or psutil.virtual_memory().total // 4
         self._sessions: dict[tuple[str, str], Session] = {}
         self._waiting_bytes = 0
-        self._running: set[asyncio.Task[bytes]] = set()
 
-    async def call(self, tenant: str, manifest: str, request: bytes) -> bytes:
-        """A caller who hangs up gives up its place in line, but a run that has begun goes on."""
+    async def call(self, tenant: str, manifest: str, request: Message) -> Message:
+        """Cancelling gives up the request's place in line, or stops its run."""
         session = self._sessions.setdefault((tenant, manifest), Session(tenant, manifest))
         if session.callers >= _MAX_CALLERS:
             raise GraphkilnError(Code.QUEUE_FULL, f"{_MAX_CALLERS} requests wait for this model")
         if self._waiting_bytes > _MAX_WAITING_BYTES:
             raise GraphkilnError(Code.QUEUE_FULL, "1 GiB of requests waits at the worker")
-        if request[:1] == protocol.DESCRIBE and session.is_running and session.description:
-            return session.description
+        size = sum(map(len, request))
         session.callers += 1
-        self._waiting_bytes += len(request)
+        self._waiting_bytes += size
         try:
-            await session.turn.acquire()
-            task = asyncio.create_task(self._take_turn(session, request))
-            self._running.add(task)
-            task.add_done_callback(self._running.discard)
-            return await asyncio.shield(task)
-        finally:
-            session.callers -= 1
-            self._waiting_bytes -= len(request)
-
-    async def _take_turn(self, session: Session, request: bytes) -> bytes:
-        try:
-            was_warm, reply = session.is_running, await self._try(session, request)
-            # It may have died before this request came.
-            return await self._try(session, request) if was_warm and session.has_crashed else reply
+            return await self._answer(session, request)
         finally:
             session.used = time.monotonic()
-            session.turn.release()
+            session.callers -= 1
+            self._waiting_bytes -= size
 
-    async def _try(self, session: Session, request: bytes) -> bytes:
-        setting = "compile_timeout"
+    async def _answer(self, session: Session, request: Message) -> Message:
+        """A request that may not be why its process ended is given to the next."""
+        was_warm = session.is_running
         try:
-            if not session.is_running:
-                async with asyncio.timeout(self._settings.compile_timeout):
-                    await provenance.check(self._blobs, session.tenant, session.manifest)
-                    await session.start(self._blobs, self._scratch, self.fingerprints)
-                fields = {"tenant": session.tenant, "manifest": session.manifest}
-                log.info("session opened", extra={"fields": fields})
-            if session.memory > self._memory:
-                raise self._too_large()
-            if request[:1] == protocol.DESCRIBE:
-                return session.description
-            setting = "inference_timeout"
+            return await self._try(session, request, alone=False)
+        except EndedError as error:
+            if error.cause is Cause.STUCK:
+                alone = False
+            elif error.cause is Cause.CRASH and (was_warm or error.had_company):
+                alone = error.had_company  # Or the one at fault would end the others again.
+            elif (
+                error.cause is Cause.MEMORY and error.had_company
+            ):  # Each may fit in memory by itself.
+                alone = session.is_serial = True
+            else:
+                raise
+        return await self._try(session, request, alone=alone)
+
+    async def _try(self, session: Session, request: Message, *, alone: bool) -> Message:
+        await self._opened(session)
+        if request[0][:1] == protocol.DESCRIBE:
+            return session.description
+        child, end_turn = await self._turn(session, alone=alone)
+        try:
             async with asyncio.timeout(self._settings.inference_timeout):
-                return await session.infer(request[1:])
-        except Exception as error:  # The request ends here, and its caller needs an answer.
+                return await child.run(request, end_turn)
+        except TimeoutError:
+            raise self._too_slow("inference_timeout") from None
+
+    async def _turn(self, session: Session, *, alone: bool) -> tuple[Child, Callable[[], None]]:
+        """While a request waits, its process may end, and its session may become serial."""
+        while True:
+            alone |= session.is_serial
+            end_turn = await session.turns.take(alone=alone)
+            try:
+                child = await self._opened(session)
+            except BaseException:
+                end_turn()
+                raise
+            if alone or not session.is_serial:
+                return child, end_turn
+            end_turn()
+
+    async def _opened(self, session: Session) -> Child:
+        """Opening goes on without its callers, or those with short deadlines would never get in."""
+        if session.opening is None:
+            if session.child is not None and session.is_running:
+                return session.child
+            session.opening = asyncio.create_task(self._open(session))
+            # Its error is no news if every caller has gone.
+            session.opening.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(session.opening)
+
+    async def _open(self, session: Session) -> Child:
+        try:
+            async with asyncio.timeout(self._settings.compile_timeout):
+                await provenance.check(self._blobs, session.tenant, session.manifest)
+                child = await session.start(self._blobs, self._scratch, self.fingerprints)
+            if child.memory > self._memory:
+                raise self._too_large()
+        except Exception as error:  # The requests end here, and their callers need an answer.
             await session.close()
             if isinstance(error, TimeoutError) and not error.args:
-                limit = f"{getattr(self._settings, setting):g} s (GRAPHKILN_{setting.upper()})"
-                error = GraphkilnError(Code.TIME_LIMIT, f"the session ran past {limit}")
+                raise self._too_slow("compile_timeout") from None
             if not isinstance(error, GraphkilnError):
                 log.error("a session failed", exc_info=error)
-            return protocol.failure(as_error(error))
+            raise as_error(error) from None
+        finally:
+            session.opening = None
+        fields = {"tenant": session.tenant, "manifest": session.manifest}
+        log.info("session opened", extra={"fields": fields})
+        return child
 
     async def supervise(self) -> None:
-        """Hold the sessions to the limit until cancelled, and then close them."""
+        """Hold the sessions to the limits until cancelled, and then close them."""
         try:
             while True:
                 await asyncio.sleep(_WATCH_SECONDS)
+                for session in self._sessions.values():
+                    if session.child is not None:
+                        session.child.kill_if_stuck(self._settings.inference_timeout)
                 await self._make_room()
         finally:
-            for task in self._running:
+            openings = [each.opening for each in self._sessions.values() if each.opening]
+            for task in openings:
                 task.cancel()
-            await asyncio.gather(*self._running, return_exceptions=True)
+            await asyncio.gather(*openings, return_exceptions=True)
             for session in list(self._sessions.values()):
                 await session.close()
 
@@ -114,22 +155,29 @@ class Pool:
 
     async def _make_room(self) -> None:
         """The idle go first, least recently used first. Of the busy, the largest has to."""
-        sizes = {session: size for session in self._sessions.values() if (size := session.memory)}
-        for session in sorted(sizes, key=lambda each: each.used):
-            if sum(sizes.values()) > self._memory and await self._drop_if_idle(session):
-                del sizes[session]
+        running = {each.child: each for each in self._sessions.values() if each.child}
+        sizes = {child: size for child in running if (size := child.memory)}
+        for child in sorted(sizes, key=lambda each: running[each].used):
+            if sum(sizes.values()) > self._memory and await self._drop_if_idle(running[child]):
+                del sizes[child]
         if sum(sizes.values()) > self._memory:
             largest = max(sizes, key=sizes.__getitem__)
             crowded = GraphkilnError(Code.UNAVAILABLE, "other sessions need the worker's memory")
-            largest.kill(self._too_large() if sizes[largest] > self._memory else crowded)
+            largest.kill(
+                Cause.MEMORY, self._too_large() if sizes[largest] > self._memory else crowded
+            )
 
     async def _drop_if_idle(self, session: Session) -> bool:
         key = session.tenant, session.manifest
-        if session.callers or session.turn.locked() or self._sessions.get(key) is not session:
+        if session.callers or session.opening or self._sessions.get(key) is not session:
             return False
         del self._sessions[key]
         await session.close()
         return True
+
+    def _too_slow(self, setting: str) -> GraphkilnError:
+        limit = f"{getattr(self._settings, setting):g} s (GRAPHKILN_{setting.upper()})"
+        return GraphkilnError(Code.TIME_LIMIT, f"the session ran past {limit}")
 
     def _too_large(self) -> GraphkilnError:
         limit = f"{self._memory / 2**20:.0f} MiB (GRAPHKILN_SESSION_MEMORY)"

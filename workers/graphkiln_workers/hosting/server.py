@@ -33,19 +33,24 @@ async def hosting(pool: Pool, settings: Settings) -> AsyncIterator[Endpoint]:
 
     async def call(
         requests: AsyncIterator[bytes], context: "grpc.aio.ServicerContext[Any, Any]"
-    ) -> bytes:
+    ) -> None:
         given = {key: str(value) for key, value in context.invocation_metadata() or ()}
         if not hmac.compare_digest(given.get("token", "").encode(), token.encode()):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is not this worker's")
         logs.request_id.set(given["x-request-id"])
+        # As a stream, so that nothing is read from a caller without the token.
+        if not (request := [piece async for piece in requests]):
+            return
         try:
-            # As a stream, so that nothing is read from a caller without the token.
-            return await pool.call(given["tenant"], given["manifest"], await anext(requests))
+            reply = await pool.call(given["tenant"], given["manifest"], request)
         except GraphkilnError as error:
-            return protocol.failure(error)
+            reply = protocol.failure(error)
+        del request
+        for piece in reply:
+            await context.write(piece)
 
     server = grpc.aio.server(options=[*_OPTIONS, *protocol.CHANNEL_OPTIONS])
-    methods: dict[str, Any] = {protocol.METHOD: grpc.stream_unary_rpc_method_handler(call)}
+    methods: dict[str, Any] = {protocol.METHOD: grpc.stream_stream_rpc_method_handler(call)}
     server.add_generic_rpc_handlers(
         [grpc.method_handlers_generic_handler(protocol.SERVICE, methods)]
     )

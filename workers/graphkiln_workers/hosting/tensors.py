@@ -1,7 +1,7 @@
 """The Open Inference Protocol's tensors, to and from arrays."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,16 @@ import numpy as np
 from graphkiln.errors import GraphkilnError, invalid_request
 
 BYTES = "BYTES"
+_NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_UNSUPPORTED_PARAMETERS = ("classification", "shared_memory_region")
+
+
+class Tensor(NamedTuple):
+    name: str
+    datatype: str
+    shape: list[int]
+    content: Any
+    """An array. In a request it may be flat, or still raw bytes or a list of values."""
 
 
 class Kind(NamedTuple):
@@ -45,7 +55,24 @@ def refuse(name: str, fault: str) -> GraphkilnError:
     return invalid_request(f"input {name[:200]!r} {fault}")
 
 
-def from_raw(name: str, datatype: str, shape: Sequence[int], raw: bytes) -> Any:
+def check_parameters(names: Iterable[str]) -> None:
+    """Others are ignored, but a caller who sends one of these counts on its effect."""
+    if asked := set(names).intersection(_UNSUPPORTED_PARAMETERS):
+        raise invalid_request(f"the parameter {min(asked)!r} is not supported")
+
+
+def array_of(given: Tensor) -> Any:
+    name, datatype, shape, content = given
+    if isinstance(content, bytes):
+        return _from_raw(name, datatype, shape, content)
+    if isinstance(content, list):
+        if KINDS[datatype].field:
+            return _shaped(name, from_values(name, datatype, content), shape)
+        raise refuse(name, f"is {datatype}, which needs raw_input_contents")
+    return _shaped(name, content, shape)
+
+
+def _from_raw(name: str, datatype: str, shape: Sequence[int], raw: bytes) -> Any:
     if datatype == BYTES:
         return _shaped(name, _texts(name, _split(name, raw)), shape)
     dtype = np.dtype(KINDS[datatype].numpy)
@@ -55,21 +82,24 @@ def from_raw(name: str, datatype: str, shape: Sequence[int], raw: bytes) -> Any:
     return _shaped(name, flat, shape)
 
 
-def from_values(name: str, datatype: str, shape: Sequence[int], values: list[Any]) -> Any:
+def from_values(name: str, datatype: str, values: list[Any]) -> Any:
     """From a flat list. No value is rounded to an integer, or wrapped, to make it fit."""
     if datatype not in KINDS:
         raise refuse(name, f"has the datatype {datatype[:20]!r}; those are {', '.join(KINDS)}")
     dtype = np.dtype(KINDS[datatype].numpy)
     allowed = {"O": (str, bytes), "b": (bool, int), "f": (float, int)}.get(dtype.kind, (int, bool))
-    if wrong := set(map(type, values)).difference(allowed):
+    wrong = set(map(type, values)).difference(allowed)
+    if str in wrong and dtype.kind == "f":
+        values = [_NOT_FINITE.get(each, each) if type(each) is str else each for each in values]
+        wrong = set(map(type, values)).difference(allowed)
+    if wrong:
         value = next(value for value in values if type(value) in wrong)
         raise refuse(name, f"holds {repr(value)[:50]}, which is no {datatype}")
     try:
         with np.errstate(over="raise"):
-            flat = _texts(name, values) if datatype == BYTES else np.array(values, dtype)
+            return _texts(name, values) if datatype == BYTES else np.array(values, dtype)
     except (OverflowError, FloatingPointError):
         raise refuse(name, f"holds a number that is out of the range of {datatype}") from None
-    return _shaped(name, flat, shape)
 
 
 def to_raw(datatype: str, array: Any) -> bytes:
