@@ -249,7 +249,7 @@ def test_bad_json_gets_an_error_string(service, changes, cause):
     assert cause in answer.json()["error"]
 
 
-def test_outputs_that_are_no_tensors_are_left_out(service):
+def test_outputs_that_are_no_tensors_come_last(service):
     host(
         service,
         "seq",
