@@ -1,6 +1,8 @@
 #   export REDIS_PASSWORD=$(openssl rand -hex 16)
 #   docker compose run --rm --build api keys add my-team    # prints the API key, once
 #   docker compose up --build --scale worker=2              # with a GPU: --profile gpu
+#
+# A worker's threads and memory caps follow WORKER_CPUS (0 is all) and WORKER_MEMORY.
 
 x-graphkiln: &graphkiln
   build: .
@@ -30,6 +32,8 @@ services:
   worker:
     <<: *graphkiln
     command: ["worker"]
+    cpus: ${WORKER_CPUS:-0}
+    mem_limit: ${WORKER_MEMORY:-8g}
     # A worker has no health check. The API's /readyz fails when none is running.
     healthcheck:
       disable: true
@@ -40,6 +44,8 @@ services:
     build:
       context: .
       target: cuda-worker
+    cpus: ${WORKER_CPUS:-0}
+    mem_limit: ${WORKER_MEMORY:-8g}
     deploy:
       resources:
         reservations:

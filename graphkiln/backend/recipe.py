@@ -1,7 +1,6 @@
 """The choices that go into building a session, and the knobs with which tuning varies them."""
 
 import enum
-import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, Self, TypeVar
@@ -11,7 +10,7 @@ from graphkiln.backend.native.reduced.formats import Formats
 from graphkiln.backend.optimisers import NOTHING, Allowance
 from graphkiln.ort.session import NO_PREPACKING
 from graphkiln.rewrite import Rule, Sweep
-from graphkiln.runtime import optimisers
+from graphkiln.runtime import capacity, optimisers
 from graphkiln.runtime.manifest import UNOPTIMISED, SessionSpec
 from graphkiln.targets.target import Target
 
@@ -83,7 +82,7 @@ class Recipe:
     @classmethod
     def usual(cls, target: Target, threads: int | None, skip: Iterable[str] = ()) -> Self:
         """What reliably helps on `target`, without the rules `skip`."""
-        count = threads or os.cpu_count() or 1
+        count = threads or capacity.cores()
         return cls(
             threads=threads,
             groups=frozenset(name for name, most in target.groups.items() if count <= most),

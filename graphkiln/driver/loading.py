@@ -97,6 +97,7 @@ def run_original(c: Context) -> None:
         empties=c.target.device == CPU,
         metrics=options.error_metric,
         measures=options.max_error is not None,
+        threads=options.threads,
     )
     if options.input_shapes and (failure := c.reference.failure) is not None:
         _check_input_shapes(c, failure)
@@ -105,10 +106,10 @@ def run_original(c: Context) -> None:
 def _check_input_shapes(c: Context, failure: str) -> None:
     """No input runs. The shapes are at fault if others do, or if the model cannot have them."""
     free = replace(c, options=c.options.model_copy(update={"input_shapes": {}, "test_shapes": {}}))
-    if not Reference(open_model(free), c.work, [], {}, tests=1).feeds:
+    if not Reference(open_model(free), c.work, [], {}, tests=1, threads=c.options.threads).feeds:
         save(c.original.model, pinned := c.work / "pinned.onnx", external=True)
         try:
-            open_plain(pinned)
+            open_plain(pinned, threads=1)
         except OrtError as error:
             failure = plain_words(error)
         else:

@@ -11,6 +11,7 @@ import psutil
 from pydantic import BaseModel, ByteSize, Field, ValidationError
 
 from graphkiln.errors import Code, GraphkilnError
+from graphkiln.runtime import capacity
 
 DEFAULT_SECONDS = 3600
 
@@ -29,8 +30,8 @@ class Limits:
 
     @classmethod
     def of(cls, seconds: float, memory: int | None) -> Self:
-        """Without `memory`, three quarters of the host's."""
-        return cls(seconds, memory or psutil.virtual_memory().total * 3 // 4)
+        """Without `memory`, `default_memory`."""
+        return cls(seconds, memory or default_memory())
 
     @classmethod
     def of_environment(cls) -> Self:
@@ -49,6 +50,16 @@ class Limits:
         if memory > self.memory:
             limit = f"{self.memory / 2**20:.0f} MiB (GRAPHKILN_COMPILE_MEMORY)"
             raise GraphkilnError(Code.MEMORY_LIMIT, f"the compile needed over {limit}{where}")
+
+
+def usable_memory() -> int:
+    """The host's memory, or the container's if that has a limit."""
+    return capacity.memory(psutil.virtual_memory().total)
+
+
+def default_memory(compiles: int = 1) -> int:
+    """The cap of each of so many compiles that run side by side."""
+    return usable_memory() * 3 // 4 // max(compiles, 1)
 
 
 def memory_below(pid: int) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime as ort
 
 from graphkiln.errors import one_line
-from graphkiln.runtime import host, optimisers, providers
+from graphkiln.runtime import capacity, host, optimisers, providers
 from graphkiln.runtime.manifest import UNOPTIMISED, UNSIGNED_WEIGHTS, SessionSpec
 
 YIELDING = {"session.force_spinning_stop": "1"}
@@ -22,7 +22,7 @@ def session_options(spec: SessionSpec) -> ort.SessionOptions:
     options = ort.SessionOptions()
     level = getattr(ort.GraphOptimizationLevel, spec.graph_optimization_level)
     options.graph_optimization_level = level
-    options.intra_op_num_threads = spec.threads or 0
+    options.intra_op_num_threads = spec.threads or capacity.session_threads()
     options.execution_order = getattr(ort.ExecutionOrder, spec.execution_order)
     options.enable_mem_pattern = spec.enable_mem_pattern
     options.enable_mem_reuse = spec.enable_mem_reuse

@@ -31,7 +31,11 @@ def first_divergence(
     names: list[str] = [name for name in made[0] if name in made[1]]
     try:
         sessions = [
-            open_plain(_exposing(model, [values[name] for name in names], work), library=library)
+            open_plain(
+                _exposing(model, [values[name] for name in names], work),
+                reference.threads,
+                library=library,
+            )
             for model, values in zip(models, made, strict=True)
         ]
         for rtol in _TOLERANCES:

@@ -32,7 +32,9 @@ class _Part(NamedTuple):
 class SessionInParts:
     """Runs like a session with ONNX Runtime's optimiser off. `weights` stand in by name."""
 
-    def __init__(self, path: Path, work: Path, weights: Mapping[str, Array]) -> None:
+    def __init__(
+        self, path: Path, work: Path, weights: Mapping[str, Array], threads: int | None = None
+    ) -> None:
         model = load(path, work).model
         graph = model.graph
         facts = Facts.inferred(model)
@@ -52,7 +54,7 @@ class SessionInParts:
             names = (
                 [value.name for value in each] for each in (proto.graph.input, proto.graph.output)
             )
-            self._parts.append(_Part(open_plain(piece), *names))
+            self._parts.append(_Part(open_plain(piece, threads), *names))
             piece.unlink()
 
     def run(self, names: Sequence[str], feed: Mapping[str, Any]) -> list[Any]:

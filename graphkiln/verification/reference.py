@@ -23,6 +23,7 @@ from graphkiln.ort.session import Feed, OrtError, open_plain
 from graphkiln.ort.values import from_output
 from graphkiln.report import DIFFERENT, UNVERIFIED, VERIFIED, Verification
 from graphkiln.rewrite import prepare
+from graphkiln.runtime import capacity
 from graphkiln.verification import branches, decoding, noise, quantised, seeding, selections
 from graphkiln.verification.compare import Tolerance
 from graphkiln.verification.cutting import ModelFile, Subject
@@ -68,6 +69,7 @@ class Reference:
         tolerance: Tolerance = Tolerance(),  # noqa: B008
         metrics: Sequence[str] = (),
         measures: bool = False,
+        threads: int | None = None,
     ) -> None:
         """`original` must be as it was loaded; nothing of it but its weights is kept.
 
@@ -76,6 +78,8 @@ class Reference:
         `metrics` are the entries of the option `error_metric`. If errors are to be measured,
         which `measures` says, inputs of a typical size make up for a lack of samples.
         """
+        self.threads = threads and min(threads, capacity.cores())
+        """Those of each run. A session may be built for more than this host has."""
         self.feeds: list[Feed] = []
         """The samples, then the usual generated inputs. Those for corner cases are not here."""
         self.samples = len(samples)
@@ -234,7 +238,9 @@ class Reference:
     def learn_from(self, other: Loaded) -> None:
         """Add the tests that another model's own branches and thresholds call for."""
         try:
-            theirs = Reference(other, self._work, self.feeds[: self.samples], {})
+            theirs = Reference(
+                other, self._work, self.feeds[: self.samples], {}, threads=self.threads
+            )
         except GraphkilnError:  # The check reports why it does not run.
             return
         if self.feeds and (tests := theirs._expected.tests[self.samples :]):
@@ -279,8 +285,8 @@ class Reference:
 
     def _open(self, path: Path, weights: Mapping[str, Array] = {}) -> Runnable:
         if self._is_large:
-            return SessionInParts(path, self._work, weights)
-        return open_plain(path, weights=weights)
+            return SessionInParts(path, self._work, weights, self.threads)
+        return open_plain(path, self.threads, weights)
 
     def _runnable(self, original: Loaded, keep: Sequence[str]) -> Path:
         """The original's own file where possible, so that our loader is checked too."""

@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+from graphkiln.runtime import capacity
 from graphkiln.runtime.host import loads_libraries
 
 SOURCES = Path(__file__).with_name("c")
@@ -212,7 +213,7 @@ def objects(
             entry.write_bytes(_with_digest(path.read_bytes()))
         return path.name
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(capacity.cores()) as pool:
         return list(pool.map(object_of, _sources() if sources is None else sources))
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import platform
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ import onnx
 from graphkiln import targets
 from graphkiln.ir.digest import structure_digest
 from graphkiln.options import Options
+from graphkiln.runtime import capacity
 from graphkiln.verification.samples import read_npz
 from graphkiln.version import compiler_version
 
@@ -33,7 +33,7 @@ def tuning_key(model: Path, samples: Sequence[Path], options: Options) -> str:
         structure_digest(model, lambda tensor: tensor.data_type in _STRUCTURAL),
         [_shapes(sample) for sample in samples],
         options.model_dump(mode="json", exclude=_IRRELEVANT),
-        options.threads or os.cpu_count(),
+        options.threads or capacity.cores(),
         cpu_model(),
         repr(targets.resolve(options.target).fingerprint),
         compiler_version(),
