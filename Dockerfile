@@ -35,6 +35,7 @@ CMD ["worker", "--target", "cuda"]
 FROM base
 COPY --from=build /opt/graphkiln /opt/graphkiln
 # Fill the kernel cache for each kind of CPU that may run the image, to spare its first compile.
+# Workers copy from it into each tenant's cache, also where the image's files are read-only.
 RUN python -m graphkiln.backend.native
 EXPOSE 8000 50051
 HEALTHCHECK --interval=10s --start-period=30s CMD ["python", "-m", "graphkiln_service.probe"]

@@ -1,5 +1,6 @@
 """The package as users get it, outside the checkout; and the Compose file."""
 
+import asyncio
 import json
 import re
 import subprocess
@@ -11,11 +12,13 @@ import onnx
 import pytest
 
 import graphkiln
+from graphkiln_workers.compile.isolation import start_compiler
 from tests.conformance.judge import assert_same_values
 from tests.graphs import run
 from tests.needs import program
 from tests.service.harness import Service, environment
 from tests.transformer import sentences, transformer
+from tests.workers.compile.test_isolation import compile as compile_on
 
 ROOT = Path(__file__).parents[1]
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
@@ -101,6 +104,23 @@ def test_the_image_fills_the_kernel_cache(digits, tmp_path, monkeypatch):
     assert graphkiln.compile(digits, tmp_path / "out", measure=False).native.kernels
     assert set(tmp_path.glob("graphkiln/*.o")) == objects != set()
 
+    # A worker's compile finds the objects, and the stubs of the C library, in its tenant's cache.
+    async def on_a_worker():
+        async with start_compiler(tmp_path) as compiler:
+            home = (await compiler.workplace("a", tmp_path)).cache_home
+            before = built(home)
+            await compile_on(compiler, tmp_path / "job", digits.read_bytes())
+            assert built(home) == before == built(tmp_path)
+
+    def built(home):
+        return {
+            p.relative_to(home) for n in ("*.o", "zig/o/*") for p in home.glob(f"graphkiln/{n}")
+        }
+
+    monkeypatch.setenv("PYTHONPATH", f"{ROOT}:{ROOT / 'workers'}")
+    asyncio.run(on_a_worker())
+    assert list(tmp_path.glob("job/out/session/kernels-*.so"))
+
 
 def test_the_compose_file_is_valid():
     command = [program("docker-compose"), "--profile", "gpu", "config", "--format", "json"]
@@ -109,4 +129,5 @@ def test_the_compose_file_is_valid():
     )["services"]
     assert services.keys() == {"api", "worker", "gpu-worker", "redis"}
     assert f"AS {services['gpu-worker']['build']['target']}\n" in DOCKERFILE
+    assert all(int(services[name]["mem_limit"]) == 8 << 30 for name in ("worker", "gpu-worker"))
     assert {port["host_ip"] for port in services["api"]["ports"]} == {"127.0.0.1"}

@@ -54,7 +54,11 @@ async def compile(compiler, folder, model, limits=AMPLE, on_phase=None):
 
     (folder / "out").mkdir(parents=True)
     (folder / "model.onnx").write_bytes(model)
-    request = Compile(submission=Submission(model=folder / "model.onnx"), folder=folder / "out")
+    request = Compile(
+        workplace=await compiler.workplace("a", folder),
+        submission=Submission(model=folder / "model.onnx"),
+        folder=folder / "out",
+    )
     return await compiler.compile(request, limits, on_phase or ignore)
 
 
@@ -170,7 +174,8 @@ from graphkiln_workers.compile.isolation import Limits, start_compiler
 from graphkiln_workers.compile.messages import Compile, Submission
 async def work():
     async with start_compiler(pathlib.Path.cwd()) as compiler:
-        request = Compile(submission=Submission(model="model.onnx"), folder="out")
+        sent = Submission(model="model.onnx")
+        request = Compile(workplace={"folder": "."}, submission=sent, folder="out")
         await compiler.compile(request, Limits(), None)
 asyncio.run(work())
 """

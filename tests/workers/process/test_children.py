@@ -7,7 +7,6 @@ import pytest
 from graphkiln_workers.compile.isolation import start_compiler
 from graphkiln_workers.process.children import cache_home
 from graphkiln_workers.settings import Settings
-from tests.workers.compile.test_isolation import forkservers
 
 
 @pytest.mark.parametrize(
@@ -20,8 +19,7 @@ def test_compiles_get_a_cache_that_they_can_write_to(tmp_path, monkeypatch, vari
 
     async def given():
         async with start_compiler(cache_home(Settings(data_dir=tmp_path / "data"))) as compiler:
-            await compiler.offers(["cpu"])
-            return forkservers()[0].environ()["XDG_CACHE_HOME"]
+            return (await compiler.workplace("a", tmp_path)).cache_home
 
-    assert asyncio.run(given()) == str(tmp_path / found)
-    assert (tmp_path / found).is_dir()
+    assert (home := asyncio.run(given())).is_relative_to(tmp_path / found / "graphkiln")
+    assert home.is_dir()

@@ -77,7 +77,8 @@ async def attempt(job: Job, resources: Resources, on_phase: OnPhase) -> Result:
             samples=list(samples),
             limits=resources.model_limits,
         )
-        if options.tune and (found := await compiler.tuning_key(submission, resources.limits)):
+        place, limits = await compiler.workplace(tenant, root), resources.limits
+        if options.tune and (found := await compiler.tuning_key(place, submission, limits)):
             key = hashed(found, job.offer.fingerprint)
         if key is not None and may_reuse:
             earlier = await tunings.recall(backend.blobs, tenant, key, options.tune_seconds)
@@ -86,9 +87,13 @@ async def attempt(job: Job, resources: Resources, on_phase: OnPhase) -> Result:
         if may_reuse:
             cached = await graphs.fetch(backend.blobs, tenant, graph_key, root / "cached")
         asked = messages.Compile(
-            submission=submission, folder=folder, earlier_tuning=earlier, cached_graph=cached
+            workplace=place,
+            submission=submission,
+            folder=folder,
+            earlier_tuning=earlier,
+            cached_graph=cached,
         )
-        summary = await compiler.compile(asked, resources.limits, on_phase)
+        summary = await compiler.compile(asked, limits, on_phase)
 
         await on_phase("store")
         digests = await asyncio.to_thread(_digests, folder)

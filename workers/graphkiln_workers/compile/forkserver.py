@@ -2,8 +2,9 @@
 
 Requests come on stdin and replies go to stdout, as `messages` defines them. Anything on stdin while
 a child runs kills the child, and so does the end of stdin, which is how the death of the worker
-shows. Whatever the child started, such as a C compiler, ends with it. The forkserver itself runs no
-model and starts no thread, so it stays safe to fork.
+shows. Whatever the child started, such as a C compiler, ends with it. Each child is confined to its
+request's workplace. The forkserver itself runs no model and starts no thread, so it stays safe to
+fork.
 
 multiprocessing's forkserver would leave it to the child to notice that its worker died, which a
 child stuck in native code cannot, and would import the worker's main module again in each child.
@@ -36,7 +37,7 @@ from graphkiln.search.tuning.key import tuning_key
 from graphkiln.version import compiler_version
 from graphkiln_workers.compile import messages, model_limits
 from graphkiln_workers.jobs.registry import Offer
-from graphkiln_workers.process import children
+from graphkiln_workers.process import children, confinement
 
 
 def _offers(names: list[str]) -> list[Offer]:
@@ -111,6 +112,7 @@ def _child(request: messages.Request, replies: int, lifeline: int) -> NoReturn:
         send(messages.Failed(error=Failure(code=code, message=text)))
 
     try:
+        confinement.confine(request.workplace.folder, request.workplace.cache_home)
         threading.Thread(target=die_with_forkserver, daemon=True).start()
         value = _answer(request, lambda phase: send(messages.Began(phase=phase)))
         send(messages.Answered(value=value))
@@ -142,8 +144,8 @@ def _serve(request: messages.Request, requests: FileIO, replies: int) -> None:
             if not (data := os.read(from_child, 1 << 16)):
                 break
             # Only whole lines go on, as the child may die in the middle of one.
-            lines, newline, pending = (pending + data).rpartition(b"\n")
-            _write(replies, lines + newline)
+            *lines, pending = (pending + data).split(b"\n")
+            _write(replies, b"".join(messages.RELAYED + line + b"\n" for line in lines))
     finally:
         status = children.end_family(pid)
         os.close(from_child)

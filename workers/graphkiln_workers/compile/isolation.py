@@ -13,8 +13,10 @@ from pydantic import JsonValue, TypeAdapter
 
 from graphkiln.driver.resources import Limits, memory_below
 from graphkiln.errors import Code, GraphkilnError
+from graphkiln.protocol.wire import Failure
 from graphkiln.report import Summary
-from graphkiln_workers.compile import messages
+from graphkiln.scratch import scratch_folder
+from graphkiln_workers.compile import kernel_caches, messages
 from graphkiln_workers.jobs.registry import Offer
 from graphkiln_workers.process import children
 
@@ -33,19 +35,35 @@ class ForkserverLostError(Exception):
 class Compiler:
     """Cancelling a call kills its child, and all that the child started."""
 
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
+    def __init__(self, process: asyncio.subprocess.Process, cache_home: Path) -> None:
         assert process.stdin is not None
         assert process.stdout is not None
-        self._process = process
+        self._process, self._cache_home = process, cache_home
         self._requests = process.stdin
         self._replies = process.stdout
 
+    async def workplace(self, tenant: str, folder: Path) -> messages.Workplace:
+        """For a job of `tenant` whose files are all in `folder`."""
+        try:
+            home = await asyncio.to_thread(kernel_caches.home_for, tenant, self._cache_home)
+        except OSError:  # A cache on a full disk only costs time.
+            home = None
+        return messages.Workplace(folder=folder, cache_home=home)
+
     async def offers(self, targets: Sequence[str]) -> list[Offer]:
-        found = await self._call(messages.ListOffers(targets=list(targets)), Limits())
+        """Those that start when confined as a compile is."""
+        (writable := self._cache_home / "graphkiln").mkdir(mode=0o700, exist_ok=True)
+        with scratch_folder(writable) as folder:
+            workplace = messages.Workplace(folder=folder)
+            request = messages.ListOffers(workplace=workplace, targets=list(targets))
+            found = await self._call(request, Limits())
         return TypeAdapter(list[Offer]).validate_python(found)
 
-    async def tuning_key(self, submission: messages.Submission, limits: Limits) -> str | None:
-        key = await self._call(messages.FindTuningKey(submission=submission), limits)
+    async def tuning_key(
+        self, workplace: messages.Workplace, submission: messages.Submission, limits: Limits
+    ) -> str | None:
+        request = messages.FindTuningKey(workplace=workplace, submission=submission)
+        key = await self._call(request, limits)
         return None if key is None else str(key)
 
     async def compile(
@@ -116,12 +134,23 @@ class Compiler:
             return None
         if not line.endswith(b"\n"):
             raise ForkserverLostError
-        return messages.REPLIES.validate_python(json.loads(line))
+        return _reply_in(line)
+
+
+def _reply_in(line: bytes) -> messages.Reply:
+    if not line.startswith(messages.RELAYED):
+        return messages.Exited.model_validate_json(line)
+    with contextlib.suppress(ValueError, RecursionError):
+        reply = messages.REPLIES.validate_python(json.loads(line.removeprefix(messages.RELAYED)))
+        if not isinstance(reply, messages.Exited):
+            return reply
+    message = "the compile process sent a reply that makes no sense"
+    return messages.Failed(error=Failure(code=Code.COMPILE_FAILED, message=message))
 
 
 @contextlib.asynccontextmanager
 async def start_compiler(cache_home: Path) -> AsyncIterator[Compiler]:
     module = "graphkiln_workers.compile.forkserver"
-    process = await children.start(module, XDG_CACHE_HOME=str(cache_home))
-    async with contextlib.aclosing(Compiler(process)) as compiler:
+    process = await children.start_unconfined(module)
+    async with contextlib.aclosing(Compiler(process, cache_home)) as compiler:
         yield compiler

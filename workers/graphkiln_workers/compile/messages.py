@@ -18,8 +18,16 @@ class ModelLimits(BaseModel):
     tensor_bytes: int
 
 
+class Workplace(BaseModel):
+    """The folders that a child is confined to."""
+
+    folder: Path
+    cache_home: Path | None = None
+    """Without one, nothing that it compiles is kept."""
+
+
 class Submission(BaseModel):
-    """What was sent for a compile, as files on this host."""
+    """What was sent for a compile, as files in the workplace."""
 
     model: Path
     options: dict[str, Any] = {}
@@ -31,6 +39,7 @@ class ListOffers(BaseModel):
     """Describe the named targets, or with none named, all that this host has."""
 
     op: Literal["offers"] = "offers"
+    workplace: Workplace
     targets: list[str]
 
 
@@ -38,6 +47,7 @@ class FindTuningKey(BaseModel):
     """Name what decides the outcome of tuning; or answer None if the files cannot be read."""
 
     op: Literal["tuning_key"] = "tuning_key"
+    workplace: Workplace
     submission: Submission
 
 
@@ -45,6 +55,7 @@ class Compile(BaseModel):
     """Compile into `folder`, and answer with the summary."""
 
     op: Literal["compile"] = "compile"
+    workplace: Workplace
     submission: Submission
     folder: Path
     earlier_tuning: Tuning | None = None
@@ -57,6 +68,9 @@ REQUESTS = TypeAdapter[Request](Request)
 
 KILL = b"\n"
 """Ends the running child. Between requests it means nothing."""
+
+RELAYED = b">"
+"""Starts each line that is a child's, so that none can end its own turn and answer for the next."""
 
 
 class Began(BaseModel):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from graphkiln_workers.process import confinement
 from graphkiln_workers.settings import Settings
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -19,11 +20,24 @@ _MAX_LINE_BYTES = 64 << 20
 log = logging.getLogger(__name__)
 
 
-async def start(module: str, *arguments: Path, **variables: str) -> asyncio.subprocess.Process:
+async def start(
+    module: str, folder: Path, *arguments: str | Path, **variables: str
+) -> asyncio.subprocess.Process:
+    """Run one of our modules confined to `folder`, which is also its first argument."""
+    return await start_unconfined(confinement.__name__, module, folder, *arguments, **variables)
+
+
+async def start_unconfined(
+    module: str, *arguments: str | Path, **variables: str
+) -> asyncio.subprocess.Process:
     """Run one of our modules, with pipes for its standard input and output."""
     # What runs a model needs no credentials, and a model must not choose its session options.
     withheld = ("AWS_", "GRAPHKILN_", "ORT_LOAD_CONFIG_FROM_MODEL")
-    inherited = {name: text for name, text in os.environ.items() if not name.startswith(withheld)}
+    inherited = {
+        name: text
+        for name, text in os.environ.items()
+        if not name.startswith(withheld) or name == confinement.OFF_SWITCH
+    }
     return await asyncio.create_subprocess_exec(
         # -P keeps a stray onnx.py in the working folder from being imported.
         *(sys.executable, "-P", "-m", module),
@@ -38,13 +52,18 @@ async def start(module: str, *arguments: Path, **variables: str) -> asyncio.subp
     )
 
 
+def usual_cache_home() -> Path:
+    """That of the user's own compiles. Raises `RuntimeError` if the user has no home."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+
+
 def cache_home(settings: Settings) -> Path:
-    """The `XDG_CACHE_HOME` of compiles, which keep compiled objects in its folder `graphkiln`.
+    """Where a worker keeps compiled objects, in the folder `graphkiln`.
 
     A service's user often has no home that it can write to. The data folder then stands in.
     """
     with contextlib.suppress(OSError, RuntimeError):
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+        home = usual_cache_home()
         (home / "graphkiln").mkdir(mode=0o700, parents=True, exist_ok=True)
         if os.access(home / "graphkiln", os.W_OK | os.X_OK):
             return home
