@@ -30,8 +30,8 @@ class Limits:
 
     @classmethod
     def of(cls, seconds: float, memory: int | None) -> Self:
-        """Without `memory`, `default_memory`."""
-        return cls(seconds, memory or default_memory())
+        """Without `memory`, three quarters of what is usable."""
+        return cls(seconds, memory or usable_memory() * 3 // 4)
 
     @classmethod
     def of_environment(cls) -> Self:
@@ -55,11 +55,6 @@ class Limits:
 def usable_memory() -> int:
     """The host's memory, or the container's if that has a limit."""
     return capacity.memory(psutil.virtual_memory().total)
-
-
-def default_memory(compiles: int = 1) -> int:
-    """The cap of each of so many compiles that run side by side."""
-    return usable_memory() * 3 // 4 // max(compiles, 1)
 
 
 def memory_below(pid: int) -> int:

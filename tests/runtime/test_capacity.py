@@ -5,7 +5,7 @@ import os
 import pytest
 
 import graphkiln
-from graphkiln.driver.resources import Limits, default_memory
+from graphkiln.driver.resources import Limits
 from graphkiln.ort import session
 from graphkiln.runtime import capacity
 from graphkiln.runtime.manifest import SessionSpec
@@ -89,7 +89,7 @@ def test_cgroups(host, memberships, mounts, files, expected):
 
 def test_the_default_cap_is_shared_out_of_the_containers_memory(host):
     host("0::/", V2, {"v2/memory.max": 400 << 20})
-    assert (Limits.of(1, None).memory, default_memory(3)) == (300 << 20, 100 << 20)
+    assert Limits.of(1, None).memory == 300 << 20
 
 
 def test_a_session_follows_the_affinity():

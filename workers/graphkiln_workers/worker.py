@@ -30,7 +30,7 @@ from graphkiln_workers.jobs import queue
 from graphkiln_workers.jobs.heartbeat import Heartbeat
 from graphkiln_workers.jobs.records import Outcome
 from graphkiln_workers.jobs.registry import Announcement, Offer
-from graphkiln_workers.process import logs
+from graphkiln_workers.process import confinement, logs
 from graphkiln_workers.process.children import cache_home
 from graphkiln_workers.process.signals import is_draining
 from graphkiln_workers.process.tasks import in_background
@@ -50,6 +50,7 @@ async def work(
     backend: Backend, settings: Settings, name: str, targets: Sequence[str] = ()
 ) -> None:
     """Work until cancelled. A running compile may then drain, or goes back to its queue."""
+    confinement.warn_of_gaps(settings.data_dir)
     limits = Limits.of(settings.compile_timeout, settings.compile_memory)
     model_limits = ModelLimits(
         nodes=settings.max_nodes,

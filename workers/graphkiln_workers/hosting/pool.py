@@ -7,8 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import psutil
-
+from graphkiln.driver.resources import usable_memory
 from graphkiln.errors import Code, GraphkilnError
 from graphkiln_workers.backend import OUTAGES, as_error
 from graphkiln_workers.hosting import protocol
@@ -32,7 +31,7 @@ class Pool:
         self.fingerprints: list[dict[str, str]] = []
         """Of the targets that the worker offers."""
         self._blobs, self._scratch, self._settings = blobs, scratch, settings
-        self._memory = settings.session_memory or psutil.virtual_memory().total // 4
+        self._memory = settings.session_memory or usable_memory() // 4
         self._sessions: dict[tuple[str, str], Session] = {}
         self._waiting_bytes = 0
 
