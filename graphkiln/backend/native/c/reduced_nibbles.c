@@ -4,7 +4,7 @@
 // to bytes instead, and the products of a block of channels are added as integers. A weight is
 // `step * scale + offset`, so the block's share of a result is
 //
-//     scale * (the row's scale * the sum of products) + offset * (the sum of the row's block)
+//     (scale * the row's scale) * the sum of products + offset * (the sum of the row's block)
 #include "cpu.h"
 #include "cut.h"
 #include "reduced_products.h"
@@ -113,7 +113,7 @@ INLINE void multiply_piece(const Piece *piece, int64_t column, const Rounded *le
         float *const to = sums + (row * TILE_COLUMNS);
         const f32v whole = CONVERT(f32v, products[row][0] + products[row][1]);
         const f32v shifted = multiply_add(own->sum, offsets, load_all(to));
-        store_all(to, multiply_add(own->scale, whole * scales, shifted));
+        store_all(to, multiply_add(whole, own->scale * scales, shifted));
     }
 }
 

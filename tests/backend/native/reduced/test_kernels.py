@@ -14,6 +14,7 @@ SIGNS = np.sign(normal(DEPTH, 20, seed=3))
 OTHERS = {
     # Each column is as long as it may be, and so is the row that equals it.
     "extremes": graph(f"float[n,{DEPTH}] x", "y = MatMul(x, w)", w=np.c_[SIGNS, np.abs(SIGNS)]),
+    "huge": graph("float[n,64] x", "y = MatMul(x, w)", w=normal(64, 20) * np.float32(1e36)),
     "infinite": graph("float[n,8] x", "y = MatMul(x, w)", w=normal(8, 8) * np.float32("inf")),
     "residual": graph(
         "float[n,3,h,w] x",
@@ -98,6 +99,12 @@ def test_no_sum_overflows(made, size):
     for scheme, output in runs(made["extremes"]):
         have = output(feed).astype(np.float64) / size
         assert np.abs(have - want).max() < ERRORS[scheme] * DEPTH, scheme
+
+
+def test_huge_weights_do_not_overflow_in_4_bits(made):
+    feed = {"x": normal(5, 64, seed=1) / 1000}
+    have = dict(runs(made["huge"]))["int4"](feed)
+    assert error(have / 1e33, run(OTHERS["huge"], feed)[0] / 1e33) < ERRORS["int4"]
 
 
 def test_a_row_of_zeros_gives_zeros(made):
