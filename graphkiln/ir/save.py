@@ -1,5 +1,9 @@
 """Write a loaded model, streaming its weights from where they lie."""
 
+import hashlib
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -78,17 +82,42 @@ def point_at_data_file(path: Path, location: str) -> None:
 
 
 def align_data_file(path: Path) -> None:
-    """Make every weight of the saved model at `path` start on a cache line."""
+    """Have each weight of the saved model at `path` start on a cache line, and be stored once."""
     model, data = protos.read_graph(path), data_path(path)
     weights = list(filter(protos.is_external, protos.tensors(model)))
-    if any(protos.span_of(tensor).offset % _CACHE_LINE for tensor in weights):
-        unaligned = data.rename(data.with_suffix(".unaligned"))
-        for tensor in weights:
-            span = protos.span_of(tensor)
-            protos.point_at(tensor, wire.Span(unaligned, span.offset, span.length))
-        _write_data_file(weights, data)
+    spans = [replace(protos.span_of(tensor), path=data) for tensor in weights]
+    firsts = _first_equals(spans)
+    if any(span.offset % _CACHE_LINE or span != firsts[span] for span in spans):
+        unaligned, places = data.rename(data.with_suffix(".unaligned")), dict[wire.Span, int]()
+        with data.open("wb") as file:
+            for tensor, span in zip(weights, spans, strict=True):
+                if (first := firsts[span]) not in places:
+                    places[first] = append_weight(file, replace(first, path=unaligned))
+                protos.point_at(tensor, wire.Span(Path(data.name), places[first], span.length))
         path.write_bytes(model.SerializeToString())
         unaligned.unlink()
+
+
+def _first_equals(spans: Sequence[wire.Span]) -> dict[wire.Span, wire.Span]:
+    """For each span, the first with its bytes. Only those that start alike are read whole."""
+    alike = defaultdict[tuple[int, bytes], list[wire.Span]](list)
+    for span in spans:
+        start = b"".join(chunks(replace(span, length=min(span.length, _CACHE_LINE))))
+        alike[span.length, start].append(span)
+    firsts = {}
+    for group in alike.values():
+        seen: dict[bytes, wire.Span] = {}
+        for span in group:
+            firsts[span] = seen.setdefault(digest_of_span(span) if group[1:] else b"", span)
+    return firsts
+
+
+def digest_of_span(span: wire.Span) -> bytes:
+    """Of its bytes."""
+    digest = hashlib.sha256()
+    for chunk in chunks(span):
+        digest.update(chunk)
+    return digest.digest()
 
 
 def _list_initializers_as_inputs(proto: onnx.ModelProto) -> None:

@@ -1,13 +1,12 @@
 """One data file for several graphs, which holds each distinct weight once."""
 
-import hashlib
 from pathlib import Path
 
 import onnx
 
 from graphkiln.ir import external, protos
 from graphkiln.ir.read import OWN_FILE, read_proto
-from graphkiln.ir.save import append_weight
+from graphkiln.ir.save import append_weight, digest_of_span
 from graphkiln.ir.tensors import chunks
 from graphkiln.ir.wire import Span
 
@@ -45,10 +44,8 @@ class SharedData:
         """Write, and use up, a model as `read_located` gives it."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         for tensor in filter(protos.is_external, protos.tensors(model)):
-            digest, span = hashlib.sha256(), protos.span_of(tensor)
-            for chunk in chunks(span):
-                digest.update(chunk)
-            if (key := digest.digest()) not in self._stored:
+            span = protos.span_of(tensor)
+            if (key := digest_of_span(span)) not in self._stored:
                 with self.path.open("ab") as file:
                     self._stored[key] = Span(
                         Path(self.path.name), append_weight(file, span), span.length
