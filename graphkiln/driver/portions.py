@@ -8,8 +8,10 @@ from typing import Any
 
 import onnx
 
+from graphkiln.backend.placement import pins
 from graphkiln.errors import GraphkilnError, invalid_options
 from graphkiln.files.samples import NUMBERED, invalid_sample
+from graphkiln.ir import protos
 from graphkiln.ir.read import read_proto
 from graphkiln.options import Options
 from graphkiln.verification.samples import keys_of, read_npz
@@ -44,7 +46,8 @@ def share_out(
     paths: Mapping[str, Path], options: Options, samples: Sequence[Path]
 ) -> dict[str, Portion]:
     """Raises for a sample or an option that suits no graph."""
-    graphs = {name: read_proto(path).graph for name, path in paths.items()}
+    models = {name: read_proto(path) for name, path in paths.items()}
+    graphs = {name: model.graph for name, model in models.items()}
     owners = [_owners(graphs, path, number) for number, path in enumerate(samples, 1)]
     own = {name: _own_options(graph, options) for name, graph in graphs.items()}
     for option in own[next(iter(own))]:
@@ -52,9 +55,14 @@ def share_out(
             if not any(entry in each[option] for each in own.values()):
                 fault = f"no graph of the folder has {entry!r}" if entry else "a shape needs a name"
                 raise invalid_options(f"{option}: {fault}")
+    for selector, device in options.place.items():
+        takers = [n for n, model in models.items() if pins.selects(selector, protos.nodes(model))]
+        # One that means no node may mean a composite, which only the compile finds.
+        for name in takers or models:
+            own[name].setdefault("place", {})[selector] = device
     return {
         name: Portion(
-            options.model_copy(update=own[name]),
+            options.model_copy(update={"place": {}} | own[name]),
             {number: path for number, path in enumerate(samples, 1) if name in owners[number - 1]},
         )
         for name in graphs

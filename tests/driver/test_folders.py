@@ -286,3 +286,14 @@ def test_a_session_opens_from_its_oldest_version_on(home, monkeypatch, version, 
     assert ["needs ONNX Runtime 1.24 or later" in str(each.message) for each in caught] == [
         True
     ] * (not opens)
+
+
+def test_a_pin_goes_to_the_graphs_that_have_its_node(tmp_path):
+    (source := tmp_path / "source").mkdir()
+    for name in "Tanh", "Relu":
+        write(source / f"{name}.onnx", f"g (float[4] x) => (float[4] y) {{ y = {name}(x) }}")
+    options = {"measure": False, "native": False}
+    report = graphkiln.compile(source, tmp_path / "out", place={"Tanh": "cpu"}, **options)
+    assert report.summary.verdict == "verified"
+    with pytest.raises(GraphkilnError, match="no node matches 'Sin'"):
+        graphkiln.compile(source, tmp_path / "other", place={"Sin": "cpu"}, **options)

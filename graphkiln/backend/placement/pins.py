@@ -2,10 +2,11 @@
 
 import glob
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+import onnx
 import onnx_ir as ir
 
 from graphkiln.backend.placement.origins import Origin, Origins
@@ -68,6 +69,15 @@ def resolve(
         elif inherited:
             pins[name] = inherited
     return pins
+
+
+def selects(selector: str, nodes: Iterable[onnx.NodeProto]) -> bool:
+    """Whether it means one of these nodes by its name or its operator."""
+    index: Index = {kind: {} for kind in _KINDS}
+    for node in nodes:
+        index["name"][node.name or next(filter(None, node.output), "")] = []
+        index["op"][node.op_type] = []
+    return any(True for _ in _matches(selector, index))
 
 
 def _unit(origin: Origin) -> str:
