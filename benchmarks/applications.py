@@ -156,6 +156,8 @@ def lower(original: str, int4: str, *bundles: str) -> list[dict[str, float]]:
         result["error"] = float(
             np.linalg.norm(np.subtract(own, logits[0])) / np.linalg.norm(logits[0])
         )
+        want, have = (torch.tensor(np.array(each)).log_softmax(1) for each in (logits[0], own))
+        result["kl"] = float((want.exp() * (want - have)).sum(1).mean())
         result["same_tokens"] = float(np.mean(np.argmax(own, 1) == np.argmax(logits[0], 1)))
     return timed
 

@@ -21,7 +21,7 @@ _CHAT, _WHISPER, _VOICES = (
     "rhasspy/piper-voices",
 )
 _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-_BUDGETS = 0.1, 0.4
+_BUDGETS = "0.05 --error-metric logits:kl", "0.4"
 _RACES = {
     "64 1": "SmolLM2, a step with 64 cached tokens",
     "1024 1": "SmolLM2, a step with 1,024",
@@ -108,12 +108,18 @@ def _lower_rows(results: list[dict[str, float]]) -> Iterator[list[object]]:
     )
     for name, each in zip(names, results, strict=True):
         speed = round(1000 / each["ms"]), f"{each['speed_up']:.2f}"
-        yield [name, *speed, f"{each['error']:.2g}", f"{each['same_tokens']:.0%}"]
+        yield [
+            name,
+            *speed,
+            f"{each['error']:.2g}",
+            f"{each['kl']:.2g}",
+            f"{each['same_tokens']:.0%}",
+        ]
 
 
 def run(workspace: Workspace) -> None:
     """Print the tables."""
-    chat, whisper, int4 = (_folder(workspace, n) for n in ("smollm2", "whisper", "smollm2-genai"))
+    chat, whisper = (_folder(workspace, name) for name in ("smollm2", "whisper"))
     voice = [
         hf_hub_download(_VOICES, f, revision=REVISIONS[_VOICES]) for f in (_VOICE, f"{_VOICE}.json")
     ]
@@ -121,19 +127,34 @@ def run(workspace: Workspace) -> None:
         work = Path(scratch)
         header = "Folder", "Verdict", "Compile s", "Folder MB", "Bundle MB", "Slim MB"
         print_table("Folders", header, (_sizes(each.name, each, work) for each in (chat, whisper)))
-        (samples := work / "samples").mkdir()
-        _race(workspace, "samples", chat, samples)
-        for budget in _BUDGETS:
-            flags = "--threads", 1, "--max-error", budget, "--sample", samples
-            _graphkiln("compile", chat, "-o", work / str(budget), *flags)
         _graphkiln("export", work / "whisper", "--pretrained", work / "exported")
         text = _race(workspace, "text", chat, work / "smollm2")
-        lower = _race(workspace, "lower", chat, int4, *(work / str(each) for each in _BUDGETS))
         speech = _race(workspace, "speech", whisper, work / "exported", *voice)
         rows = [_times(title, text["races"][key]) for key, title in _RACES.items()]
         rows += _with_avx2_alone(workspace, chat, work)
     rows.append(_times("Whisper, from audio to text through optimum", speech["race"]))
     print_table("At unchanged precision", ("Work", "Original ms", "graphkiln ms", "Speed-up"), rows)
     print(f"\nSmolLM2 generates the same text: {text['is_same']}. Whisper hears: {speech['words']}")
-    header = "SmolLM2", "Tokens a second", "Speed-up", "Error in the logits", "Same next token"
+    _decode_in_lower_precision(workspace, chat)
+
+
+def _decode_in_lower_precision(workspace: Workspace, chat: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=workspace.folder) as scratch:
+        samples, bundles = (
+            Path(scratch, "samples"),
+            [Path(scratch, str(n)) for n in range(len(_BUDGETS))],
+        )
+        _race(workspace, "samples", chat, samples)
+        for budget, bundle in zip(_BUDGETS, bundles, strict=True):
+            flags = "--threads", 1, "--sample", samples, "--max-error", *budget.split()
+            _graphkiln("compile", chat, "-o", bundle, *flags)
+        lower = _race(workspace, "lower", chat, _folder(workspace, "smollm2-genai"), *bundles)
+    header = (
+        "SmolLM2",
+        "Tokens a second",
+        "Speed-up",
+        "Error in the logits",
+        "KL",
+        "Same next token",
+    )
     print_table("Decoding in lower precision", header, _lower_rows(lower))
