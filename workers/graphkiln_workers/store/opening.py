@@ -1,7 +1,11 @@
 """Opening the object store: a folder, or a bucket of S3."""
 
+import atexit
 import contextlib
 import os
+import sys
+import threading
+import time
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -20,6 +24,7 @@ STORE_FOLDER = "store"
 _SILENCE = timedelta(seconds=30)
 # The wait for an answer includes sending the request, so uploads need a longer one.
 _PIECE = timedelta(minutes=20)
+_EXIT_CHECKS = 200
 _PROXY = "proxy_url", "proxy_ca_certificate", "proxy_excludes"
 
 
@@ -61,6 +66,15 @@ def _bucket(url: str, read_timeout: timedelta) -> S3Store:
             client_options=cast("ClientConfig", options),
             retry_config={"max_retries": 4, "retry_timeout": timedelta(seconds=20)},
         )
+
+
+@atexit.register
+def _wait_for_callbacks() -> None:
+    """obstore's threads call into Python, and one that is still there at the end aborts us."""
+    for _ in range(_EXIT_CHECKS):
+        if sys._current_frames().keys() <= {thread.ident for thread in threading.enumerate()}:
+            return
+        time.sleep(0.005)
 
 
 def _claim(root: Path) -> None:
