@@ -67,17 +67,22 @@ def test_the_state_of_redis_is_named_and_warm_inference_goes_on(cluster):
     redis, serve, work = cluster
     service, _ = serve(), work()
     with RestCaller(service) as api:
-        api.bind("m", api.compile(models.small()).id)
+        id = api.bind("m", api.compile(models.small()).id).compilation
 
-    def infer():
-        return service.http.post("/v2/models/m/infer", json=INPUT).json()["outputs"][0]["data"]
+    def infer(model="m"):
+        # Redis's own timeout is longer.
+        answer = service.http.post(f"/v2/models/{model}/infer", json=INPUT, timeout=25)
+        return answer.json()["outputs"][0]["data"]
 
     assert infer() == [1, 0, 3, 0]
     with frozen(redis.info()["process_id"]):
         eventually(lambda: "Redis gave no answer" in cause_of(service), "Redis is blamed")
         assert "Redis gave no answer" in service.http.get("/metrics").json()["detail"]
-        assert infer() == [1, 0, 3, 0]
+        assert infer() == infer(id) == [1, 0, 3, 0]
     redis.config_set("maxmemory", 1)
+    eventually(lambda: not service.http.get("/v1/targets").json(), "no heartbeat is left")
+    time.sleep(1)  # For which the API trusts what it has read of the workers.
+    assert infer() == [1, 0, 3, 0]
     eventually(lambda: "over its maxmemory" in cause_of(service), "its memory is blamed")
     redis.config_set("maxmemory", 0)
     eventually(lambda: not cause_of(service), "it is ready again")
@@ -162,6 +167,16 @@ def test_a_frozen_process_is_replaced(tmp_path, program):
         process.suspend()
         assert api.compile(models.small()).state == "succeeded"
         all_exit([process])
+
+
+def test_a_frozen_compile_starts_again(services):
+    service = services("redis")
+    with RestCaller(service) as api, api.busy() as blocker:
+        (child,) = service.compile_processes()
+        child.suspend()
+        all_exit([child])
+        eventually(service.compile_processes, "it compiles again")
+        assert api.get(blocker.id).state == "running"
 
 
 def test_a_shared_sample_keeps_no_entry_and_a_sweep_needs_no_write(cluster):

@@ -1,5 +1,7 @@
 """An accepted job ends in its result, whatever Redis loses, and tenants take turns."""
 
+import itertools
+import os
 import signal
 import subprocess
 import time
@@ -9,9 +11,10 @@ import pytest
 from graphkiln import GraphkilnError
 from graphkiln.client.rest import RestTransport
 from graphkiln.client.transport import Link
+from graphkiln.protocol.wire import CompileRequest, PruneRequest
 from tests.service import models
 from tests.service.callers import WAIT, GrpcCaller, RestCaller
-from tests.service.harness import GRAPHKILN, Service, environment, eventually
+from tests.service.harness import GRAPHKILN, Service, all_exit, environment, eventually, is_running
 
 QUICK = {"measure": False, "native": False}
 
@@ -22,6 +25,7 @@ def test_every_kind_of_compilation_outlasts_a_flush(cluster):
     with RestCaller(service) as api, GrpcCaller(service) as rpc:
         request = api.request(models.small(), **QUICK)
         done, hit = api.submit(request, WAIT), api.submit(request)
+        forced = api.submit(request.model_copy(update={"no_cache": True}), WAIT)
         deleted, failed = api.submit(request), api.compile(models.cyclic())
         api.delete(deleted.id)
         running = api.start_endless()
@@ -31,9 +35,11 @@ def test_every_kind_of_compilation_outlasts_a_flush(cluster):
         cancelled = api.cancel(api.submit(api.request(models.small())).id)
 
         redis.flushall()
-        assert (api.submit(request).cache, rpc.get(hit.id), api.get(done.id)) == ("hit", hit, done)
-        assert (api.get(cancelled.id), api.get(queued.id)) == (cancelled, queued)
         assert api.submit(waiting, idempotency_key="once").id == queued.id
+        assert (api.submit(request).cache, api.get(done.id)) == ("hit", done)
+        assert (api.get(forced.id), api.get(failed.id)) == (forced, failed)
+        assert rpc.get(hit.id).files == forced.files
+        assert (api.get(cancelled.id), api.get(queued.id)) == (cancelled, queued)
         with pytest.raises(GraphkilnError, match="no compilation"):
             api.get(deleted.id)
         listed = {each.id for each in api.page().compilations}
@@ -41,10 +47,57 @@ def test_every_kind_of_compilation_outlasts_a_flush(cluster):
         assert worker.compile_processes() == [child]
 
         api.cancel(running.id)
-        assert api.get(failed.id, WAIT).error == failed.error
         first, second = api.get(queued.id, WAIT), api.get(joined.id, WAIT)
         assert (first.state, first.label, second.cache) == ("succeeded", "mine", "joined")
         assert first.files == second.files
+
+
+def test_a_purge_after_a_flush_stops_the_compile_that_another_request_began(cluster):
+    redis, serve, work = cluster
+    service, worker = serve(), work()
+    with RestCaller(service) as api:
+        first = api.start_endless()
+        joined = api.submit(CompileRequest(model=first.model))
+        api.cancel(first.id)
+        (child,) = worker.compile_processes()
+        redis.flushall()
+        eventually(lambda: api.get(joined.id).state == "running", "the worker has it again")
+        api.prune(PruneRequest(model=first.model))
+        assert (is_running(child), api.get(joined.id).state) == (False, "cancelled")
+
+
+def test_a_damaged_record_holds_up_no_other(cluster):
+    redis, serve, work = cluster
+    service = serve()
+    work("--target", "cpu:generic").stop()
+    with RestCaller(service) as api:
+        bad, good = (api.submit(api.request(models.small())).id for _ in range(2))
+        redis.hset(f"graphkiln:v1:default:compilation:{bad}", "outcome", "{")
+        lost = f"graphkiln:v1:default:compilation:{good}"
+        redis.delete(lost, "graphkiln:v1:_all:settling")
+        eventually(lambda: redis.exists(lost), "it is put back")
+
+
+def test_older_data_undoes_no_cancel_or_deletion_and_a_frozen_redis_is_replaced(tmp_path):
+    with Service(tmp_path, GRAPHKILN_WORKER_GRACE=1) as service, RestCaller(service) as api:
+        deleted, cancelled = api.compile(models.small(), **QUICK), api.start_endless()
+        queued = api.submit(api.request(models.endless()))
+        (file,) = tmp_path.glob("redis/**/appendonly*.incr.aof")
+        size = file.stat().st_size
+        api.delete(deleted.id)
+        api.cancel(cancelled.id)
+        (redis,) = service.find("redis-server")
+        redis.suspend()
+        os.truncate(file, size)
+        all_exit([redis])
+
+        def states():
+            found = (
+                service.http.get(f"/v1/compilations/{c.id}") for c in (deleted, cancelled, queued)
+            )
+            return [each.json().get("state", each.status_code) for each in found]
+
+        eventually(lambda: states() == [404, "cancelled", "running"], "all is as it was told")
 
 
 @pytest.mark.parametrize("lost", ["*", "*:queue:*:stream", "*:job:*", "*:backlog:*"])
@@ -105,9 +158,12 @@ class TenantCaller(RestCaller):
 
 def test_a_backlog_keeps_every_worker_busy_and_another_tenant_goes_next(cluster):
     _, serve, work = cluster
-    service, workers = serve(), [work("--target", "cpu:generic") for _ in range(2)]
+    service, workers = serve(), [work() for _ in range(2)]
     with TenantCaller(service, "busy") as busy, TenantCaller(service, "other") as other:
-        backlog = [busy.submit(busy.request(models.endless())) for _ in range(8)]
+        targets = itertools.cycle(each.name for each in busy.targets())
+        backlog = [
+            busy.submit(busy.request(models.endless(), target=next(targets))) for _ in range(8)
+        ]
         eventually(lambda: all(w.compile_processes() for w in workers), "both compile")
         waiting = other.submit(other.request(models.small(), **QUICK))
         busy.cancel(backlog[0].id)

@@ -15,8 +15,9 @@ from graphkiln_workers.jobs import queue
 from graphkiln_workers.jobs.records import Jobs
 from graphkiln_workers.jobs.registry import Registry
 from graphkiln_workers.jobs.turns import Turns
-from graphkiln_workers.process.tasks import in_background
+from graphkiln_workers.process.tasks import in_background, persistently
 from graphkiln_workers.settings import EMBEDDED_URL, Settings
+from graphkiln_workers.store import room
 from graphkiln_workers.store.blobs import BlobStore
 from graphkiln_workers.store.cache import ResultCache
 from graphkiln_workers.store.feed import Feed
@@ -49,6 +50,7 @@ class Backend:
         """Repeat `step` for as long as an outage lasts.
 
         If the store takes other writes, the step itself is at fault, and gets only a few tries.
+        One that lacks room gets more for as long as eviction makes some.
         """
         own_faults, has_warned = 0, False
         while True:
@@ -58,6 +60,8 @@ class Backend:
                 if not has_warned:
                     log.warning("a job waits, and will try again: %s", one_line(error))
                 is_outage = isinstance(error, RedisError) or not await self._takes_writes()
+                if not is_outage and room.is_lacking(error):
+                    is_outage = await room.make(self.redis, self.blobs)
                 own_faults, has_warned = 0 if is_outage else own_faults + 1, True
                 if own_faults == _TRIES:
                     raise as_error(error) from None
@@ -86,7 +90,7 @@ async def open_backend(settings: Settings, url: str) -> AsyncIterator[Backend]:
         cache = ResultCache(redis, blobs, settings.record_ttl)
         registry, feed = Registry(redis, settings.worker_grace), Feed(redis)
         turns, blobs.on_change = Turns(redis, registry, queues), feed.notice
-        async with in_background([feed.keep_sending()]):
+        async with in_background([persistently(feed.keep_sending)]):
             yield Backend(url, redis, blobs, cache, jobs, registry, turns, feed)
 
 
@@ -97,7 +101,7 @@ def as_error(error: Exception) -> GraphkilnError:
     if isinstance(error, RedisError):
         return GraphkilnError(Code.UNAVAILABLE, f"Redis {_state_of(error)}: try again shortly")
     if isinstance(error, StoreError | OSError):
-        cause = "is full" if "No space left" in str(error) else "failed: see its log"
+        cause = "is full" if room.is_lacking(error) else "failed: see its log"
         return GraphkilnError(Code.UNAVAILABLE, f"the service's storage {cause}")
     return GraphkilnError(Code.INTERNAL, "the service failed unexpectedly: see its log")
 

@@ -96,6 +96,7 @@ class _WorkerLoop:
         self._heart = Heartbeat(self._backend.registry, announcement)
         self._turn = asyncio.Lock()
         self._ending = False
+        self._phase = ""
         self._drain_until = 0.0
 
     async def run(self, drain_seconds: float) -> None:
@@ -131,7 +132,7 @@ class _WorkerLoop:
         try:
             async with self._heart.running(job):
                 is_done = await self._run_job(offer, tenant, job)
-                await self._backend.turns.advance(tenant, offer.queue)
+                await self._backend.turns.advance(tenant, offer.queue, after_job=True)
                 return is_done
         finally:
             self._turn.release()
@@ -146,8 +147,8 @@ class _WorkerLoop:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_TURN_SECONDS):
                     return await self._turn.acquire()
-            others = await self._backend.registry.reading(source)
-            if any(m.is_idle and m.announcement.worker != self._heart.worker for m in others):
+            idle = [m for m in await self._backend.registry.members() if not m.job]
+            if any(m.reads(source) and m.announcement.worker != self._heart.worker for m in idle):
                 return False
 
     async def _run_job(self, offer: Offer, tenant: str, job: str) -> bool:
@@ -188,6 +189,8 @@ class _WorkerLoop:
                     break
                 try:
                     state = await self._backend.jobs.state(job.tenant, job.id)
+                    if state is State.QUEUED:  # It has been restored.
+                        await self._show_phase(job)
                 except RedisError:  # An outage is no reason to throw a long compile away.
                     state = State.RUNNING
                 seen = time.monotonic() if state else seen
@@ -198,13 +201,17 @@ class _WorkerLoop:
             await asyncio.wait([running])
         return None if running.cancelled() else running.result()
 
+    async def _show_phase(self, job: Job) -> None:
+        await self._backend.jobs.set_phase(job.tenant, job.id, self._heart.worker, self._phase)
+
     async def _attempt(self, job: Job) -> Outcome:
         starts: list[tuple[str, float]] = []
 
         async def on_phase(phase: str) -> None:
             starts.append((phase, time.monotonic()))
+            self._phase = phase
             with contextlib.suppress(RedisError):
-                await self._backend.jobs.set_phase(job.tenant, job.id, phase)
+                await self._show_phase(job)
 
         try:
             result = await self._backend.outlasting(lambda: attempt(job, self._resources, on_phase))

@@ -48,6 +48,7 @@ class Catalogue:
         self._registry = registry
         self._offers: list[Offer] = []
         self._members: list[Member] = []
+        self._last_alive: list[Announcement] = []
         self._read_at = float("-inf")
         self._readings = Dispensable()
 
@@ -67,13 +68,15 @@ class Catalogue:
         return await self._first(lambda offer: offer.queue == queue) is not None
 
     async def running(self, *, fresh: bool) -> list[Announcement]:
-        """Unless they must be `fresh`, those last heard of will do while Redis is away."""
+        """Unless they must be `fresh`, those last heard of will do while Redis knows of none."""
         if fresh:
             await self._read(fresh=True)
         elif self._readings.is_worth_trying:
             async with self._readings.briefly():
                 await self._read(fresh=False)
-        return [member.announcement for member in self._members if member.alive]
+        alive = [member.announcement for member in self._members if member.alive]
+        self._last_alive = alive or self._last_alive
+        return alive if fresh else self._last_alive
 
     async def targets(self) -> list[Target]:
         running = [member for member in await self._registry.members() if member.alive]

@@ -15,7 +15,7 @@ from graphkiln_service.core.inventory import Inventory
 from graphkiln_service.settings import ServiceSettings
 from graphkiln_workers.backend import Backend
 from graphkiln_workers.jobs.records import Outcome
-from graphkiln_workers.store import uploads
+from graphkiln_workers.store import room, uploads
 from graphkiln_workers.store.blobs import INCOMING, blob_path
 from graphkiln_workers.store.cache import index_key
 from graphkiln_workers.store.names import kind_of, store_path
@@ -33,6 +33,7 @@ class Collector:
 
     def __init__(self, backend: Backend, settings: ServiceSettings) -> None:
         self._redis, self._blobs, self._jobs = backend.redis, backend.blobs, backend.jobs
+        self._registry = backend.registry
         self._inventory = Inventory(backend.blobs, backend.feed)
         self._max_bytes, self._max_age = settings.cache_size, settings.cache_age
         self._grace, self._reserve = settings.cache_grace, settings.cache_reserve
@@ -60,22 +61,30 @@ class Collector:
                     if path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
                         path.unlink()
 
-    async def sweep(self) -> Pruned:
-        """Hold the whole store to its limits, and keep room on its disk."""
+    async def sweep(self, *, needs_room: bool = False) -> Pruned:
+        """Hold the whole store to its limits, and keep room on its disk.
+
+        Nobody knows how much a write that `needs_room` lacks, so the room is doubled each time.
+        """
+        now = time.time()
         await self._inventory.catch_up()
         tenants, limit = await self._blobs.tenants(), int(self._max_bytes)
         if disk := self._blobs.disk():
-            spare = disk.free - min(self._reserve, int(_MOST_RESERVED * disk.total))
-            limit = min(limit, sum(each.bytes for each in self._inventory.all()) + spare)
-        return await self._prune(tenants, limit, self._max_age, self._grace)
+            wanted = min(self._reserve, int(_MOST_RESERVED * disk.total))
+            if disk.free >= wanted:
+                await asyncio.to_thread(room.keep_ballast, disk.folder)
+            wanted += 2 * disk.free * needs_room
+            limit = min(limit, sum(h.bytes for h in self._inventory.all()) + disk.free - wanted)
+        return await self._prune(tenants, limit, self._max_age, self._grace, now)
 
     async def prune(self, tenant: str, max_bytes: int | None, max_age: float | None) -> Pruned:
         """Hold one tenant to limits that it names. It is spared only what a job needs."""
         limit = self._max_bytes if max_bytes is None else max_bytes
         age = self._max_age if max_age is None else max_age
+        now = time.time()
         # Nothing may be left of a cache that is cleared.
         await self._inventory.catch_up(by_listing=not limit)
-        return await self._prune([tenant], limit, age if limit else 0, 0)
+        return await self._prune([tenant], limit, age if limit else 0, 0, now)
 
     async def purge(self, tenant: str, model: str) -> Pruned:
         """Remove a model with its data, samples and results, and cancel its compiles."""
@@ -104,14 +113,14 @@ class Collector:
         jobs = [job for each in entries for job in await self._jobs.in_flight(tenant, each.name)]
         for job in jobs:
             await self._jobs.finish(tenant, job, Outcome(state=State.CANCELLED))
-        for job in jobs:
-            while await self._jobs.is_held(tenant, job):  # noqa: ASYNC110
-                await asyncio.sleep(0.05)
+        while jobs and any(each.job in jobs for each in await self._registry.members()):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
 
     async def _prune(
-        self, tenants: Sequence[str], max_bytes: int, max_age: float, grace: float
+        self, tenants: Sequence[str], max_bytes: int, max_age: float, grace: float, now: float
     ) -> Pruned:
-        now, removed, reread = time.time(), Pruned(), set[str]()
+        """`now` is from before the inventory was read, so what that lacks counts as used since."""
+        removed, reread = Pruned(), set[str]()
         everyone = [self._inventory.of(tenant) for tenant in tenants]
         with contextlib.ExitStack() as spared:
             while oldest := [(entry, each) for each in everyone if (entry := each.oldest())]:

@@ -59,7 +59,7 @@ class Forwarder:
                     tried.add(endpoint.token)
                     if (reply := await self._ask(endpoint, tenant, manifest, request)) is not None:
                         return protocol.opened(reply)
-        if not tried:
+        if not any(_ranked(workers, manifest, target, fingerprint)):
             raise GraphkilnError(Code.UNAVAILABLE, f"no running worker offers {target}")
         hint = "one on another host needs GRAPHKILN_SESSION_HOST"
         raise GraphkilnError(Code.UNAVAILABLE, f"no worker for {target} answers; {hint}")

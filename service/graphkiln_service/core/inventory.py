@@ -3,10 +3,10 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterable
 
 from graphkiln.protocol.wire import NamedModel
 from graphkiln_service.core.holdings import Claim, Holdings
+from graphkiln_workers.process.tasks import in_batches
 from graphkiln_workers.store import bindings, notes
 from graphkiln_workers.store.blobs import BLOBS, BlobStore, Stored
 from graphkiln_workers.store.cache import RESULTS, Result
@@ -14,7 +14,6 @@ from graphkiln_workers.store.feed import KINDS, Cursor, Feed
 from graphkiln_workers.store.names import is_own_path, kind_of, store_path, tenant_of
 
 _RECORDS = notes.REQUESTS, RESULTS, bindings.FOLDER
-_AT_ONCE = 32
 
 
 class Inventory:
@@ -43,7 +42,7 @@ class Inventory:
                 await self._list()
             else:
                 own = (path for path in changed if is_own_path(path) and kind_of(path) in KINDS)
-                await _in_batches(self._look_at, own)
+                await in_batches(map(self._look_at, own))
             self._cursor = cursor
 
     async def reread_names(self, tenant: str) -> None:
@@ -51,7 +50,7 @@ class Inventory:
         async with self._reading:
             listed = await self._blobs.under(store_path(tenant, bindings.FOLDER))
             paths = {each.path for each in listed} | self._names.get(tenant, set())
-            await _in_batches(self._look_at, paths)
+            await in_batches(map(self._look_at, paths))
 
     async def delete(self, path: str) -> None:
         await self._blobs.delete(path)
@@ -67,7 +66,7 @@ class Inventory:
         }
         paths = listed.keys() | self._files.keys()
         changed = [path for path in paths if listed.get(path) != self._files.get(path)]
-        await _in_batches(lambda path: self._set(path, listed.get(path)), changed)
+        await in_batches(self._set(path, listed.get(path)) for path in changed)
         for holdings in self.all():
             holdings.compact()
         self.listed_at = time.monotonic()
@@ -108,12 +107,3 @@ class Inventory:
             own = note.model, *note.graphs
             return Claim(entry=key, blobs=(*note.blobs,), graphs=own, hints=(*note.hints,))
         return Claim(entry=key)
-
-
-async def _in_batches(step: Callable[[str], Awaitable[None]], paths: Iterable[str]) -> None:
-    """A bucket answers slowly, but many at once."""
-    listed = list(paths)
-    for start in range(0, len(listed), _AT_ONCE):
-        steps = map(step, listed[start : start + _AT_ONCE])
-        for error in filter(None, await asyncio.gather(*steps, return_exceptions=True)):
-            raise error

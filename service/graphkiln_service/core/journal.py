@@ -1,7 +1,7 @@
 """Compilations as the store keeps them, for when Redis has lost its own records or is away.
 
-A request that waits for a job is in `accepted` before it is answered. Some time after it has ended
-it moves to `ended`. A hit is written nowhere, as its id leads to its result.
+A request that waits for a job is in `accepted` before it is answered. It moves to `ended` before
+anyone is told how it has ended. A hit is written nowhere, as its id leads to its result.
 """
 
 from pydantic import BaseModel
@@ -19,11 +19,12 @@ ACCEPTED, ENDED = "accepted", "ended"
 
 class Accepted(BaseModel):
     cache: Cache
+    job: str
     spec: Spec
     once: Idempotency | None = None
 
 
-class _Ended(BaseModel):
+class Ended(BaseModel):
     compilation: Compilation | None
     """None once it is deleted."""
 
@@ -37,26 +38,29 @@ class Journal:
 
     async def end(self, tenant: str, compilation: Compilation) -> None:
         """The first ending stands, and so does a deletion."""
-        record = _Ended(compilation=compilation).model_dump_json().encode()
+        record = Ended(compilation=compilation).model_dump_json().encode()
         path = _path(tenant, ENDED, compilation.id)
         await self._blobs.write_record(path, record, overwrite=False)
         await self.drop(tenant, ACCEPTED, compilation.id)
 
     async def delete(self, tenant: str, id: str) -> None:
-        await self._blobs.save(_path(tenant, ENDED, id), _Ended(compilation=None))
+        await self._blobs.save(_path(tenant, ENDED, id), Ended(compilation=None))
         await self.drop(tenant, ACCEPTED, id)
 
     async def drop(self, tenant: str, folder: str, id: str) -> None:
         await self._blobs.delete(_path(tenant, folder, id))
 
     async def listed(self, tenant: str, folder: str) -> list[str]:
-        """The ids in a folder, the oldest first. Those that have expired are removed."""
-        paths = [each.path for each in await self._blobs.under(store_path(tenant, folder))]
-        found = sorted(map(notes.key_at, paths))
+        """The ids in a folder, the latest written first. Those that have expired are removed."""
+        files = await self._blobs.under(store_path(tenant, folder))
+        found = [notes.key_at(each.path) for each in sorted(files, key=lambda f: -f.modified)]
         for id in found:
             if not self._is_current(id):
                 await self.drop(tenant, folder, id)
         return list(filter(self._is_current, found))
+
+    async def ending(self, tenant: str, id: str) -> Ended | None:
+        return await self._blobs.load(_path(tenant, ENDED, id), Ended)
 
     async def recall(self, tenant: str, id: str) -> Compilation | Accepted | None:
         """A compilation that has ended, or what is needed to take one up again."""
@@ -64,7 +68,7 @@ class Journal:
             return None
         # In this order, one that is moving is found in either place.
         accepted = await self._blobs.load(_path(tenant, ACCEPTED, id), Accepted)
-        if ended := await self._blobs.load(_path(tenant, ENDED, id), _Ended):
+        if ended := await self.ending(tenant, id):
             return ended.compilation
         if accepted is None:
             return await self._hit(tenant, id)

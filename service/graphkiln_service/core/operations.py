@@ -7,13 +7,9 @@ import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
 
-from redis.exceptions import RedisError
-
 from graphkiln.errors import Code, GraphkilnError, invalid_request, one_line
-from graphkiln.options import Options
 from graphkiln.protocol.wire import (
     Blob,
-    Cache,
     Compilation,
     CompilationPage,
     CompileRequest,
@@ -21,32 +17,26 @@ from graphkiln.protocol.wire import (
     Target,
 )
 from graphkiln_service.auth.gate import Gate
-from graphkiln_service.core.catalogue import Catalogue, meant
+from graphkiln_service.core.admission import Admission
+from graphkiln_service.core.catalogue import Catalogue
 from graphkiln_service.core.changes import Changes
 from graphkiln_service.core.forwarding import Forwarder
+from graphkiln_service.core.handover import Handover
 from graphkiln_service.core.hosted import Hosted
-from graphkiln_service.core.journal import Accepted, Journal
+from graphkiln_service.core.journal import Journal
 from graphkiln_service.core.metrics import Metrics
 from graphkiln_service.core.naming import Names
 from graphkiln_service.core.readiness import Readiness, promptly
 from graphkiln_service.core.recovery import Recovery
-from graphkiln_service.core.requests import check_data_paths, idempotency, spec_for
 from graphkiln_service.core.storage import Storage
 from graphkiln_service.settings import ServiceSettings
-from graphkiln_workers.backend import OUTAGES, Backend, as_error
-from graphkiln_workers.jobs import ids, offers
+from graphkiln_workers.backend import Backend, as_error
 from graphkiln_workers.jobs.records import (
-    Idempotency,
-    Outcome,
     Record,
-    Spec,
     compilation_key,
     job_key,
 )
-from graphkiln_workers.jobs.registry import HEARTBEAT_SECONDS
-from graphkiln_workers.process.tasks import in_background
-from graphkiln_workers.store import notes
-from graphkiln_workers.store.cache import Result
+from graphkiln_workers.process.tasks import in_background, persistently
 
 MAX_WAIT_SECONDS = 3600
 DEFAULT_PAGE_SIZE = 50
@@ -62,7 +52,6 @@ class Core:
     def __init__(
         self, backend: Backend, changes: Changes, settings: ServiceSettings, gate: Gate
     ) -> None:
-        self._backend = backend
         self._blobs = backend.blobs
         self._jobs = backend.jobs
         self._changes = changes
@@ -70,17 +59,15 @@ class Core:
         self._metrics = Metrics()
         self._readiness = Readiness(backend)
         self.gate = gate
-        self._journal = Journal(backend, settings.record_ttl)
-        self.recovery = Recovery(backend, self._journal, settings.worker_grace)
+        self._handover = Handover(backend, self._catalogue, settings.worker_grace)
+        self.recovery = Recovery(backend, Journal(backend, settings.record_ttl), self._handover)
         self.storage = Storage(backend, settings, self._metrics, self.recovery)
+        self._admission = Admission(backend, self._catalogue, self.storage, self.recovery)
         self.names = Names(backend)
         self.forwarder = Forwarder(backend.blobs, self._catalogue)
         self.hosted = Hosted(
             self.names, self._succeeded, self.forwarder, self._metrics, settings.max_inference
         )
-        # After an outage of everything, workers get the full grace period to come back.
-        self._grace = settings.worker_grace
-        self._patient_until = time.monotonic() + self._grace
         self._closing = False
 
     async def submit(
@@ -92,74 +79,11 @@ class Core:
     ) -> Compilation:
         """Answer from the cache, join an identical compile in flight, or queue a new one."""
         _check_wait(wait)
-        options = Options.parse(request.options)
-        check_data_paths(list(request.files), request.model_path)
-        once = idempotency(idempotency_key, request, options)
-        try:
-            record = await self._admit(tenant, request, options, once)
-        except RedisError:
-            if (found := await self._stored(tenant, request, options)) is None:
-                raise
-            id, outcome = ids.new(found[0].key), Outcome.of(found[1])
-            record = Record(outcome.as_compilation(id, Cache.HIT, request.model, request.label))
+        record = await self._admission.admit(tenant, request, idempotency_key)
         self._metrics.requests.labels(record.compilation.cache).inc()
         fields = {"tenant": tenant, "compilation": record.compilation.id, "job": record.job}
         log.info("request taken: %s", record.compilation.cache, extra={"fields": fields})
         return await self._wait(tenant, record, wait)
-
-    async def _admit(
-        self, tenant: str, request: CompileRequest, options: Options, once: Idempotency | None
-    ) -> Record:
-        spec, record = await self._spec_or_stored(tenant, request, options), None
-        while record is None:
-            hit = None if request.no_cache else await self._backend.cache.find(tenant, spec.key)
-            if not hit:
-                await self.storage.claim(tenant, request.blobs())
-                await notes.note(
-                    self._blobs,
-                    tenant,
-                    spec.key,
-                    request.model,
-                    request.blobs(),
-                    graphs=request.other_graphs,
-                )
-            record = await self._jobs.admit(tenant, spec, hit, once)
-        if (cache := record.compilation.cache) != Cache.HIT:
-            accepted = Accepted(cache=cache, spec=spec, once=once)
-            await self._journal.accept(tenant, record.compilation.id, accepted)
-        if record.job:
-            with contextlib.suppress(RedisError):  # Recovery queues it then.
-                await self._backend.turns.advance(tenant, record.queue)
-        return record
-
-    async def _spec(self, tenant: str, request: CompileRequest, options: Options) -> Spec:
-        """Choose the workers for a request, which decides its cache key."""
-        return spec_for(tenant, request, options, await self._catalogue.resolve(options.target))
-
-    async def _spec_or_stored(self, tenant: str, request: CompileRequest, options: Options) -> Spec:
-        """A result needs no worker. A new job waits for those that Redis has just forgotten."""
-        try:
-            return await self._spec(tenant, request, options)
-        except GraphkilnError:
-            if found := await self._stored(tenant, request, options):
-                return found[0]
-        deadline = time.monotonic() + 2 * HEARTBEAT_SECONDS
-        while time.monotonic() < deadline and await self.recovery.is_starting_afresh():
-            with contextlib.suppress(GraphkilnError):
-                return await self._spec(tenant, request, options)
-            await asyncio.sleep(0.1)
-        return await self._spec(tenant, request, options)
-
-    async def _stored(
-        self, tenant: str, request: CompileRequest, options: Options
-    ) -> tuple[Spec, Result] | None:
-        """What earlier workers made for a request, found without Redis."""
-        for announcement in [] if request.no_cache else await offers.recall(self._blobs):
-            if offer := meant(options.target, announcement):
-                spec = spec_for(tenant, request, options, offer)
-                if result := await self._backend.cache.stored(tenant, spec.key):
-                    return spec, result
-        return None
 
     async def get(self, tenant: str, id: str, wait: float = 0) -> Compilation:
         _check_wait(wait)
@@ -177,7 +101,7 @@ class Core:
     async def page(self, tenant: str, size: int, token: str | None) -> CompilationPage:
         if not 1 <= size <= MAX_PAGE_SIZE:
             raise invalid_request(f"page_size must be from 1 to {MAX_PAGE_SIZE}, not {size}")
-        await self.recovery.catch_up()
+        await self.recovery.wait_for_list()
         newest = await self._jobs.newest(tenant, size + 1, token or None)
         records = [await self._jobs.read(tenant, id) for id in newest[:size]]
         return CompilationPage(
@@ -192,14 +116,12 @@ class Core:
         compilation = (await self._read(tenant, id)).compilation
         if not compilation.state.finished:
             raise GraphkilnError(Code.UNAVAILABLE, "Redis has lost the job: try again shortly")
-        with contextlib.suppress(*OUTAGES):  # Recovery writes it down then.
-            await self._journal.end(tenant, compilation)
         return compilation
 
     async def delete(self, tenant: str, id: str) -> None:
         await self._read(tenant, id)
         # In this order, recovery cannot bring it back.
-        await self._journal.delete(tenant, id)
+        await self.recovery.journal.delete(tenant, id)
         await self._jobs.leave(tenant, id, delete=True)
 
     async def result_files(self, tenant: str, id: str) -> dict[str, Blob]:
@@ -208,8 +130,7 @@ class Core:
 
     async def _succeeded(self, tenant: str, id: str) -> Compilation:
         await self._stored_files(tenant, compilation := await self.get(tenant, id))
-        with contextlib.suppress(RedisError):  # A result that is hosted by its id is in use.
-            await notes.touch(self._backend.redis, tenant, compilation.files.values())
+        await self.storage.touch(tenant, compilation.files.values())
         return compilation
 
     async def _stored_files(self, tenant: str, compilation: Compilation) -> dict[str, Blob]:
@@ -250,8 +171,6 @@ class Core:
             log.warning("a request failed: %s", one_line(error))
         elif refusal.code in (Code.UNAUTHENTICATED, Code.FORBIDDEN):
             log.info("a request was refused: %s", refusal.code)
-        if isinstance(error, RedisError):  # Workers have been cut off too.
-            self._patient_until = time.monotonic() + self._grace
         return refusal
 
     def stop_waiting(self) -> None:
@@ -268,27 +187,9 @@ class Core:
     async def _tended(self, tenant: str, id: str) -> Record:
         """Read a compilation, and see to it that its caller is not waiting for nothing."""
         record = await self._read(tenant, id)
-        if not record.job or time.monotonic() < self._patient_until:
-            return record
-        if await self._catalogue.is_served(record.queue) or await self.recovery.is_recent():
-            return record
-        await self._hand_on(tenant, record)
-        return await self._read(tenant, id)
-
-    async def _hand_on(self, tenant: str, record: Record) -> None:
-        """Give a job whose workers have gone, as in an upgrade, to others that have its target."""
-        if (old := await self._jobs.spec(tenant, record.job)) is None:
-            return
-        try:
-            new = await self._spec(tenant, old.request, Options.parse(old.request.options))
-        except GraphkilnError:
-            message = "no worker with this job's target is running: submit it again"
-            stranded = Outcome.of(GraphkilnError(Code.UNAVAILABLE, message))
-            await self._jobs.finish(tenant, record.job, stranded)
-        else:
-            new.request_id = old.request_id
-            await self._jobs.move(tenant, record.job, record.queue, new)
-            await self._backend.turns.advance(tenant, new.queue)
+        if record.job and await self._handover.see_to(tenant, record, may_fail=True):
+            return await self._read(tenant, id)
+        return record
 
     async def _wait(self, tenant: str, record: Record, seconds: float) -> Compilation:
         latest = record.compilation
@@ -320,10 +221,15 @@ class Core:
 async def open_core(backend: Backend, settings: ServiceSettings, gate: Gate) -> AsyncIterator[Core]:
     changes = Changes(backend.redis)
     core = Core(backend, changes, settings, gate)
-    duties = changes.listen(), core.recovery.keep_up(), core.storage.keep_within_limits()
+    duties = (
+        changes.listen,
+        core.recovery.keep_jobs,
+        core.recovery.keep_endings,
+        core.storage.keep_within_limits,
+    )
     async with (
         contextlib.aclosing(core.recovery),
-        in_background(duties),
+        in_background(map(persistently, duties)),
         contextlib.aclosing(core.forwarder),
     ):
         yield core

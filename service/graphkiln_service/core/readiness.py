@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TypeVar
 
 from redis.exceptions import RedisError
 
@@ -13,9 +14,12 @@ from graphkiln_workers.backend import Backend
 
 _PROMPT_SECONDS = 1.8
 _BRIEF_SECONDS, _REST_SECONDS = 0.5, 5.0
+_HEDGE_SECONDS = 2.0
 _LOOK_SECONDS = 2.0
 # A bucket charges for each write.
 _WRITE_SECONDS = 60.0
+
+T = TypeVar("T")
 
 
 @contextlib.asynccontextmanager
@@ -27,6 +31,23 @@ async def promptly(what: str, seconds: float = _PROMPT_SECONDS) -> AsyncIterator
     except TimeoutError:
         message = f"{what} gave no answer in {seconds:g} s"
         raise GraphkilnError(Code.UNAVAILABLE, message) from None
+
+
+async def hedged(with_redis: Awaitable[T], without: Callable[[], Awaitable[T | None]]) -> T:
+    """If Redis fails or is slow, the store's answer will do, if it has one."""
+    task = asyncio.ensure_future(with_redis)
+    try:
+        await asyncio.wait([task], timeout=_HEDGE_SECONDS)
+        if not task.done() and (found := await without()) is not None and not task.done():
+            return found
+        try:
+            return await task
+        except RedisError:
+            if (found := await without()) is None:
+                raise
+            return found
+    finally:
+        task.cancel()
 
 
 class Readiness:

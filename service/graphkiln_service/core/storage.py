@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterable, AsyncIterator, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Sequence
 
 from redis.exceptions import RedisError, ResponseError
 
@@ -20,15 +20,17 @@ from graphkiln.protocol.wire import (
 )
 from graphkiln_service.core.collector import Collector
 from graphkiln_service.core.metrics import Metrics
+from graphkiln_service.core.readiness import Dispensable
 from graphkiln_service.core.recovery import Recovery
 from graphkiln_service.core.stalls import unless_stalled
 from graphkiln_service.settings import ServiceSettings
 from graphkiln_workers.backend import OUTAGES, Backend
-from graphkiln_workers.store import notes, uploads
+from graphkiln_workers.store import notes, room, uploads
 from graphkiln_workers.store.blobs import Download
 from graphkiln_workers.store.names import EVERYONE, hashed, redis_key
 
 _SWEEPER = redis_key(EVERYONE, "sweeper")
+_MAKING_ROOM = f"{room.WANTED}:maker"
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +39,7 @@ class Storage:
     def __init__(
         self, backend: Backend, settings: ServiceSettings, metrics: Metrics, recovery: Recovery
     ) -> None:
-        self._recovery = recovery
+        self._recovery, self._touches = recovery, Dispensable()
         self._blobs, self._redis = backend.blobs, backend.redis
         self._settings, self._metrics = settings, metrics
         self._stall = settings.stall_seconds
@@ -58,7 +60,8 @@ class Storage:
     async def put(
         self, tenant: str, chunks: AsyncIterable[bytes], digest: str | None = None
     ) -> Blob:
-        return await self._blobs.put(tenant, self._counted(chunks), digest)
+        async with self._asking_for_room():
+            return await self._blobs.put(tenant, self._counted(chunks), digest)
 
     async def upload(self, tenant: str, digest: str) -> Upload:
         return await uploads.status(self._blobs, tenant, digest)
@@ -68,11 +71,30 @@ class Storage:
     ) -> None:
         parts = (await self.upload(tenant, digest)).parts
         others = sum(parts.values()) - parts.get(index, 0)
-        await uploads.put_part(self._blobs, tenant, digest, index, self._counted(chunks, others))
+        async with self._asking_for_room():
+            counted = self._counted(chunks, others)
+            await uploads.put_part(self._blobs, tenant, digest, index, counted)
 
     async def finish_upload(self, tenant: str, digest: str, count: int) -> Blob:
         self.check_size(sum((await self.upload(tenant, digest)).parts.values()))
-        return await uploads.finish(self._blobs, tenant, digest, count)
+        async with self._asking_for_room():
+            return await uploads.finish(self._blobs, tenant, digest, count)
+
+    @contextlib.asynccontextmanager
+    async def _asking_for_room(self) -> AsyncIterator[None]:
+        """The upload fails, and its next try finds more room."""
+        try:
+            yield
+        except OUTAGES as error:
+            if room.is_lacking(error):
+                await room.ask(self._redis)
+            raise
+
+    async def touch(self, tenant: str, digests: Iterable[str]) -> None:
+        """Say that blobs are in use, if Redis is there to hear it."""
+        if self._touches.is_worth_trying:
+            async with self._touches.briefly():
+                await notes.touch(self._redis, tenant, digests)
 
     async def note_uploads(self, tenant: str, model: str, digests: Sequence[str]) -> None:
         """Let a purge of `model` find these, even if the request that brought them is refused."""
@@ -87,8 +109,7 @@ class Storage:
             async for chunk in download.chunks:
                 if time.monotonic() >= due:
                     due = time.monotonic() + min(self._settings.cache_grace / 4, 60)
-                    with contextlib.suppress(RedisError):
-                        await notes.touch(self._redis, tenant, [digest])
+                    await self.touch(tenant, [digest])
                 yield chunk
 
         return Download(download.size, chunks())
@@ -118,21 +139,35 @@ class Storage:
         return await self._collector.purge(tenant, request.model)
 
     async def keep_within_limits(self) -> None:
-        """Sweep the store from time to time. API processes that share it take turns."""
-        seconds = self._settings.cache_sweep
+        """Sweep the store from time to time, and on request. API processes take turns."""
+        seconds, due = self._settings.cache_sweep, 0.0
         while True:
             try:
-                await self._collector.take_stock()
-                if await self._takes_turn(seconds):
-                    with contextlib.suppress(ResponseError):
-                        await self._recovery.catch_up()
-                    removed = await self._collector.sweep()
-                    self._metrics.evicted.inc(removed.bytes)
-                    if removed.blobs:
-                        log.info("evicted from the cache", extra={"fields": removed.model_dump()})
+                if time.monotonic() >= due:
+                    due = time.monotonic() + seconds
+                    await self._collector.take_stock()
+                    if await self._takes_turn(seconds):
+                        await self._sweep(needs_room=False)
+                with contextlib.suppress(RedisError):
+                    if await self._is_room_wanted():
+                        await self._sweep(needs_room=True)
+                        await self._redis.delete(room.WANTED, _MAKING_ROOM)
             except (GraphkilnError, *OUTAGES) as error:  # The next sweep may fare better.
                 log.warning("the cache was not swept: %s", one_line(error))
-            await asyncio.sleep(seconds)
+            await asyncio.sleep(min(seconds, 1))
+
+    async def _is_room_wanted(self) -> bool:
+        """Only one process is told so."""
+        is_wanted = await self._redis.exists(room.WANTED)
+        return bool(is_wanted and await self._redis.set(_MAKING_ROOM, "1", nx=True, ex=30))
+
+    async def _sweep(self, *, needs_room: bool) -> None:
+        with contextlib.suppress(ResponseError):
+            await self._recovery.catch_up()
+        removed = await self._collector.sweep(needs_room=needs_room)
+        self._metrics.evicted.inc(removed.bytes)
+        if removed.blobs:
+            log.info("evicted from the cache", extra={"fields": removed.model_dump()})
 
     async def _takes_turn(self, seconds: float) -> bool:
         try:

@@ -3,17 +3,20 @@
 import contextlib
 import fcntl
 import os
+import shutil
 import time
 from collections.abc import Iterator
 
 from graphkiln.errors import Code, GraphkilnError, explaining_os
 from graphkiln_workers.settings import Settings
+from graphkiln_workers.store import room
 from graphkiln_workers.store.blobs import INCOMING
 from graphkiln_workers.store.names import is_own_path, store_path
 from graphkiln_workers.store.opening import STORE_FOLDER
 
 # Long enough for the Redis of a service that was just killed to notice, save and exit.
 _PATIENCE_SECONDS = 3.0
+_LEAST_FREE_BYTES = 1 << 20
 
 
 @contextlib.contextmanager
@@ -23,6 +26,8 @@ def locked(settings: Settings, *, shared: bool) -> Iterator[int]:
     Services that coordinate through an outside Redis may share the folder with each other.
     """
     folder = settings.folder()
+    if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
+        room.drop_ballast(folder / STORE_FOLDER)
     with explaining_os(Code.INVALID_SETTINGS, f"cannot write in the data folder {str(folder)!r}"):
         lock = os.fdopen(os.open(folder / "lock", os.O_CREAT | os.O_RDWR, 0o600), "ab")
     with lock:

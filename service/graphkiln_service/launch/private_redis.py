@@ -24,6 +24,7 @@ _SOCKET_NAME = "redis.sock"
 _LOG_NAME = "redis.log"
 # Systems allow 104 or 108 bytes.
 _MAX_SOCKET_PATH = 100
+_PING_SECONDS, _SILENT_PINGS = 4, 4
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +82,9 @@ async def running(program: str, folder: Path, lock: int) -> AsyncIterator[str]:
 
             async def start() -> bool:
                 child = Child(Path(program).name, [program, *arguments], inherit=[lock])
-                await stack.enter_async_context(in_background([child.keep_running()]))
+                await stack.enter_async_context(
+                    in_background([child.keep_running(), _watch(child, url)])
+                )
                 while not await _answers(url):
                     if child.exits:
                         await stack.aclose()
@@ -93,6 +96,20 @@ async def running(program: str, folder: Path, lock: int) -> AsyncIterator[str]:
                 message = f"{Path(program).name} did not start: see {str(folder / _LOG_NAME)!r}"
                 raise GraphkilnError(Code.UNAVAILABLE, message)
             yield url
+
+
+async def _watch(child: Child, url: str) -> None:
+    """Replace a Redis that has frozen. One that is loading or refuses still answers."""
+    silent = 0
+    while True:
+        await asyncio.sleep(1)
+        try:
+            await asyncio.wait_for(_answers(url), _PING_SECONDS)
+            silent = 0
+        except TimeoutError:
+            if (silent := silent + 1) % _SILENT_PINGS == 0:
+                log.warning("%s gives no sign of life; killing it", child.name)
+                child.replace()
 
 
 async def _start_without_data(folder: Path, start: Callable[[], Awaitable[bool]]) -> bool:

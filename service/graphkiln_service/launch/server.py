@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import sys
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from graphkiln_service.rpc import listener as rpc
 from graphkiln_service.settings import ServiceSettings
 from graphkiln_workers import standalone
 from graphkiln_workers.backend import Backend, open_backend
-from graphkiln_workers.process.tasks import in_background
+from graphkiln_workers.process.tasks import in_background, persistently
 from graphkiln_workers.settings import EMBEDDED_URL
 from graphkiln_workers.store.blobs import BlobStore
 from graphkiln_workers.store.opening import explaining_store, open_store
@@ -125,5 +126,6 @@ async def _workers(
                 raise GraphkilnError(Code.UNAVAILABLE, message)
             await asyncio.sleep(0.02)
         pairs = zip(names, children, strict=False)
-        async with in_background(watchdog.watch(backend.registry, *pair) for pair in pairs):
+        duties = (functools.partial(watchdog.watch, backend.registry, *pair) for pair in pairs)
+        async with in_background(map(persistently, duties)):
             yield tasks

@@ -6,17 +6,21 @@ import json
 import os
 import shutil
 import subprocess
+import threading
 import time
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+from graphkiln import Client, GraphkilnError
 from graphkiln.protocol.wire import PruneRequest
 from tests.graphs import write
 from tests.service import models
 from tests.service.callers import WAIT, RestCaller
 from tests.service.harness import GRAPHKILN, Service, eventually
+from tests.service.test_faults import heavy
 
 
 def test_the_least_recently_used_goes_first(api):
@@ -157,6 +161,44 @@ def test_a_disk_that_fills_below_the_limit_gets_room_again(tmp_path):
         assert 0 < len(missing := api.find_missing(digests)) < 10
         assert missing == digests[: len(missing)]
         assert api.compile(models.small(), native=False).state == "succeeded"
+
+
+def test_a_service_starts_on_a_full_disk_and_a_job_gets_the_room_that_it_needs(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    model = heavy(tmp_path / "m.onnx")
+    with small_disk(data):
+        with Service(data, "--workers", 0) as service, RestCaller(service) as api:
+            for _ in range(24):
+                api.put(os.urandom(2 << 20))
+            for path in service.stored("blobs"):
+                os.utime(path, (hour_ago := time.time() - 3600, hour_ago))
+        with contextlib.suppress(OSError):
+            (data / "theirs").write_bytes(bytes(60 << 20))
+        with Service(data) as service, Client(service.rest_url, timeout=WAIT) as client:
+            report = client.compile(model, tmp_path / "out.onnx", measure=False)
+        assert report.summary.verdict == "verified"
+
+
+def test_a_job_that_is_accepted_during_a_clear_keeps_its_files(services):
+    service, is_done = services("redis"), threading.Event()
+
+    def clear():
+        with RestCaller(service) as other:
+            while not is_done.is_set():
+                other.prune(PruneRequest(max_bytes=0))
+
+    with RestCaller(service) as api, api.busy(), ThreadPoolExecutor() as pool:
+        clearing, accepted = pool.submit(clear), []
+        try:
+            while len(accepted) < 10:
+                with contextlib.suppress(GraphkilnError):  # Its upload was cleared.
+                    accepted.append(api.submit(api.request(models.small())))
+        finally:
+            is_done.set()
+            clearing.result()
+        assert api.find_missing([each.model for each in accepted]) == []
+        for each in accepted:
+            api.cancel(each.id)
 
 
 def test_the_figures_follow_other_processes_and_outlast_redis(cluster):

@@ -11,6 +11,7 @@ child stuck in native code cannot, and would import the worker's main module aga
 """
 
 import contextlib
+import errno
 import json
 import os
 import select
@@ -98,6 +99,13 @@ def _write(descriptor: int, data: bytes) -> None:
         data = data[os.write(descriptor, data) :]
 
 
+def _is_for_lack_of_room(error: BaseException | None) -> bool:
+    """Not by its text, which a model's names are part of."""
+    while error is not None and getattr(error, "errno", None) != errno.ENOSPC:
+        error = error.__cause__ or error.__context__
+    return error is not None
+
+
 def _child(request: messages.Request, replies: int, lifeline: int) -> NoReturn:
     def die_with_forkserver() -> None:
         os.read(lifeline, 1)
@@ -107,6 +115,9 @@ def _child(request: messages.Request, replies: int, lifeline: int) -> NoReturn:
         _write(replies, messages.line_of(reply))
 
     def fail(code: str, message: str) -> None:
+        if _is_for_lack_of_room(sys.exception()):
+            send(messages.LackedRoom())
+            return
         # A library's text may not be Unicode.
         text = message.encode(errors="backslashreplace").decode()
         send(messages.Failed(error=Failure(code=code, message=text)))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import json
 import os
 import signal
@@ -21,7 +22,7 @@ from graphkiln_workers.jobs.registry import Offer
 from graphkiln_workers.process import children
 
 _WATCH_SECONDS = 0.05
-_FROZEN_SECONDS = 5
+_FROZEN_SECONDS = 10
 # Ending a child that holds much memory takes a while.
 _KILL_SECONDS = 30
 
@@ -72,12 +73,12 @@ class Compiler:
         return Summary.model_validate(await self._call(request, limits, on_phase))
 
     async def lost(self) -> None:
-        """Return when the forkserver has exited. One that stays stopped is killed."""
+        """Return when the forkserver has exited. It is killed if it or its child stays stopped."""
         stopped = 0
         while self._process.returncode is None:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._process.wait(), 1)
-            stopped = stopped + 1 if children.is_stopped(self._process.pid) else 0
+            stopped = stopped + 1 if children.has_stopped_member(self._process.pid) else 0
             if stopped >= _FROZEN_SECONDS:
                 self._kill()
 
@@ -95,7 +96,7 @@ class Compiler:
     ) -> JsonValue:
         started, where = time.monotonic(), ""
         reply: messages.Reply | None = None
-        ending: messages.Answered | messages.Failed | None = None
+        ending: messages.Answered | messages.Failed | messages.LackedRoom | None = None
         self._send(messages.line_of(request))
         try:
             while not isinstance(reply := await self._receive(_WATCH_SECONDS), messages.Exited):
@@ -117,6 +118,8 @@ class Compiler:
         if ending is None:
             fate = children.describe_exit(reply.status, where)
             raise GraphkilnError(Code.COMPILE_FAILED, f"the compile process {fate}")
+        if isinstance(ending, messages.LackedRoom):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if isinstance(ending, messages.Failed):
             raise GraphkilnError(ending.error.code, ending.error.message)
         return ending.value

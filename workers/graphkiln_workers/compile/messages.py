@@ -88,6 +88,10 @@ class Failed(BaseModel):
     error: Failure
 
 
+class LackedRoom(BaseModel):
+    kind: Literal["lacked_room"] = "lacked_room"
+
+
 class Exited(BaseModel):
     """The last reply to every request. By then no process that it started is left."""
 
@@ -95,7 +99,7 @@ class Exited(BaseModel):
     status: int
 
 
-Reply = Annotated[Began | Answered | Failed | Exited, Field(discriminator="kind")]
+Reply = Annotated[Began | Answered | Failed | LackedRoom | Exited, Field(discriminator="kind")]
 REPLIES = TypeAdapter[Reply](Reply)
 
 

@@ -15,7 +15,7 @@ from graphkiln_workers.hosting import protocol
 from graphkiln_workers.hosting.pool import Pool
 from graphkiln_workers.jobs.registry import Endpoint
 from graphkiln_workers.process import logs
-from graphkiln_workers.process.tasks import in_background
+from graphkiln_workers.process.tasks import in_background, persistently
 from graphkiln_workers.settings import Settings
 
 _GRACE_SECONDS = 5
@@ -60,7 +60,7 @@ async def hosting(pool: Pool, settings: Settings) -> AsyncIterator[Endpoint]:
     ):
         port = server.add_insecure_port(authority(host, settings.session_port))
         reached = socket.gethostbyname(socket.gethostname()) if host in _EVERYWHERE else host
-    async with in_background([pool.supervise(), pool.audit()]):
+    async with in_background(map(persistently, (pool.supervise, pool.audit))):
         await server.start()
         try:
             yield Endpoint(address=authority(reached, port), token=token)

@@ -73,11 +73,12 @@ class Queues:
         self._opening = asyncio.Lock()
         self._connections = asyncio.Semaphore(_CONNECTIONS)
 
-    async def add(self, queue: str, tenant: str, job: str) -> None:
+    async def add(self, queue: str, tenant: str, job: str, delay: float = 0) -> None:
         """Queue a job. Adding one that is already queued or running does nothing."""
         docket = await self._docket(queue)
         async with self._connections:
-            await docket.add(_TASK_NAME, key=f"{tenant}-{job}")(tenant, job)
+            when = datetime.now(UTC) + timedelta(seconds=delay)
+            await docket.add(_TASK_NAME, when, f"{tenant}-{job}")(tenant, job)
 
     async def ensure(self, queue: str, jobs: Sequence[tuple[str, str]]) -> None:
         """Add jobs by tenant and id, even if Redis has lost the stream that they were added to."""

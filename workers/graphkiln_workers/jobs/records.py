@@ -12,7 +12,7 @@ Lua script, so any number of API processes and workers can share the records.
 import functools
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import BaseModel
@@ -80,6 +80,10 @@ class Record:
     compilation: Compilation
     job: str = ""
     queue: str = ""
+    is_written: bool = False
+    """Whether the store is known to have its ending."""
+    is_repeat: bool = False
+    """Whether an idempotency key has led to an earlier request."""
 
 
 def compilation_key(tenant: str, id: str) -> str:
@@ -118,21 +122,21 @@ class Jobs:
         record = await self.read(tenant, id)
         if record is None and verdict == "repeat":
             raise GraphkilnError(Code.UNAVAILABLE, "Redis has lost the job: try again shortly")
-        return record
+        return record and replace(record, is_repeat=verdict == "repeat")
 
     async def readmit(
-        self, tenant: str, id: str, cache: Cache, spec: Spec, once: Idempotency | None
+        self, tenant: str, id: str, cache: Cache, job: str, spec: Spec, once: Idempotency | None
     ) -> None:
         """Record an unfinished request again, unless Redis still has it."""
-        await self._admit(tenant, id, spec, None, once, restored_as=cache)
+        await self._admit(tenant, id, spec, None, once, restored_as=cache, job=job)
 
-    async def restore(self, tenant: str, ended: Compilation) -> None:
-        """The same for one that has ended."""
+    async def restore(self, tenant: str, ended: Compilation, *, is_written: bool) -> None:
+        """Record how a request has ended, whatever Redis says of it."""
         await self._run(
             scripts.RESTORE,
             {"record": compilation_key(tenant, ended.id), "list": _list_key(tenant)},
             id=ended.id,
-            prefix=redis_key(tenant),
+            written="1" * is_written,
             cache=ended.cache,
             outcome=ended.model_dump_json(include=set(Outcome.model_fields)),
             model=ended.model or "",
@@ -141,6 +145,9 @@ class Jobs:
             ttl=self._ttl,
             left=self._left(ended.id),
         )
+
+    async def mark_written(self, tenant: str, id: str) -> None:
+        await self._run(scripts.MARK_WRITTEN, {"record": compilation_key(tenant, id)})
 
     def _left(self, id: str) -> int:
         return max(self._ttl - int(ids.age(id)), 1)
@@ -153,6 +160,7 @@ class Jobs:
         outcome: Outcome | None,
         once: Idempotency | None,
         restored_as: str = "",
+        job: str = "",
     ) -> tuple[str, str]:
         keys = {
             "record": compilation_key(tenant, id),
@@ -174,6 +182,7 @@ class Jobs:
             queue=spec.queue,
             is_forced=spec.request.no_cache,
             restored_as=restored_as,
+            job=job or id,
             max_queue=self._max_queue,
             now=time.time(),
             ttl=self._ttl,
@@ -189,12 +198,13 @@ class Jobs:
             return None
         keys = {"record": compilation_key(tenant, id)}
         reply = await self._run(scripts.READ, keys, prefix=redis_key(tenant))
-        cache, outcome, job, state, stage, queue, model, label = (part.decode() for part in reply)
+        cache, outcome, job, state, stage, queue, model, label, written = map(bytes.decode, reply)
         if not cache or not (outcome or state):
             return None
         about = id, Cache(cache), model, label
         if outcome:
-            return Record(Outcome.model_validate_json(outcome).as_compilation(*about))
+            ended = Outcome.model_validate_json(outcome).as_compilation(*about)
+            return Record(ended, is_written=bool(written))
         return Record(Outcome(state=State(state)).as_compilation(*about, stage or None), job, queue)
 
     async def newest(self, tenant: str, count: int, after: str | None = None) -> list[str]:
@@ -240,22 +250,20 @@ class Jobs:
         )
         return (Spec.model_validate_json(reply[0]), int(reply[1])) if reply and reply[0] else None
 
-    async def is_held(self, tenant: str, job: str) -> bool:
-        """Whether a worker is running the job, which it does for a moment after a cancel."""
-        worker = await self._redis.hget(job_key(tenant, job), "worker")
-        return (
-            bool(worker) and await self._redis.get(scripts.ALIVE + worker.decode()) == job.encode()
-        )
-
-    async def set_phase(self, tenant: str, job: str, phase: str) -> None:
-        await self._on_job(
-            scripts.PROGRESS, tenant, job, state=State.RUNNING, stage=phase, deaths=0
-        )
+    async def set_phase(self, tenant: str, job: str, worker: str, phase: str) -> None:
+        running = {"state": State.RUNNING, "worker": worker, "stage": phase}
+        await self._on_job(scripts.PROGRESS, tenant, job, **running, deaths=0)
 
     async def give_back(self, tenant: str, job: str, *, as_death: bool = False) -> None:
         """Undo `start`. That a worker is shutting down is no fault of the job's."""
         await self._on_job(
-            scripts.PROGRESS, tenant, job, state=State.QUEUED, stage="", deaths=int(as_death)
+            scripts.PROGRESS,
+            tenant,
+            job,
+            state=State.QUEUED,
+            worker="",
+            stage="",
+            deaths=int(as_death),
         )
 
     async def state(self, tenant: str, job: str) -> State | None:

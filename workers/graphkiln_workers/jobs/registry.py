@@ -76,7 +76,11 @@ class Announcement(BaseModel):
 class Member:
     announcement: Announcement
     alive: bool
-    is_idle: bool = False
+    job: str = ""
+    """What it is running, which for a moment may be a job that is cancelled."""
+
+    def reads(self, queue: str) -> bool:
+        return self.alive and any(offer.queue == queue for offer in self.announcement.offers)
 
 
 class Registry:
@@ -101,11 +105,6 @@ class Registry:
         await self._redis.set(redis_key(EVERYONE, "probe"), "ok", ex=_ALIVE_SECONDS)
         return {member.announcement.worker for member in await self.members() if member.alive}
 
-    async def reading(self, queue: str) -> list[Member]:
-        """The running workers that take jobs from a queue."""
-        alive = [member for member in await self.members() if member.alive]
-        return [m for m in alive if any(offer.queue == queue for offer in m.announcement.offers)]
-
     async def members(self) -> list[Member]:
         """The workers that are alive, or were within the grace period."""
         members = []
@@ -113,7 +112,8 @@ class Registry:
             record, alive = await self._redis.mget(_worker_key(worker), _alive_key(worker))
             if record:
                 announcement = Announcement.model_validate_json(record)
-                members.append(Member(announcement, bool(alive), alive == _IDLE.encode()))
+                job = (alive or b"").decode().removeprefix(_IDLE)
+                members.append(Member(announcement, bool(alive), job))
             else:
                 await self._redis.srem(_MEMBERS, worker)
         return members

@@ -29,6 +29,11 @@ local function unfinished(job)
   return state == 'queued' or state == 'running'
 end
 
+local function has_run(job)
+  local state = redis.call('HGET', job, 'state')
+  return state == 'succeeded' or state == 'failed'
+end
+
 local function changed(key)
   redis.call('PUBLISH', '{CHANGES}', key)
 end
@@ -89,6 +94,8 @@ class Admission:
     is_forced: bool
     restored_as: str
     """Empty unless Redis has lost the request, and then what its `cache` was."""
+    job: str
+    """The id that a new job gets. A worker may still be running one that is restored."""
     max_queue: int
     now: float
     ttl: int
@@ -118,6 +125,8 @@ end
 local cache, job = 'hit', ''
 if args.outcome ~= '' then
   redis.call('HSET', record, 'cache', cache, 'outcome', args.outcome)
+elseif not is_new and has_run(prefix .. ':job:' .. args.job) then
+  redis.call('HSET', record, 'cache', args.restored_as, 'job', args.job)
 else
   cache, job = 'joined', redis.call('GET', keys.flight)
   if not (job and unfinished(prefix .. ':job:' .. job)) then
@@ -128,7 +137,8 @@ else
     if is_new and redis.call('ZCARD', queues[1]) >= tonumber(args.max_queue) then
       return {'full', ''}
     end
-    cache, job = 'miss', args.id
+    cache, job = 'miss', args.job
+    redis.call('HDEL', prefix .. ':job:' .. job, 'outcome')
     redis.call('HSET', prefix .. ':job:' .. job,
       'state', 'queued', 'spec', args.spec, 'queue', args.queue, 'flight', keys.flight)
   end
@@ -155,13 +165,16 @@ return {cache, args.id}
 """
 
 RESTORE = """
-if not is_whole(keys.record, args.prefix) then
-  redis.call('HSET', keys.record,
-    'cache', args.cache, 'outcome', args.outcome, 'model', args.model, 'label', args.label)
-  redis.call('EXPIRE', keys.record, args.left)
-  redis.call('ZADD', keys.list, args.score, args.id)
-  redis.call('EXPIRE', keys.list, args.ttl)
-end
+redis.call('HSET', keys.record, 'cache', args.cache, 'outcome', args.outcome,
+  'model', args.model, 'label', args.label, 'written', args.written)
+redis.call('EXPIRE', keys.record, args.left)
+redis.call('ZADD', keys.list, args.score, args.id)
+redis.call('EXPIRE', keys.list, args.ttl)
+return 1
+"""
+
+MARK_WRITTEN = """
+if redis.call('EXISTS', keys.record) == 1 then redis.call('HSET', keys.record, 'written', '1') end
 return 1
 """
 
@@ -192,11 +205,14 @@ READ = """
 local function field(key, name) return redis.call('HGET', key, name) or '' end
 local cache, outcome = field(keys.record, 'cache'), field(keys.record, 'outcome')
 local model, label = field(keys.record, 'model'), field(keys.record, 'label')
-if cache == '' or outcome ~= '' then return {cache, outcome, '', '', '', '', model, label} end
+local written = field(keys.record, 'written')
+if cache == '' or outcome ~= '' then
+  return {cache, outcome, '', '', '', '', model, label, written}
+end
 local id = field(keys.record, 'job')
 local job = args.prefix .. ':job:' .. id
 return {cache, field(job, 'outcome'), id, field(job, 'state'), field(job, 'stage'),
-  field(job, 'queue'), model, label}
+  field(job, 'queue'), model, label, written}
 """
 
 LEAVE = """
@@ -242,7 +258,7 @@ return redis.call('HGET', keys.job, 'state') or ''
 
 PROGRESS = """
 if not unfinished(keys.job) then return 0 end
-redis.call('HSET', keys.job, 'state', args.state, 'stage', args.stage)
+redis.call('HSET', keys.job, 'state', args.state, 'stage', args.stage, 'worker', args.worker)
 redis.call('HINCRBY', keys.job, 'deaths', args.deaths)
 changed(keys.job)
 return 1

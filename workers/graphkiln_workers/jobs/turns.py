@@ -12,37 +12,45 @@ from collections import defaultdict
 
 from graphkiln_workers.jobs import scripts
 from graphkiln_workers.jobs.queue import Queues
-from graphkiln_workers.jobs.registry import Registry
+from graphkiln_workers.jobs.registry import Member, Registry
 from graphkiln_workers.store.names import redis_key
 from graphkiln_workers.store.redis_client import Redis
+
+_SWITCH_SECONDS = 0.1
 
 
 class Turns:
     def __init__(self, redis: Redis, registry: Registry, queues: Queues) -> None:
         self._redis, self._registry, self._queues = redis, registry, queues
 
-    async def advance(self, tenant: str, queue: str) -> None:
-        """Queue the tenant's jobs whose turn has come."""
-        for job in await self._due(tenant, queue):
-            await self._queues.add(queue, tenant, job)
+    async def advance(self, tenant: str, queue: str, *, after_job: bool = False) -> None:
+        """Queue the tenant's jobs whose turn has come, now that `queue` has changed."""
+        for job, own in await self._due(tenant, queue, await self._registry.members()):
+            # A worker must first have read what waits in the queue that it has just served.
+            delay = _SWITCH_SECONDS * (after_job and own != queue)
+            await self._queues.add(own, tenant, job, delay)
 
     async def mend(self) -> None:
         """Queue every job that is due, even if the queue has lost it."""
-        due = defaultdict[str, list[tuple[str, str]]](list)
-        for name in await self._redis.smembers(scripts.BACKLOGS):
+        due, backlogs = defaultdict(set), await self._redis.smembers(scripts.BACKLOGS)
+        members = await self._registry.members() if backlogs else []
+        for name in backlogs:
             tenant, _, queue = name.decode().rpartition(":")
-            due[queue] += ((tenant, job) for job in await self._due(tenant, queue))
+            for job, own in await self._due(tenant, queue, members):
+                due[own].add((job, tenant))
         for queue, jobs in due.items():
-            await self._queues.ensure(queue, jobs)
+            await self._queues.ensure(queue, [(tenant, job) for job, tenant in sorted(jobs)])
 
-    async def _due(self, tenant: str, queue: str) -> list[str]:
-        workers = max(len(await self._registry.reading(queue)), 1)
-        found = await scripts.run(
-            self._redis,
-            scripts.DUE,
-            {"backlogs": scripts.BACKLOGS},
-            prefix=redis_key(tenant),
-            queue=queue,
-            count=workers,
-        )
-        return [job.decode() for job in found]
+    async def _due(self, tenant: str, queue: str, members: list[Member]) -> list[tuple[str, str]]:
+        """Jobs with their queues. The queues that the same workers read count as one."""
+        workers = [member for member in members if member.reads(queue)]
+        offered = {offer.queue for each in workers for offer in each.announcement.offers}
+        alike = {q for q in offered if [m for m in members if m.reads(q)] == workers} | {queue}
+        due, count = list[tuple[str, str]](), max(len(workers), 1)
+        for own in alike:
+            keys, prefix = {"backlogs": scripts.BACKLOGS}, redis_key(tenant)
+            found = await scripts.run(
+                self._redis, scripts.DUE, keys, prefix=prefix, queue=own, count=count
+            )
+            due += ((job.decode(), own) for job in found)
+        return sorted(due)[:count]

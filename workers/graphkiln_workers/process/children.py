@@ -100,6 +100,15 @@ def is_stopped(pid: int) -> bool:
         return False
 
 
+def has_stopped_member(pid: int) -> bool:
+    """The same for the process and all its descendants."""
+    try:
+        family = psutil.Process(pid).children(recursive=True)
+    except psutil.NoSuchProcess:
+        return False
+    return any(map(is_stopped, [pid, *(each.pid for each in family)]))
+
+
 def describe_exit(status: int, where: str) -> str:
     if status == -signal.SIGKILL:
         return f"was killed{where}, perhaps because the host ran out of memory"

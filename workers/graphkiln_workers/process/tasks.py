@@ -1,9 +1,16 @@
-"""Background tasks whose life is a `with` block."""
+"""Running tasks: in the background of a `with` block, for good, or many at a time."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Coroutine, Iterable
+import itertools
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from typing import Any
+
+_AGAIN_SECONDS = 5
+_AT_ONCE = 32
+
+log = logging.getLogger(__name__)
 
 
 @contextlib.asynccontextmanager
@@ -21,3 +28,21 @@ async def in_background(
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def persistently(duty: Callable[[], Awaitable[None]]) -> None:
+    """Run a duty that nobody waits for, and start it again if it fails."""
+    while True:
+        try:
+            return await duty()
+        except Exception:
+            log.exception("a background duty has failed, and starts again")
+        await asyncio.sleep(_AGAIN_SECONDS)
+
+
+async def in_batches(steps: Iterable[Awaitable[None]]) -> None:
+    """A bucket answers slowly, but many at once."""
+    waiting = iter(steps)
+    while batch := list(itertools.islice(waiting, _AT_ONCE)):
+        for error in filter(None, await asyncio.gather(*batch, return_exceptions=True)):
+            raise error

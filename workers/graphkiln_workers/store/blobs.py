@@ -51,6 +51,7 @@ class Stored(NamedTuple):
 
 
 class Disk(NamedTuple):
+    folder: Path
     total: int
     free: int
 
@@ -280,7 +281,7 @@ class BlobStore:
         if self._folder is None:
             return None
         usage = shutil.disk_usage(self._folder)
-        return Disk(usage.total, usage.free)
+        return Disk(self._folder, usage.total, usage.free)
 
     def leftovers(self, tenant: str) -> list[Path]:
         """A folder's files of writes that are under way or were cut off. No list shows them."""

@@ -74,6 +74,14 @@ class BatchingRedis(redis.asyncio.Redis):
                 reply.set_result(result)
 
 
+async def run_of(client: Redis) -> str:
+    """It is another once the server has restarted, or another has taken its place."""
+    if isinstance(client, redis.asyncio.Redis):
+        with contextlib.suppress(ResponseError):  # A user may lack the right to ask.
+            return str((await client.info("server")).get("run_id", ""))
+    return ""
+
+
 async def check_server(client: Redis) -> None:
     """Refuse a server that would take jobs and never hand them out."""
     with contextlib.suppress(ResponseError):  # A user may lack the right to ask.
