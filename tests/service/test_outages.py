@@ -80,7 +80,9 @@ def test_the_state_of_redis_is_named_and_warm_inference_goes_on(cluster):
         assert "Redis gave no answer" in service.http.get("/metrics").json()["detail"]
         assert infer() == infer(id) == [1, 0, 3, 0]
     redis.config_set("maxmemory", 1)
-    eventually(lambda: not service.http.get("/v1/targets").json(), "no heartbeat is left")
+    eventually(
+        lambda: not service.http.get("/v1/targets").json()["targets"], "no heartbeat is left"
+    )
     time.sleep(1)  # For which the API trusts what it has read of the workers.
     assert infer() == [1, 0, 3, 0]
     eventually(lambda: "over its maxmemory" in cause_of(service), "its memory is blamed")
@@ -172,10 +174,10 @@ def test_a_frozen_process_is_replaced(tmp_path, program):
 def test_a_frozen_compile_starts_again(services):
     service = services("redis")
     with RestCaller(service) as api, api.busy() as blocker:
-        (child,) = service.compile_processes()
+        (child,), attempts = service.compile_processes(), service.metric("graphkiln_attempts_total")
         child.suspend()
         all_exit([child])
-        eventually(service.compile_processes, "it compiles again")
+        eventually(lambda: service.metric("graphkiln_attempts_total") > attempts, "it starts again")
         assert api.get(blocker.id).state == "running"
 
 

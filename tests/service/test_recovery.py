@@ -166,8 +166,8 @@ def test_a_backlog_keeps_every_worker_busy_and_another_tenant_goes_next(cluster)
         ]
         eventually(lambda: all(w.compile_processes() for w in workers), "both compile")
         waiting = other.submit(other.request(models.small(), **QUICK))
-        busy.cancel(backlog[0].id)
+        for each in backlog[:2]:
+            busy.cancel(each.id)
         assert other.get(waiting.id, WAIT).state == "succeeded"
-        eventually(lambda: busy.get(backlog[2].id).state == "running", "the backlog goes on")
-        states = [busy.get(each.id).state for each in backlog]
-        assert states == ["cancelled", "running", "running", *["queued"] * 5]
+        states = ["cancelled"] * 2 + ["running"] * 2 + ["queued"] * 4
+        eventually(lambda: [busy.get(each.id).state for each in backlog] == states, "it goes on")

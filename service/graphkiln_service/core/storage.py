@@ -136,6 +136,9 @@ class Storage:
         await self._recovery.catch_up()  # The collector asks Redis what jobs need.
         if request.model is None:
             return await self._collector.prune(tenant, request.max_bytes, request.max_age)
+        # It waits for the workers that have the model, so it must know of them.
+        while await self._recovery.is_starting_afresh():  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
         return await self._collector.purge(tenant, request.model)
 
     async def keep_within_limits(self) -> None:
