@@ -71,6 +71,8 @@ class Recipe:
     """Rules that lower the precision of layers. They run first."""
     formats: Formats | None = None
     """Which of our own kernels' layers are in reduced precision."""
+    inexact: bool = False
+    """Whether the target's `inexact_option` is set."""
     needs: frozenset[str] = frozenset()
     """Features of the CPU without which the results of `precision` are off."""
     disabled_rules: frozenset[str] = frozenset()
@@ -94,7 +96,7 @@ class Recipe:
     @property
     def is_approximate(self) -> bool:
         """Whether any layer has less than full precision."""
-        return bool(self.precision) or self.formats is not None
+        return bool(self.precision) or self.formats is not None or self.inexact
 
     def without(self, ingredients: Iterable[Ingredient]) -> Self:
         """This recipe with more things left out."""
@@ -126,7 +128,7 @@ class Recipe:
         """
         allowed = allowance.optimisers - self.disabled_optimisers
         spec = replace(
-            target.spec(model),
+            (target.inexact() if self.inexact else target).spec(model),
             config={} if self.prepack else dict(NO_PREPACKING),
             threads=self.threads,
             # An allowance comes from the graph itself, in which our own kernels need nothing.

@@ -1,6 +1,6 @@
 """The step that lowers the precision: which schemes a compile has, and the search among them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from graphkiln.backend.native.reduced.schemes import SCHEMES
@@ -10,6 +10,7 @@ from graphkiln.errors import invalid_options
 from graphkiln.options import Options
 from graphkiln.search.precision import native
 from graphkiln.search.precision.mixer import Mixer, NoGainError
+from graphkiln.search.precision.provider import ProviderMixer
 from graphkiln.search.precision.rewriting.mixer import RewritingMixer
 from graphkiln.search.precision.rewriting.precisions import PRECISIONS
 from graphkiln.search.precision.search import PrecisionSearch
@@ -21,6 +22,13 @@ _TRIAL_SHARE = 1 / 6
 
 def check(options: Options, target: Target) -> None:
     """Raise `invalid_options` for a number format that the session cannot have."""
+    option = target.inexact_option
+    if option and options.provider_options.get(option.name) == option.value:
+        asked = f"provider_options: {option.name}={option.value} lowers the precision"
+        if options.max_error is None:
+            raise invalid_options(f"{asked}, so it needs max_error, the error to allow")
+        if options.precision is not None:
+            raise invalid_options(f"{asked} to {option.precision}, so leave out precision")
     if (name := options.precision) is None:
         return
     if name not in target.precisions:
@@ -52,14 +60,32 @@ def _mixer(c: Context, tests: Sequence[int]) -> Mixer:
     return RewritingMixer(c.builder.setup, c.portable, recipe, precision, feeds)
 
 
+def _searches(c: Context) -> Iterator[tuple[str | None, Callable[[Sequence[int]], Mixer]]]:
+    """The number format and the mixer of each. The provider's option may be asked for, or off."""
+    option, wanted = c.target.inexact_option, c.options.precision
+    given = c.options.provider_options.get(option.name) if option else None
+    if option is None or given != option.value:
+        yield wanted, lambda tests: _mixer(c, tests)
+    if option is not None and wanted is None and given in (None, option.value):
+        yield option.precision, lambda _: ProviderMixer(c.builder, c.portable, c.default)
+
+
 def lower(c: Context) -> None:
     """Search for a faster session in lower precision, within the error that is allowed."""
-    seconds = c.options.tune_seconds * _TRIAL_SHARE
-    search = PrecisionSearch(
-        c.builder, c.portable, c.options.precision, seconds=seconds, timer=c.timer
-    )
-    c.adopt(search.run(c.default, lambda tests: _mixer(c, tests)))
-    c.report.precision = search.record
+    seconds, results = c.options.tune_seconds * _TRIAL_SHARE, []
+    for name, make_mixer in _searches(c):
+        search = PrecisionSearch(c.builder, c.portable, name, seconds=seconds, timer=c.timer)
+        results.append((search, search.run(c.default, make_mixer)))
+    search, winner = max(results, key=lambda each: each[0].record.speed_up or 0)
+    c.adopt(winner)
+    record = c.report.precision = search.record
     c.report.warnings += search.warnings
-    if search.record.reason:
-        c.report.warnings.append(f"the session keeps its precision: {search.record.reason}")
+    records = [each.record for each, _ in results]
+    record.requested = records[0].requested
+    record.mixes = [mix for each in records for mix in each.mixes]
+    for other in (each for each in records if each is not record):
+        for mix in other.mixes:
+            mix.is_chosen = False
+    if record.reason:
+        record.reason = "; ".join(dict.fromkeys(each.reason for each in records if each.reason))
+        c.report.warnings.append(f"the session keeps its precision: {record.reason}")

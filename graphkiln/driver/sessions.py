@@ -68,7 +68,7 @@ def build_right(
             return _nearest_to_budget(c, builder, candidate, progress)
         if recipe.is_approximate:  # Only stages get here with any: the search checked the whole.
             c.report.warnings.append(f"the stages keep their precision: {candidate.result.reason}")
-            recipe = replace(recipe, precision=(), formats=None, needs=frozenset())
+            recipe = replace(recipe, precision=(), formats=None, inexact=False, needs=frozenset())
             continue
         if (missing := kernels.missing_operator(c.portable, c.model.name)) is not None:
             raise _MissingOperator(missing)

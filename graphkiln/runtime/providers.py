@@ -1,8 +1,10 @@
 """Make an execution provider usable in this process, and say what it runs on."""
 
+import contextlib
 import ctypes
 import functools
 import importlib
+import re
 import sys
 import threading
 from importlib import metadata
@@ -22,6 +24,13 @@ _PACKAGES = {
 }
 _PLUGINS = frozenset({WEBGPU_PROVIDER})
 _COMPUTE_CAPABILITY = (75, 76)  # The driver's numbers for its major and minor part.
+# By CUDA's major version: the oldest release of the driver, and the oldest GPU, that it runs on.
+_CUDA_NEEDS = {12: (525, 50), 13: (580, 75)}
+_LIBRARY_FAILURE = re.compile(r"\bCU[A-Z]+ failure -?\d+: [^;]*[^; ]")
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|_ALLOC(ATION)?_FAILED|Failed to allocate memory|smaller than requested bytes"
+)
+_CAUSE_LENGTH = 400
 _starting = threading.Lock()
 
 
@@ -48,9 +57,50 @@ def _start(provider: str) -> str | None:
     if provider not in onnxruntime.get_available_providers():
         hint = f"; it comes with {_PACKAGES[provider]}" if provider in _PACKAGES else ""
         return f"{provider} is not available here{hint}"
-    if provider == CUDA_PROVIDER:
-        onnxruntime.preload_dlls()  # It finds CUDA's libraries where pip has put them.
+    if provider != CUDA_PROVIDER:
+        return None
+    cuda = getattr(onnxruntime, "cuda_version", None)
+    if (fault := _cuda_fault(onnxruntime.__version__, cuda)) is None:
+        # It prints what it misses, and standard output is for the caller's results.
+        with contextlib.redirect_stdout(sys.stderr):
+            onnxruntime.preload_dlls()  # It finds CUDA's libraries where pip has put them.
+    return fault
+
+
+def _cuda_fault(version: str, cuda: str | None) -> str | None:
+    """Why this host's driver or first GPU is no good for an ONNX Runtime built with `cuda`."""
+    driver, found = _cuda_driver(), cuda_architectures()
+    if driver is None or not found:
+        return "NVIDIA's driver is missing or shows no GPU"
+    major = next((each for each in _CUDA_NEEDS if (cuda or "").startswith(f"{each}.")), None)
+    if major is None:
+        return None
+    release, oldest = _CUDA_NEEDS[major]
+    built = f"onnxruntime-gpu {version} is built with CUDA {major}, which needs"
+    older = "an onnxruntime-gpu for an older CUDA"
+    if int(found[0].removeprefix("sm_")) < oldest:
+        return f"{built} sm_{oldest} or later, and the first GPU is {found[0]}; install {older}"
+    number = ctypes.c_int()
+    if (
+        not driver.cuDriverGetVersion(ctypes.byref(number))
+        and (has := number.value // 1000) < major
+    ):
+        fault = f"driver {release} or later, and this one is for CUDA {has}"
+        return f"{built} {fault}; upgrade it, or install {older}"
     return None
+
+
+def cause_of(error: BaseException) -> str:
+    """What a provider's error says. That comes last, after the C++ signatures of its callers."""
+    text = " ".join(str(error).split())
+    if failure := _LIBRARY_FAILURE.search(text):
+        return failure[0]
+    return text if len(text) <= _CAUSE_LENGTH else "..." + text[3 - _CAUSE_LENGTH :]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation has failed. ONNX Runtime has no code for that, so its words decide."""
+    return _OUT_OF_MEMORY.search(str(error)) is not None
 
 
 def plugin_library(provider: str) -> str | None:
@@ -77,11 +127,16 @@ def graphics_cards(provider: str) -> list[str]:
     return sorted({f"GPU {each.vendor_id:04x}:{each.device_id:04x}" for each in gpus})
 
 
+def _cuda_driver() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+
+
 def cuda_architectures() -> list[str]:
     """The architecture of each GPU that NVIDIA's driver shows, such as `sm_90`."""
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
+    if (driver := _cuda_driver()) is None:
         return []
     count, number = ctypes.c_int(), ctypes.c_int()
     if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from graphkiln.errors import one_line
 from graphkiln.ort.session import VERSION, OrtError
 from graphkiln.runtime import providers
 from graphkiln.runtime.host import ANY_ISA, VNNI, Fingerprint, adapter, has_feature
@@ -41,5 +40,5 @@ def started(name: str, provider: str, isa: str = ANY_ISA, **details: Any) -> Tar
     try:
         support.try_out(target)
     except OrtError as error:
-        raise UnavailableError(one_line(error, 200)) from None
+        raise UnavailableError(providers.cause_of(error)) from None
     return target

@@ -2,9 +2,11 @@
 
 import functools
 
-from graphkiln.runtime.providers import CUDA_PROVIDER, cuda_architectures
+from graphkiln.ort.session import OrtError
+from graphkiln.runtime.providers import CUDA_PROVIDER, cause_of, cuda_architectures
+from graphkiln.targets import support
 from graphkiln.targets.accelerator import NUMBER, SWITCH, require, started
-from graphkiln.targets.target import Target, UnavailableError
+from graphkiln.targets.target import InexactOption, Target, UnavailableError
 
 _SETTABLE = {
     "arena_extend_strategy": "kNextPowerOfTwo|kSameAsRequested",
@@ -15,22 +17,27 @@ _SETTABLE = {
     "use_tf32": SWITCH,
 }
 # TensorFloat-32 keeps ten bits of each operand, which is lower precision that nobody asked for.
-_DEFAULTS = {"use_tf32": "0"}
+EXACT = {"use_tf32": "0"}
+_TF32 = InexactOption("use_tf32", "1", precision="tf32")
 
 
 @functools.cache
 def variants() -> list[Target]:
     """The first GPU that the driver shows. `CUDA_VISIBLE_DEVICES` chooses which that is."""
     require(CUDA_PROVIDER)
-    if not (found := cuda_architectures()):
-        raise UnavailableError("NVIDIA's driver is missing or shows no GPU")
-    return [
-        started(
-            f"cuda:{found[0]}",
-            CUDA_PROVIDER,
-            found[0],
-            precisions=("fp16",),
-            provider_options=_DEFAULTS,
-            settable=_SETTABLE,
-        )
-    ]
+    first = cuda_architectures()[0]
+    target = started(
+        f"cuda:{first}",
+        CUDA_PROVIDER,
+        first,
+        precisions=("fp16",),
+        provider_options=EXACT,
+        settable=_SETTABLE,
+        inexact_option=_TF32,
+    )
+    try:
+        support.try_convolution(target)
+    except OrtError as error:  # Or else every model's convolutions would back off as wrong.
+        advice = "they need cuDNN, which comes with onnxruntime-gpu[cuda,cudnn]"
+        raise UnavailableError(f"convolutions fail: {cause_of(error)}; {advice}") from None
+    return [target]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from graphkiln.errors import invalid_options, suggest
 from graphkiln.runtime.host import Fingerprint
@@ -14,6 +15,15 @@ CPU = "cpu"
 
 class UnavailableError(Exception):
     """Why a device does not start on this host."""
+
+
+class InexactOption(NamedTuple):
+    """A provider option that lowers the precision of all matmuls and convolutions at once."""
+
+    name: str
+    value: str
+    precision: str
+    """What the report calls their scheme."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,8 @@ class Target:
     provider_options: Mapping[str, str] = field(default_factory=dict)
     settable: Mapping[str, str] = field(default_factory=dict)
     """The provider options that users may set, with a pattern for each. None takes a path."""
+    inexact_option: InexactOption | None = None
+    """Only the search for lower precision sets it, since no session with it could be verified."""
     compiles: bool = False
     """Whether it compiles nodes on load, which fixes order, memory and inputs' defaults."""
 
@@ -74,7 +86,15 @@ class Target:
             else:
                 continue
             raise invalid_options(f"provider_options: {fault}")
-        return replace(self, provider_options={**self.provider_options, **options})
+        inexact = self.inexact_option and self.inexact_option[:2]
+        exact = dict(each for each in options.items() if each != inexact)
+        return replace(self, provider_options={**self.provider_options, **exact})
+
+    def inexact(self) -> "Target":
+        """This target with its `inexact_option` set."""
+        assert self.inexact_option is not None
+        name, value, _ = self.inexact_option
+        return replace(self, provider_options={**self.provider_options, name: value})
 
     @property
     def device(self) -> str:
