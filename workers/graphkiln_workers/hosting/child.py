@@ -25,6 +25,7 @@ class Cause(enum.Enum):
     CRASH = enum.auto()
     STUCK = enum.auto()
     MEMORY = enum.auto()
+    DEVICE_MEMORY = enum.auto()
     CLOSED = enum.auto()
 
 
@@ -131,7 +132,10 @@ class Child:
         assert pipe is not None
         number, size = protocol.FRAME.unpack(await pipe.readexactly(protocol.FRAME.size))
         reply = [await pipe.readexactly(min(step, size - at)) for at in range(0, size, step)]
-        if run := self._runs.pop(number, None):
+        if (error := protocol.error_in(reply)) is not None and error.code == Code.MEMORY_LIMIT:
+            # Its arena would keep all that it has taken of the device's memory.
+            self.kill(Cause.DEVICE_MEMORY, error)
+        elif run := self._runs.pop(number, None):
             run.on_end()
             if not run.reply.done():
                 run.reply.set_result(reply)

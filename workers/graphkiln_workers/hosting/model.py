@@ -7,8 +7,9 @@ from typing import Any
 
 import onnxruntime as ort
 
-from graphkiln.errors import Code, GraphkilnError, explaining, invalid_request
+from graphkiln.errors import Code, GraphkilnError, invalid_request, one_line
 from graphkiln.protocol.stubs import inference_pb2 as pb
+from graphkiln.runtime import providers
 from graphkiln.runtime.manifest import Manifest
 from graphkiln.runtime.session import HostMismatchWarning, choose
 from graphkiln_workers.hosting import outputs, tensors
@@ -23,9 +24,11 @@ class Model:
         # After an upgrade of ONNX Runtime a CPU's bundle still runs. A device's must not move.
         manifest = Manifest.read(folder)
         self._scalars = manifest.interface.scalars if manifest.interface else []
+        self._is_on_device = not manifest.is_for_cpu
         try:
             choice = choose(folder, fallback=manifest.is_for_cpu)
         except GraphkilnError as error:
+            self._check_device_memory(error.__cause__ or error, "to open the model")
             raise GraphkilnError(
                 error.code, error.message.replace(f" {str(folder)!r}", "").replace(f"{folder}/", "")
             ) from None
@@ -59,9 +62,11 @@ class Model:
             )
         feed = self._feed(inputs)
         sources = list(dict.fromkeys(self._outputs[name].source for name in names))
-        # ONNX Runtime's errors share no base class.
-        with explaining(Code.INVALID_REQUEST, "the model fails on these inputs", Exception):
+        try:
             results = dict(zip(sources, self._session.run(sources, feed, options), strict=True))
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            self._check_device_memory(error, "for these inputs")
+            raise invalid_request(f"the model fails on these inputs: {one_line(error)}") from None
         made, size = [], 0
         for name in names:
             output = self._outputs[name]
@@ -72,6 +77,11 @@ class Model:
                     message = "the outputs are over 2 GB: send a smaller batch"
                     raise GraphkilnError(Code.TOO_LARGE, message)
         return made
+
+    def _check_device_memory(self, error: BaseException, purpose: str) -> None:
+        if self._is_on_device and providers.is_out_of_memory(error):
+            message = f"the device has too little memory {purpose}: {providers.cause_of(error)}"
+            raise GraphkilnError(Code.MEMORY_LIMIT, message) from None
 
     def _feed(self, inputs: list[Tensor]) -> dict[str, Any]:
         feed = {}

@@ -66,6 +66,8 @@ class Pool:
                 error.cause is Cause.MEMORY and error.had_company
             ):  # Each may fit in memory by itself.
                 alone = session.is_serial = True
+            elif error.cause is Cause.DEVICE_MEMORY and await self._free_devices():
+                alone = True
             else:
                 raise
         return await self._try(session, request, alone=alone)
@@ -165,6 +167,12 @@ class Pool:
             largest.kill(
                 Cause.MEMORY, self._too_large() if sizes[largest] > self._memory else crowded
             )
+
+    async def _free_devices(self) -> bool:
+        """Close the idle sessions that hold a device's memory, and say whether there were any."""
+        holding = [s for s in self._sessions.values() if s.is_on_device and s.is_running]
+        dropped = [await self._drop_if_idle(each) for each in holding]
+        return any(dropped)
 
     async def _drop_if_idle(self, session: Session) -> bool:
         key = session.tenant, session.manifest

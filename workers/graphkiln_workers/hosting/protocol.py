@@ -54,10 +54,14 @@ def failure(error: GraphkilnError) -> Message:
     return [FAILED + json.dumps([error.code, error.message]).encode()]
 
 
+def error_in(reply: Message) -> GraphkilnError | None:
+    return GraphkilnError(*json.loads(b"".join(reply)[1:])) if reply[0][:1] == FAILED else None
+
+
 def opened(reply: Message) -> Message:
     """The reply's message. Raises its error."""
-    if reply[0][:1] == FAILED:
-        raise GraphkilnError(*json.loads(b"".join(reply)[1:]))
+    if (error := error_in(reply)) is not None:
+        raise error
     return [reply[0][1:], *reply[1:]]
 
 

@@ -25,6 +25,7 @@ class Session:
         self.turns = Turns()
         self.is_serial = False
         """Whether there is memory for only one run at a time."""
+        self.is_on_device = False
         self.description: protocol.Message = []
         self.child: Child | None = None
         self.opening: asyncio.Task[Child] | None = None
@@ -49,7 +50,8 @@ class Session:
             if error.code != Code.MISSING_BLOB:
                 raise
             raise protocol.lost_bundle() from None
-        self.is_serial |= not manifest.is_for_cpu  # Nothing watches a device's memory.
+        self.is_on_device = not manifest.is_for_cpu
+        self.is_serial |= self.is_on_device  # Nothing watches a device's memory.
         child = self.child = Child(await children.start("graphkiln_workers.hosting.runner", folder))
         protocol.opened(reply := await child.opening)
         self.description = reply
