@@ -57,6 +57,10 @@ class RemoteReport(Report):
     compilation: Compilation
 
 
+class _Token:
+    """Something to refer to weakly."""
+
+
 class Client:
     """A connection to a graphkiln service, for one call at a time.
 
@@ -157,7 +161,10 @@ class Client:
                 **options,
             )
             session = load_session(bundle)
-            weakref.finalize(session, cleanup.pop_all().close)
+            # A finaliser of the session itself would run while its files are still mapped, when
+            # Windows cannot delete them. Attributes are released in order, so this one goes last.
+            last = vars(session)["_graphkiln_folder"] = _Token()
+            weakref.finalize(last, cleanup.pop_all().close)
         return session
 
     def bind(self, name: str, compilation: str) -> NamedModel:
