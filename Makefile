@@ -11,7 +11,7 @@ COMPILE := $(BIN)/python -m compileall -q graphkiln workers service cli
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run demo devices tools loaders lowest test test-quick fuzz lint format stubs docs vendor bench clean
+.PHONY: run demo devices tools loaders lowest test test-quick test-gpu fuzz lint format stubs docs vendor bench clean
 
 run: .venv/installed digits.onnx
 	@$(BIN)/graphkiln serve --data-dir .data $(ARGS)
@@ -44,6 +44,13 @@ test-quick: SLOW = loaders service workers client cli tools/test_page.py targets
 	test_docs.py test_install.py test_release.py
 test-quick: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 -m "not slow" $(SLOW:%=--ignore=tests/%) $(ARGS)
+
+# The tests that need an NVIDIA GPU. Without one it fails, before it installs anything large.
+test-gpu: .venv/installed-dev
+	@$(BIN)/python -m tests.gpu driver
+	@$(MAKE) --no-print-directory .devices/cuda/installed
+	@.devices/cuda/bin/python -m tests.gpu target
+	.devices/cuda/bin/python -m pytest -m gpu tests/targets $(ARGS)
 
 # Random graphs, compiled with verification off. `make fuzz ARGS=--help` lists the options.
 fuzz: .venv/installed-dev
@@ -116,6 +123,15 @@ $(BIOME):
 	$(PIP) install -c constraints.txt -e .
 	$(PIP) uninstall --yes onnxruntime
 	$(PIP) install -c constraints.txt onnxruntime-openvino
+	@touch $@
+
+# So does onnxruntime-gpu.
+.devices/cuda/installed: PIP = $(BIN)/python -m pip --python $(@D)/bin/python --quiet
+.devices/cuda/installed: .venv/created pyproject.toml constraints.txt
+	@$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(PIP) install -c constraints.txt -e '.[dev]'
+	$(PIP) uninstall --yes onnxruntime
+	$(PIP) install -c constraints.txt 'onnxruntime-gpu[cuda,cudnn]'
 	@touch $@
 
 # A deployment host: numpy, and the oldest ONNX Runtime that pyproject.toml allows.

@@ -1,4 +1,4 @@
-"""Which targets are offered, and the two that need another build of ONNX Runtime."""
+"""Which targets are offered, and the one that needs another build of ONNX Runtime."""
 
 import json
 import subprocess
@@ -9,9 +9,7 @@ import onnx
 import pytest
 
 import graphkiln
-from graphkiln import targets
-from tests.bundles import bundled
-from tests.devices import SOFTWARE_ADAPTER, assert_placed_as_reported, need_webgpu, openvino_python
+from tests.devices import SOFTWARE_ADAPTER, need_webgpu, openvino_python
 from tests.graphs import normal, parse, run
 
 MODEL = parse(
@@ -76,16 +74,6 @@ def test_openvino_refuses_a_memory_budget(digits, tmp_path):
     flags = ["--target", "openvino", "--memory-budget", "1GB"]
     done = command(openvino_python(), "compile", digits, "-o", tmp_path / "out", *flags)
     assert (done.returncode, "openvino decides" in done.stderr) == (2, True)
-
-
-@pytest.mark.parametrize("options", [{}, {"place": {"middle": "cpu"}}, {"segments": 3}])
-def test_cuda(tmp_path, options):
-    if obstacle := targets.survey()[1].get("cuda"):
-        pytest.skip(obstacle)
-    report = bundled(tmp_path, MODEL, FEEDS, target="cuda", **options)
-    assert report.summary.target.startswith("cuda:sm_")
-    assert [each.node for each in report.placement.back_offs] == list(options.get("place", ()))
-    assert_placed_as_reported(tmp_path / "out", report)
 
 
 def on_openvino(folder, text, feeds, *flags):
