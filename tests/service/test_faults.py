@@ -45,7 +45,7 @@ def test_callers_get_a_hint_while_redis_is_away_and_jobs_finish(tmp_path):
         assert refusal.value.code() == grpc.StatusCode.UNAVAILABLE
         assert dict(refusal.value.trailing_metadata())["retry-after"] == "1"
         with Client(service.rest_url) as client:
-            assert client.cache().models == 2
+            assert client.cache().blobs == 2
         eventually(
             lambda: service.http.post(f"/v1/compilations/{blocker.id}/cancel").is_success,
             "it is back",

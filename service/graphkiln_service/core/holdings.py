@@ -68,6 +68,7 @@ class Holdings:
         """Of the blobs that are stored."""
         self.bytes = self.results = 0
         self.models = Counter[str]()
+        """Those with a result. Until then, nothing shows that an upload is a model."""
         self._entries: dict[str, Entry] = {}
         self._entry_at: dict[str, str] = {}
         self._written: dict[str, float] = {}
@@ -117,7 +118,7 @@ class Holdings:
                 if not index[digest]:
                     del index[digest]
         self.results += sign * bool(entry.bulk)
-        if model := entry.model:
+        if entry.bulk and (model := entry.model):
             self.models[model] += sign
             if not self.models[model]:
                 del self.models[model]
