@@ -99,6 +99,7 @@ class Options(BaseModel):
         {},
         "The device for nodes, by name, operator or composite; `*` is any text.",
         Flag("Pin nodes by name, operator or composite.", "SELECTOR=DEVICE"),
+        Control("Nodes to pin", "Conv=cpu, Add=cpu"),
     )
     fallback: bool = _option(
         Affects.SESSION,
@@ -221,7 +222,7 @@ class Options(BaseModel):
         "The error to allow in any output, for a faster session in lower precision. "
         "Without it, precision never drops.",
         Flag("Allow this much error in any output, for a faster session in lower precision."),
-        Control("Error to allow, such as 0.02", "none: full precision", is_prominent=True),
+        Control("Error to allow, such as 0.02 or 2%", "none: full precision", is_prominent=True),
         gt=0,
         lt=1,
     )
@@ -233,7 +234,7 @@ class Options(BaseModel):
         Flag(
             "Measure --max-error by l2 (the default), cosine, top1, kl or rank.", "[OUTPUT:]METRIC"
         ),
-        Control("Error metrics, with commas between", "l2"),
+        Control("Error metrics", "l2, or as: cosine, logits:kl"),
     )
     precision: Literal["int16", "bf16", "int8", "int4", "fp16"] | None = _option(
         Affects.SESSION,
@@ -271,12 +272,14 @@ class Options(BaseModel):
         (),
         "Names of rules that must not fire.",
         Flag("Leave out a rule of `graphkiln rules`.", "RULE"),
+        Control("Rules to leave out"),
     )
     keep: tuple[str, ...] = _option(
         Affects.GRAPH,
         (),
         "Names of tensors that stay observable, as further outputs in this order.",
         Flag("Make a tensor a further output.", "TENSOR"),
+        Control("Further outputs"),
     )
     dump_ir: bool = _option(
         Affects.GRAPH,
@@ -404,6 +407,22 @@ class Options(BaseModel):
         return []
 
     @classmethod
+    def refusals(cls, values: Mapping[str, Any]) -> list[tuple[str | None, str]]:
+        """Why `parse` would refuse these options: each reason, after the option it is about."""
+        try:
+            cls.model_validate(values)
+        except ValidationError as error:
+            return [cls._refusal(fault) for fault in error.errors()]
+        return []
+
+    @classmethod
+    def _refusal(cls, fault: Mapping[str, Any]) -> tuple[str | None, str]:
+        reason = cls._explain(fault).removeprefix("options: ")
+        # The refusal of a combination begins with the option that needs another.
+        name = fault["loc"][0] if fault["loc"] else reason.partition(" ")[0]
+        return name if name in DECLARED else None, reason.removeprefix(f"option {name!r}: ")
+
+    @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validate a caller's options, raising `invalid_options` with every fault named."""
         try:
@@ -431,6 +450,10 @@ class Options(BaseModel):
         if self.fuse_groups:  # Fusion groups count their bytes at the test shapes.
             del unused["test_shapes"]
         return self.model_copy(update=unused)
+
+    def for_summary(self) -> dict[str, Any]:
+        """Those that are not the default. A report has the target and the patterns elsewhere."""
+        return self.model_dump(mode="json", exclude_defaults=True, exclude={"target", "patterns"})
 
     def canonical(self) -> str:
         """Spell the options so that equal requests give equal text. Defaults are left out."""

@@ -1,6 +1,6 @@
 """What a compile did. `Summary` is stable; the other parts are diagnostics and may change."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -28,6 +28,10 @@ class Summary(BaseModel):
     )
     speed_up: float | None = Field(
         default=None, description="Over ONNX Runtime's default session of the original, on the CPU."
+    )
+    is_even: bool = Field(default=False, description="`speed_up` is within the noise of 1.")
+    options: dict[str, Any] | None = Field(
+        default=None, description="Those that are not the default, but for `target` and `patterns`."
     )
 
 
@@ -352,6 +356,14 @@ class Timing(BaseModel):
     )
     replaced: str | None = Field(default=None, description="What took a slower session's place.")
     time_by_operator: dict[str, float] = Field(default={}, description="Shares of the session's.")
+    original_time_by_operator: dict[str, float] = Field(
+        default={}, description="Shares of the default session's."
+    )
+
+    @property
+    def is_even(self) -> bool:
+        """Whether the speed-up is within the noise of 1."""
+        return self.low <= 1 <= self.high
 
 
 class Decoding(BaseModel):
@@ -369,6 +381,7 @@ class KernelRecord(BaseModel):
     operators: list[str] = Field(description="Those that it computes.")
     nodes: int = Field(description="How many nodes of the session call it.")
     share: float | None = Field(default=None, description="Of the session's time.")
+    source: str | None = Field(default=None, description="Its C, if the report has room for it.")
 
 
 class OtherNodes(BaseModel):
@@ -417,6 +430,8 @@ class DrawnNode(BaseModel):
     makes: str = Field(description="Its tensors, with their types and shapes.")
     device: str | None = None
     group: int | None = Field(default=None, description="The fusion group that it has or could.")
+    kernel: str | None = Field(default=None, description="The native kernel that computes it.")
+    region: int | None = Field(default=None, description="The native region that it runs in.")
 
 
 class Report(BaseModel):

@@ -1,11 +1,13 @@
 """A graph as a flat list of nodes for the page to draw, with those of subgraphs among them."""
 
 import itertools
+from collections.abc import Mapping
 from pathlib import Path
 
 import onnx_ir as ir
 
 from graphkiln.analysis.shapes import Facts
+from graphkiln.backend.native.summary import Home
 from graphkiln.fusion.groups import find_groups
 from graphkiln.ir import composites, walk
 from graphkiln.ir.load import load
@@ -16,7 +18,9 @@ from graphkiln.targets.target import CPU
 MAX_NODES = 20_000
 
 
-def draw(path: Path, work: Path, placement: Placement | None = None) -> list[DrawnNode]:
+def draw(
+    path: Path, work: Path, placement: Placement | None = None, homes: Mapping[str, Home] = {}
+) -> list[DrawnNode]:
     """Constants are left out. A fusion group that is a function is drawn as its operators."""
     model = load(path, work).model
     facts = Facts.inferred(model)
@@ -26,12 +30,15 @@ def draw(path: Path, work: Path, placement: Placement | None = None) -> list[Dra
     drawing.add_graph(model.graph)
     for value in model.graph.outputs:
         drawing.add(value.name or "", "output", [value], [value], is_producer=False)
+    drawing.mark_native(homes)
     return drawing.nodes
 
 
 class _Drawing:
     def __init__(self, facts: Facts, placement: Placement | None) -> None:
         self.nodes: list[DrawnNode] = []
+        self._tensors: dict[int, str] = {}
+        """The first output of each operator, by its number."""
         self._facts, self._groups = facts, itertools.count()
         self._producers: dict[ir.Value | None, int] = {}
         self._device = next((d for d in placement.nodes if d != CPU), CPU) if placement else None
@@ -65,6 +72,14 @@ class _Drawing:
             else:
                 self._add_node(node, groups.get(node))
 
+    def mark_native(self, homes: Mapping[str, Home]) -> None:
+        """A node whose tensor has no home was merged into the node that reads it."""
+        inherited: dict[int, Home] = {}
+        for number, tensor in reversed(self._tensors.items()):
+            node, home = self.nodes[number], homes.get(tensor) or inherited.get(number, Home())
+            node.kernel, node.region = home
+            inherited |= dict.fromkeys(node.reads, home)
+
     def _add_node(self, node: ir.Node, group: int | None, name: str = "") -> None:
         reads = list(node.inputs)
         for body in walk.subgraphs(node):
@@ -72,6 +87,7 @@ class _Drawing:
             reads.extend(body.outputs)
         first = walk.first_output(node)
         drawn = self.add(name or node.name or first, node.op_type, reads, list(node.outputs))
+        self._tensors[len(self.nodes) - 1] = first
         is_on_cpu = not self._on_cpu.isdisjoint((drawn.name, first))
         drawn.device, drawn.group = CPU if is_on_cpu else self._device, group
 
@@ -88,6 +104,8 @@ class _Drawing:
             label = labels.get(node)
             self._add_node(node, group, (label.name or label.outputs[0]) if label else "")
             self.nodes[-1].makes = "; ".join(label.outputs) if label else ""
+            self._tensors[len(self.nodes) - 1] = label.outputs[0] if label else ""
+        self._tensors[len(self.nodes) - 1] = walk.first_output(call)
         self.nodes[-1].makes = "; ".join(map(self._describe, call.outputs))
         pass_on(list(function.outputs), list(call.outputs))
 

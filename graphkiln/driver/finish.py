@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+from graphkiln.backend.native.summary import Home, add_sources
 from graphkiln.backend.recipe import NATIVE
 from graphkiln.driver import drawing, fleet
 from graphkiln.driver.context import Context
 from graphkiln.driver.progress import rule_records
 from graphkiln.errors import one_line
+from graphkiln.ir import protos
 from graphkiln.ir.save import data_path
 from graphkiln.report import APPROXIMATE, UNVERIFIED, VERIFIED, Native, Report, Source, Summary
 from graphkiln.runtime.host import ANY_ISA
@@ -35,14 +37,22 @@ def describe(c: Context) -> None:
     report.source = Source(digest=digest_of(c.model), bytes=c.model.stat().st_size)
     if sum(report.operators["after"].values()) <= drawing.MAX_NODES:
         try:
-            report.drawing = drawing.draw(c.portable, c.work, report.placement)
+            report.drawing = drawing.draw(c.portable, c.work, report.placement, _homes(c))
         except Exception as error:  # A bug of ours, but a picture is not worth a result.
             fault = f"{type(error).__name__}: {one_line(error)}"
             report.warnings.append(f"the graph could not be drawn: a bug in graphkiln: {fault}")
 
 
+def _homes(c: Context) -> dict[str, Home]:
+    if c.best is None or not (artifact := c.default.artifact).kernels.by_name:
+        return {}
+    return artifact.kernels.homes(map(protos.read_graph, artifact.graphs))
+
+
 def _native(c: Context) -> Native:
-    record = c.default.artifact.kernels.record(c.profile)
+    artifact = c.default.artifact
+    record = artifact.kernels.record(c.profile)
+    add_sources(record, {each.name: each.c for each in artifact.kernel_sources})
     record.libraries = fleet.libraries(c)
     if not c.default.recipe.native:
         blame = next((each.reason for each in c.report.blamed if each.rule == NATIVE.name), None)
@@ -101,6 +111,8 @@ def _summary(c: Context) -> Summary:
         seconds=c.progress.seconds,
         relative_error=None if report.precision is None else report.precision.error,
         speed_up=report.timing.speed_up if report.timing and report.timing.is_judged else None,
+        is_even=report.timing is not None and report.timing.is_judged and report.timing.is_even,
+        options=c.options.for_summary(),
     )
 
 

@@ -60,7 +60,7 @@ def _run_several(
             merger.add(Path(own), name, source.place(graph), done.kernel_sources)
             del done
     on_phase("merge")
-    report = Report(summary=_summary(reports), models=reports)
+    report = Report(summary=_summary(reports, options), models=reports)
     manifests = merger.finish()
     sessions = {path for each in manifests for path in each.files if path.startswith("session/")}
     report.session_bytes = sum((out / path).stat().st_size for path in sessions) or None
@@ -88,7 +88,7 @@ def _finish(source: Folder, out: Path, manifests: Sequence[Manifest], report: Re
     )
 
 
-def _summary(reports: Mapping[str, Report]) -> Summary:
+def _summary(reports: Mapping[str, Report], options: Options) -> Summary:
     """The sums, and the worst of what cannot be added up."""
     each, order = [r.summary for r in reports.values()], (UNVERIFIED, APPROXIMATE, VERIFIED)
     name, worst = min(
@@ -107,4 +107,6 @@ def _summary(reports: Mapping[str, Report]) -> Summary:
         seconds=sum(summary.seconds for summary in each),
         relative_error=max(summary.relative_error or 0 for summary in each) or None,
         speed_up=min(speed_ups) or None,
+        is_even=each[speed_ups.index(min(speed_ups))].is_even,
+        options=options.for_summary(),
     )

@@ -36,6 +36,9 @@ def race(c: Context) -> None:
         timing = _replace_slower(c, baseline, timing)
     c.profile = baseline.profile(c.default, timing)
     timing.time_by_operator = time_by_operator(c.profile, c.default.artifact)
+    if c.profile:
+        threads = c.default.recipe.threads
+        timing.original_time_by_operator = baseline.time_by_operator(timing, threads)
     c.report.timing = timing
     c.report.decoding = _race_generation(c, baseline, timing)
 

@@ -86,6 +86,12 @@ def _with_branches(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from _with_branches(branches[name].node)
 
 
+def tensors_made(model: onnx.ModelProto) -> Iterator[list[str]]:
+    """For each region, the tensors that its nodes make."""
+    for region in filter(_is_region, protos.nodes(model)):
+        yield [*region.output, *(n for e in _with_branches(_body(region).node) for n in e.output)]
+
+
 def expand(model: onnx.ModelProto) -> bool:
     """Put their nodes in the place of all regions. Return whether there were any."""
     return _expand(protos.bodies(model))

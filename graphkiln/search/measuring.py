@@ -1,6 +1,8 @@
 """How much faster a session is than ONNX Runtime's default session of the original."""
 
+import contextlib
 import statistics
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,14 +10,18 @@ from graphkiln.analysis.workload import Workload
 from graphkiln.ir import protos
 from graphkiln.ort.session import Feed, OrtError, open_default
 from graphkiln.report import DIFFERENT, Timing
+from graphkiln.runtime.manifest import SessionSpec
 from graphkiln.search.candidates import Candidate, CandidateBuilder
-from graphkiln.search.timing import BRIEF, Profile, Race, Run, Timer, time_by_node
+from graphkiln.search.timing import BRIEF, Profile, Race, Run, Timer, time_by_node, time_in
 
 # Two sessions of one graph differ by this much through where their memory happens to lie.
 _EVEN = 0.98
 _LONGEST_PROFILE_MS = 3000
 # A profile has an event for each node in each iteration of a loop.
 _LONGEST_LOOP_PROFILE_MS = 50
+# One pause of the process would be most of a short run, so those are profiled several times.
+_REPEATED_PROFILE_MS = 40
+_MOST_PROFILED_RUNS = 4
 
 
 def timing_of(race: Race, workload: Workload, *, is_sample: bool) -> Timing:
@@ -80,12 +86,33 @@ class Baseline:
 
     def profile(self, candidate: Candidate, timing: Timing) -> Profile:
         """Where the candidate's time goes, unless finding that out would take long."""
-        milliseconds = timing.compiled_ms
-        if milliseconds > _LONGEST_PROFILE_MS or (
-            milliseconds > _LONGEST_LOOP_PROFILE_MS and _loops(candidate.artifact.graphs[0])
-        ):
+        if _is_long(timing.compiled_ms, candidate.artifact.graphs[0]):
             return {}
-        return time_by_node(self.timer, candidate.artifact, [self.feed])
+        return time_by_node(
+            self.timer, candidate.artifact, [self.feed], _repeats(timing.compiled_ms)
+        )
+
+    def time_by_operator(self, timing: Timing, threads: int | None) -> dict[str, float]:
+        """The same for the default session: each operator's share of a warm run."""
+        if _is_long(timing.original_ms, self.original):
+            return {}
+        spec = SessionSpec(str(self.original), "ORT_ENABLE_ALL", threads=threads)
+        spent: dict[str, float] = defaultdict(float)
+        with contextlib.suppress(OrtError):
+            shares = time_in(self.timer, Path(), spec, [self.feed], _repeats(timing.original_ms))
+            for (_, operator), share in shares.items():
+                spent[operator] += share
+        return {name: round(spent[name], 4) for name in sorted(spent, key=lambda n: -spent[n])}
+
+
+def _repeats(milliseconds: float) -> int:
+    return max(1, min(_MOST_PROFILED_RUNS, int(_REPEATED_PROFILE_MS / max(milliseconds, 1))))
+
+
+def _is_long(milliseconds: float, graph: Path) -> bool:
+    return milliseconds > _LONGEST_PROFILE_MS or (
+        milliseconds > _LONGEST_LOOP_PROFILE_MS and _loops(graph)
+    )
 
 
 def _loops(graph: Path) -> bool:

@@ -157,18 +157,28 @@ Profile = Mapping[tuple[str, str], float]
 """Shares of a session's time, by the name and the operator of each node."""
 
 
-def time_by_node(timer: Timer, artifact: Artifact, feeds: Sequence[Feed]) -> Profile:
+def time_by_node(
+    timer: Timer, artifact: Artifact, feeds: Sequence[Feed], repeats: int = 1
+) -> Profile:
     """That of a warm run over `feeds`; for one session only."""
     if len(artifact.specs) > 1:
         return {}
+    return time_in(timer, artifact.folder, artifact.specs[0], feeds, repeats)
+
+
+def time_in(
+    timer: Timer, folder: Path, spec: SessionSpec, feeds: Sequence[Feed], repeats: int
+) -> Profile:
+    """The same for any session. A node's best of `repeats` counts: a pause inflates just one."""
 
     def node(kernel: KernelRun) -> tuple[str, str] | None:
         return None if kernel.has_bodies else (kernel.node, kernel.operator)
 
-    runs = timer.profile(artifact.folder, artifact.specs[0], [*feeds, *feeds], node)
+    runs = timer.profile(folder, spec, [*feeds] * (1 + repeats), node)[len(feeds) :]
     spent: dict[tuple[str, str], float] = defaultdict(float)
-    for key, seconds in (pair for run in runs[len(feeds) :] for pair in run.items()):
-        spent[key] += seconds
+    for index, run in enumerate(runs[: len(feeds)]):
+        for key in run:
+            spent[key] += min(each[key] for each in runs[index :: len(feeds)] if key in each)
     total = sum(spent.values()) or 1
     return {key: seconds / total for key, seconds in spent.items()}
 

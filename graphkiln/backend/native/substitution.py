@@ -87,6 +87,6 @@ class Kernels:
                 reasons.update(dict.fromkeys(plan.nodes, str(reason)))
                 continue
             self.sources[source.name] = source
-            self.summary.add_kernel(source.name, plan.nodes)
+            self.summary.add_kernel(source.name, plan.nodes, tensors.outputs[0].name or "")
             editor.replace(plan, source.name, tensors)
         editor.finish()

@@ -1,14 +1,26 @@
 """Which nodes of a session are native, why the others are not, and where the time goes."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+import onnx
 import onnx_ir as ir
 
+from graphkiln.ir import regions
 from graphkiln.report import KernelRecord, Native, OtherNodes
 
 _MADE_LATER = "it was made from nodes that graphkiln left to ONNX Runtime"
+# A report is read whole, by the page too.
+_MAX_SOURCE_CHARACTERS = 1 << 20
+
+
+class Home(NamedTuple):
+    """Where the session computes a tensor."""
+
+    kernel: str | None = None
+    region: int | None = None
 
 
 @dataclass
@@ -22,9 +34,12 @@ class Summary:
     """How many nodes were left, by operator and reason."""
     _reasons: dict[str, str] = field(default_factory=dict)
     """By the names of those nodes."""
+    _makers: dict[str, tuple[str | None, str]] = field(default_factory=dict)
+    """By each tensor's name: its kernel if it has one, and what its node in the session gives."""
 
-    def add_kernel(self, name: str, nodes: Sequence[ir.Node]) -> None:
-        """Count one call of a kernel, which stands for `nodes`."""
+    def add_kernel(self, name: str, nodes: Sequence[ir.Node], output: str) -> None:
+        """Count one call of a kernel, which stands for `nodes` and gives the tensor `output`."""
+        self._makers |= {v.name: (name, output) for node in nodes for v in node.outputs if v.name}
         record = KernelRecord(name=name, operators=[node.op_type for node in nodes], nodes=0)
         self.by_name.setdefault(name, record).nodes += 1
 
@@ -32,6 +47,18 @@ class Summary:
         """Count a node that stays with ONNX Runtime."""
         self._others[node.op_type, reason] += 1
         self._reasons[node.name or ""] = reason
+        for name in filter(None, (value.name for value in node.outputs)):
+            # A change of layout gives a kernel's result its own name back.
+            self._makers.setdefault(name, (None, name))
+
+    def homes(self, sessions: Iterable[onnx.ModelProto]) -> dict[str, Home]:
+        """For each tensor of the graphs that the kernels were chosen in."""
+        held = (made for session in sessions for made in regions.tensors_made(session))
+        numbers = {name: number for number, made in enumerate(held) for name in made}
+        return {
+            name: Home(kernel, numbers.get(output))
+            for name, (kernel, output) in self._makers.items()
+        }
 
     def label(self, operator: str) -> str:
         """What a profile calls an operator of the session."""
@@ -62,6 +89,14 @@ class Summary:
         for each in records:
             each.share = each.share and round(each.share, 4)
         return native
+
+
+def add_sources(native: Native, sources: Mapping[str, str]) -> None:
+    """Give the kernels their C, the costliest first, while there is room."""
+    room = _MAX_SOURCE_CHARACTERS
+    for kernel in native.kernels:
+        if (source := sources.get(kernel.name)) is not None and len(source) <= room:
+            kernel.source, room = source, room - len(source)
 
 
 def _cost(record: KernelRecord | OtherNodes) -> tuple[float, int]:
