@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _COSTLIEST = 3
 _NOTABLE_SHARE = 0.01
 _LEAST_FAMILY = 4
+_MOST_SHAPES = 6
 
 
 def printable(line: str) -> str:
@@ -111,7 +112,7 @@ def _decoding_rows(decoding: Decoding) -> list[tuple[str, str]]:
             1000 * tokens * batch / ms for ms in (timing.original_ms, timing.compiled_ms)
         )
         doubt = "; not judged, as the host was busy" * (not timing.is_judged)
-        return f"{before:,.0f} -> {after:,.0f} tokens a second ({timing.speed_up:.2f}x{doubt})"
+        return f"{before:,.0f} -> {after:,.0f} tokens a second ({_gain(timing)}{doubt})"
 
     rows = [("decoding", f"{rates(decoding.step, 1)}, with {decoding.tokens} in the cache")]
     if decoding.prefill is not None:
@@ -120,11 +121,15 @@ def _decoding_rows(decoding: Decoding) -> list[tuple[str, str]]:
     return rows
 
 
+def _gain(timing: Timing) -> str:
+    return "about the same" if timing.is_even else f"{timing.speed_up:.2f}x"
+
+
 def spell_timing(timing: Timing) -> str:
     """The speed-up, with the times and inputs behind it."""
     times = f"{spell_time(timing.original_ms)} -> {spell_time(timing.compiled_ms)}"
     inputs = "a sample" if timing.is_sample else "generated inputs"
-    gain = "about the same" if timing.low <= 1 <= timing.high else f"{timing.speed_up:.2f}x"
+    gain = _gain(timing)
     gain = gain if timing.is_judged else f"not judged, as the host was busy; perhaps {gain}"
     return f"{gain} ({times}, on {inputs}{_at(timing.input_shapes)})"
 
@@ -168,7 +173,9 @@ def _placement_rows(report: Report) -> list[tuple[str, str]]:
 
 def _memory_rows(report: Report) -> list[tuple[str, str]]:
     rows = []
-    if (memory := report.memory) is not None:
+    if (memory := report.memory) is not None and memory.unplanned and not memory.peak_bytes:
+        rows.append(("memory", "not planned: the work is inside If, Loop or Scan"))
+    elif memory is not None:
         peak, bound = map(spell_size, (memory.peak_bytes, memory.lower_bound_bytes))
         text = f"{peak} planned (lower bound {bound})"
         text += _at(memory.input_shapes)
@@ -186,7 +193,9 @@ def _memory_rows(report: Report) -> list[tuple[str, str]]:
 
 def _at(shapes: Mapping[str, Sequence[int]]) -> str:
     sizes = {name: ",".join(map(str, shape)) for name, shape in shapes.items()}
-    return f" at {' '.join(map(':'.join, in_families(sizes)))}" if shapes else ""
+    listed = [":".join(each) for each in in_families(sizes)]
+    more = f" and {len(listed) - _MOST_SHAPES} more" * (len(listed) > _MOST_SHAPES)
+    return f" at {' '.join(listed[:_MOST_SHAPES])}{more}" if shapes else ""
 
 
 def in_families(described: Mapping[str, str]) -> list[tuple[str, str]]:
