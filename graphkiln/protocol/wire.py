@@ -136,6 +136,7 @@ class NamedModel(BaseModel):
     files: dict[str, Digest]
     summary: Summary
     bound_at: datetime
+    label: str = Field(default="", description="That of the compilation.")
 
 
 class NamedModelList(BaseModel):
@@ -205,6 +206,19 @@ class TargetList(BaseModel):
     """The targets on offer. A bare name such as `cpu` means the first that has that name."""
 
     targets: list[Target]
+
+
+class OptionRefusal(BaseModel):
+    """One reason why a compile would not take some options."""
+
+    option: str | None = Field(description="Null if it is about none that exists.")
+    reason: str
+
+
+class OptionCheck(BaseModel):
+    """What is wrong with some options, whatever the model."""
+
+    refusals: list[OptionRefusal]
 
 
 class Problem(BaseModel):

@@ -878,11 +878,14 @@ class NamedModel(_message.Message):
     FILES_FIELD_NUMBER: _builtins.int
     SUMMARY_FIELD_NUMBER: _builtins.int
     BOUND_AT_FIELD_NUMBER: _builtins.int
+    LABEL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     compilation: _builtins.str
     """The id that was bound. The name outlives its record."""
     model: _builtins.str
     """The digest of the original."""
+    label: _builtins.str
+    """That of the compilation."""
     @_builtins.property
     def files(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -898,10 +901,11 @@ class NamedModel(_message.Message):
         files: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         summary: _struct_pb2.Struct | None = ...,
         bound_at: _timestamp_pb2.Timestamp | None = ...,
+        label: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_model", b"_model", "bound_at", b"bound_at", "model", b"model", "summary", b"summary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_model", b"_model", "bound_at", b"bound_at", "compilation", b"compilation", "files", b"files", "model", b"model", "name", b"name", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_model", b"_model", "bound_at", b"bound_at", "compilation", b"compilation", "files", b"files", "label", b"label", "model", b"model", "name", b"name", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__model: _TypeAlias = _typing.Literal["model"]  # noqa: Y015
     _WhichOneofArgType__model: _TypeAlias = _typing.Literal["_model", b"_model"]  # noqa: Y015

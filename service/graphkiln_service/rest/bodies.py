@@ -90,7 +90,8 @@ async def _read_form(
             found[part.name].append((await _read(part.chunks, part.name)).decode(errors="replace"))
         elif part.name == "patterns":
             if (content := await _read(part.chunks, part.name)) or part.filename:
-                found["patterns"].append(await asyncio.to_thread(_read_patterns, content))
+                name = (part.filename or "").encode(errors="replace").decode()[-MAX_LABEL:]
+                found["patterns"].append(await asyncio.to_thread(_read_patterns, content, name))
         elif not part.filename:
             # Browsers send an empty part for a file input that was left blank.
             if (await _read(part.chunks, part.name)).strip():
@@ -124,8 +125,10 @@ async def _read_form(
     )
 
 
-def _read_patterns(content: bytes) -> list[dict[str, Any]]:
-    read = files.from_bytes(content, "the file of patterns")
+def _read_patterns(content: bytes, name: str) -> list[dict[str, Any]]:
+    read = files.from_bytes(
+        content, f"the file of patterns {name!r}" if name else "the file of patterns"
+    )
     return [each.model_dump(mode="json", exclude_defaults=True) for each in read]
 
 

@@ -1,7 +1,9 @@
 """The REST routes. Each is a thin call to the core; the docstrings are the OpenAPI descriptions."""
 
+import asyncio
 import contextlib
 import functools
+import urllib.parse
 from collections.abc import AsyncIterator
 from typing import Annotated
 
@@ -9,8 +11,16 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from graphkiln.errors import Code, GraphkilnError
-from graphkiln.protocol.wire import Compilation, CompilationPage, TargetList
+from graphkiln.errors import Code, GraphkilnError, invalid_options
+from graphkiln.options import Options
+from graphkiln.protocol.wire import (
+    MAX_LABEL,
+    Compilation,
+    CompilationPage,
+    OptionCheck,
+    OptionRefusal,
+    TargetList,
+)
 from graphkiln_service.core.operations import DEFAULT_PAGE_SIZE, MAX_WAIT_SECONDS
 from graphkiln_service.rest import archive, bodies, problems, schema, storage
 from graphkiln_service.rest.callers import Tenant, TheCore, core_of, tenant_of
@@ -19,6 +29,9 @@ from graphkiln_service.rest.streaming import Transfer
 Wait = Annotated[
     float,
     Query(description=f"Seconds to wait for the compile to finish, up to {MAX_WAIT_SECONDS}."),
+]
+FileName = Annotated[
+    str | None, Query(max_length=MAX_LABEL, description="What a browser is to call the file.")
 ]
 
 router = APIRouter(responses=schema.PROBLEMS)
@@ -124,14 +137,34 @@ async def download_file(
     response_class=StreamingResponse,
     responses=schema.streams("application/zip"),
 )
-async def download_bundle(core: TheCore, tenant: Tenant, id: str) -> Response:
+async def download_bundle(
+    core: TheCore, tenant: Tenant, id: str, name: FileName = None
+) -> Response:
     """Download every file of the result."""
     files = await core.result_files(tenant, id)
+    called = (
+        f"filename*=UTF-8''{urllib.parse.quote(name, safe='')}" if name else 'filename="bundle.zip"'
+    )
     return Transfer(
         archive.zipped(files, functools.partial(core.storage.open, tenant)),
-        headers={"Content-Disposition": 'attachment; filename="bundle.zip"'},
+        headers={"Content-Disposition": f"attachment; {called}"},
         media_type="application/zip",
     )
+
+
+@router.head("/v1/compilations/{id}/bundle.zip", tags=["results"], response_class=Response)
+async def has_bundle(core: TheCore, tenant: Tenant, id: str) -> None:
+    """Answer 200 if the result is still stored, and 404 if it has left the cache."""
+    await core.result_files(tenant, id)
+
+
+@router.post("/v1/options/check", tags=["compilations"], openapi_extra=schema.json_body(Options))
+async def check_options(tenant: Tenant, request: Request) -> OptionCheck:
+    """Say what is wrong with each option, before any file is uploaded."""
+    if not isinstance(values := await bodies.json_body(request), dict):
+        raise invalid_options("options must be a JSON object")
+    found = await asyncio.to_thread(Options.refusals, values)
+    return OptionCheck(refusals=[OptionRefusal(option=name, reason=why) for name, why in found])
 
 
 @router.get("/v1/targets", tags=["service"])
