@@ -28,7 +28,7 @@ class Names:
     async def bind(self, tenant: str, name: str, compilation: Compilation) -> NamedModel:
         """The compilation has succeeded, and its files are stored."""
         await provenance.check(self._blobs, tenant, compilation.files[MANIFEST])
-        fields = compilation.model_dump(include={"model", "files", "summary"})
+        fields = compilation.model_dump(include={"model", "files", "summary", "label"})
         named = NamedModel(
             name=name, compilation=compilation.id, bound_at=datetime.now(UTC), **fields
         )
