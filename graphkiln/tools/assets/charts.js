@@ -2,9 +2,9 @@
 
 import { abridged, fill, h, spell } from "./dom.js";
 
-/** Rows are {name, values, text}. Of two values the first is "before". */
-export function barChart(rows, few) {
-  const most = rows.reduce((found, row) => Math.max(found, ...row.values), 0) || 1;
+/** Rows are {name, values, text}, and maybe a `label` to show. Of two values the first is "before". */
+export function barChart(rows, few, full) {
+  const most = full || rows.reduce((found, row) => Math.max(found, ...row.values), 0) || 1;
   const bar = (value, index, all) =>
     h(index < all.length - 1 ? "i.before" : "i", {
       style: { width: value ? `max(2px, ${(100 * value) / most}%)` : 0 },
@@ -12,7 +12,7 @@ export function barChart(rows, few) {
   const line = (row) =>
     h(
       "tr",
-      h("th", { scope: "row", title: row.name }, row.name),
+      h("th", { scope: "row", title: row.name }, row.label ?? row.name),
       h("td.bar", row.values.map(bar)),
       h("td.value", row.text),
     );

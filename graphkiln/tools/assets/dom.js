@@ -45,6 +45,20 @@ export const spell = {
     inFamilies(Object.entries(shapes).map(([name, sizes]) => [name, `[${sizes.join(", ")}]`]))
       .map((pair) => pair.join(" "))
       .join(", "),
+  /** Of a summary. An old one has none. */
+  options(options) {
+    if (!options) return "options not recorded";
+    const text = (value) =>
+      value?.constructor === Object
+        ? Object.values(value).every(Array.isArray)
+          ? spell.shapes(value)
+          : Object.entries(value)
+              .map((pair) => pair.join("="))
+              .join(", ")
+        : [value].flat().join(", ");
+    const one = ([name, value]) => (value === true ? name : `${name} ${value === false ? "off" : text(value)}`);
+    return Object.entries(options).map(one).join("; ") || "default options";
+  },
   size(bytes) {
     const [unit, scale] =
       [
@@ -84,14 +98,10 @@ export function table(heads, rows) {
       heads.map((text) => h("th", { scope: "col" }, text)),
     ),
   );
+  const cell = (content, index) => h("td", { "data-label": heads[index] || null }, content);
   const body = h(
     "tbody",
-    rows.map((cells) =>
-      h(
-        "tr",
-        cells.map((cell) => h("td", cell)),
-      ),
-    ),
+    rows.map((cells) => h("tr", cells.map(cell))),
   );
   return h("div.scroll", h("table", head, body));
 }
@@ -106,7 +116,7 @@ export function abridged(items, build, few = 10) {
     fill(holder, build(isOpen ? items : items.slice(0, few)));
     fill(button, isOpen ? "Show fewer" : `Show all ${spell.count(items.length)}`);
   };
-  const button = h("button.link", { onclick: toggle }, `Show all ${spell.count(items.length)}`);
+  const button = h("button.link", { type: "button", onclick: toggle }, `Show all ${spell.count(items.length)}`);
   return [holder, button];
 }
 

@@ -2,18 +2,22 @@
 
 import { legend } from "./charts.js";
 import { fill, h, spell } from "./dom.js";
+import { listenForGestures } from "./gestures.js";
+import { kernelButton } from "./kernels.js";
 import { layOut, NODE_HEIGHT, RUN } from "./layout.js";
 
 const FONT = "12px system-ui, sans-serif";
 const HUES = 8;
 
 export class GraphView {
-  constructor(nodes) {
+  constructor(nodes, kernels = []) {
     this.nodes = nodes;
+    this.kernels = new Map(kernels.map((each) => [each.name, each]));
+    this.hasNative = nodes.some((node) => node.kernel);
     this.consumers = nodes.map(() => []);
     for (const [index, node] of nodes.entries()) for (const from of node.reads) this.consumers[from].push(index);
     this.devices = [...new Set(nodes.map((node) => node.device).filter(Boolean))].sort();
-    this.colouring = this.devices.length > 1 ? "device" : "group";
+    this.colouring = this.devices.length > 1 ? "device" : this.hasNative ? "native" : "group";
     this.view = { x: 0, y: 0, scale: 1 };
     this.matches = [];
     this.selected = null;
@@ -30,7 +34,7 @@ export class GraphView {
       h(
         "div.under",
         this.legend,
-        h("span.note", `Columns read from left to right. Drag to pan; click, then scroll to zoom. ${keys}`),
+        h("span.note", `Columns read from left to right. Drag to pan; pinch, or click and scroll, to zoom. ${keys}`),
       ),
     );
     this.listen();
@@ -50,6 +54,7 @@ export class GraphView {
     const colours = h(
       "select",
       { "aria-label": "Colours", onchange: () => this.recolour(colours.value) },
+      this.hasNative && option("native", "By native region"),
       option("group", "By fusion group"),
       this.devices.length > 0 && option("device", "By device"),
     );
@@ -88,22 +93,11 @@ export class GraphView {
 
   listen() {
     const { canvas } = this;
-    let drag = null;
-    canvas.onpointerdown = (event) => {
-      canvas.setPointerCapture(event.pointerId);
-      drag = { x: event.clientX, y: event.clientY, way: 0 };
-    };
-    canvas.onpointermove = (event) => {
-      if (!drag) return;
-      const [dx, dy] = [event.clientX - drag.x, event.clientY - drag.y];
-      drag = { x: event.clientX, y: event.clientY, way: drag.way + Math.hypot(dx, dy) };
-      this.pan(dx, dy);
-    };
-    canvas.onpointerup = (event) => {
-      if (drag?.way < 4) this.select(this.nodeAt(event.offsetX, event.offsetY));
-      drag = null;
-    };
-    canvas.onpointercancel = () => (drag = null);
+    listenForGestures(canvas, {
+      pan: (dx, dy) => this.pan(dx, dy),
+      zoom: (factor, x, y) => this.zoom(factor, x, y),
+      tap: (x, y) => this.select(this.nodeAt(x, y)),
+    });
     canvas.ondblclick = (event) => this.zoom(3, event.offsetX, event.offsetY);
     canvas.onwheel = (event) => {
       // Otherwise the wheel is for scrolling past the graph.
@@ -186,7 +180,8 @@ export class GraphView {
     this.query = query;
     if (!this.layout) return;
     const wanted = query.trim().toLowerCase();
-    const has = (node) => [node.name, node.operator, node.makes].some((text) => text.toLowerCase().includes(wanted));
+    const has = (node) =>
+      [node.name, node.operator, node.makes, node.kernel].some((text) => text?.toLowerCase().includes(wanted));
     const isExact = (index) =>
       [this.nodes[index].name, this.nodes[index].operator].some((text) => text.toLowerCase() === wanted);
     this.matches = wanted ? this.nodes.flatMap((node, index) => (has(node) ? [index] : [])) : [];
@@ -237,6 +232,8 @@ export class GraphView {
       ["Name", node.name],
       ["Tensor", node.makes],
       ["Device", node.device],
+      ["Kernel", this.kernels.has(node.kernel) && kernelButton(this.kernels.get(node.kernel))],
+      ["Native region", node.region != null && `${node.region + 1}`],
       ["Reads", links(node.reads)],
       ["Read by", links(this.consumers[index])],
       ["Group", links(members)],
@@ -258,12 +255,21 @@ export class GraphView {
       ["neighbours of one colour can be one kernel", "var(--hue-1)"],
       ["alone", "var(--node)"],
     ];
-    fill(this.legend, legend(colouring === "device" ? byDevice : byGroup));
+    const byRegion = [
+      ["each colour is a region: one call of graphkiln's library", "var(--hue-1)"],
+      ["a native kernel by itself", "var(--hue-0)"],
+      ["ONNX Runtime", "var(--node)"],
+    ];
+    fill(this.legend, legend({ device: byDevice, group: byGroup, native: byRegion }[colouring]));
     this.redraw();
   }
 
   colourOf(node) {
     if (node.operator === "input" || node.operator === "output") return this.colours.text;
+    if (this.colouring === "native")
+      return this.colours[
+        node.region != null ? `hue-${1 + (node.region % (HUES - 1))}` : node.kernel ? "hue-0" : "node"
+      ];
     const number = this.colouring === "device" ? this.devices.indexOf(node.device) : (node.group ?? -1);
     return number < 0 ? this.colours.node : this.colours[`hue-${number % HUES}`];
   }

@@ -3,7 +3,9 @@
 import { barChart, legend, memoryChart } from "./charts.js";
 import { abridged, card, empty, figure, fill, h, inFamilies, spell, table } from "./dom.js";
 import { GraphView } from "./graph.js";
+import { kernelButton } from "./kernels.js";
 import { dataOf, metricsOf, precisionCard } from "./precision.js";
+import { speedOf, timeCard, timingOf } from "./speed.js";
 
 const VERDICTS = {
   verified: ["Verified", "good"],
@@ -101,17 +103,6 @@ function stagesCard({ stages, summary }) {
   return card("Time by stage", `The compile took ${spell.time(summary.seconds)}.`, barChart(rows, 16));
 }
 
-function profileCard({ timing, tuning }) {
-  const shares = Object.entries(tuning?.time_by_operator ?? timing?.time_by_operator ?? {}).sort((a, b) => b[1] - a[1]);
-  const rows = shares.map(([name, part]) => ({ name, values: [part], text: spell.share(part) }));
-  const note = rows.length > 0 && "Shares of a run of the session, whose operators are the device's.";
-  return card(
-    "Time by operator",
-    note,
-    rows.length ? barChart(rows) : empty("No profile", "It takes one verified session that was measured."),
-  );
-}
-
 function nativeCard({ native }) {
   if (!native) return null;
   const share = (each) => (each.share == null ? "–" : spell.share(each.share));
@@ -130,7 +121,12 @@ function nativeCard({ native }) {
     ),
     list(
       ["Kernel", "Nodes", "Time", "What it computes"],
-      native.kernels.map((each) => [each.name, spell.count(each.nodes), share(each), each.operators.join(" ")]),
+      native.kernels.map((each) => [
+        kernelButton(each),
+        spell.count(each.nodes),
+        share(each),
+        each.operators.join(" "),
+      ]),
     ),
     list(
       ["Left to ONNX Runtime", "Nodes", "Time", "Why"],
@@ -166,9 +162,9 @@ function memoryCard({ memory }) {
   );
 }
 
-function graphCard(drawing) {
+function graphCard(drawing, kernels) {
   const none = empty("No drawing", "Bundles and readable models of up to 20,000 nodes have one.");
-  return card("Graph", null, drawing?.length ? new GraphView(drawing).element : none);
+  return card("Graph", null, drawing?.length ? new GraphView(drawing, kernels).element : none);
 }
 
 function backOffsCard({ placement }) {
@@ -223,15 +219,20 @@ function decodingCard({ decoding }) {
   const row = (what, timing, tokens) => {
     const batch = Object.values(timing.input_shapes).find((shape) => shape.length > 1)?.[0] ?? 1;
     const rates = [timing.original_ms, timing.compiled_ms].map((ms) => spell.digits((1e3 * tokens * batch) / ms));
-    return [what, ...rates, timing.is_judged ? `${timing.speed_up.toFixed(2)}×` : "not judged"];
+    return [what, ...rates, timingOf(timing)];
   };
   const rows = [row(`Decoding, with ${decoding.tokens} tokens in the cache`, decoding.step, 1)];
   if (decoding.prefill) rows.push(row(`A prompt of ${decoding.tokens} tokens`, decoding.prefill, decoding.tokens));
   return card("Tokens a second", null, table(["", "Original", "Session", "Speed-up"], rows));
 }
 
+function carriedNote(carried = []) {
+  const more = carried.length > 12 ? ` and ${spell.count(carried.length - 12)} more` : "";
+  return carried.length > 0 && h("p.note", `The bundle also keeps ${carried.slice(0, 12).join(", ")}${more}.`);
+}
+
 /** The graphs of a folder side by side, and the whole report of the one that is chosen. */
-function folderView({ models, warnings }) {
+function folderView({ models, warnings, carried }, aside) {
   const chosen = h("div.stack");
   const show = (name) => {
     fill(chosen, h("h2", name), reportView(models[name], models[name].drawing));
@@ -241,27 +242,37 @@ function folderView({ models, warnings }) {
   const rows = Object.values(models).map(({ summary }, index) => [
     buttons[index],
     summary.verdict,
-    summary.speed_up ? `${summary.speed_up.toFixed(2)}×` : "–",
+    speedOf(summary),
     spell.size(summary.bytes_before),
   ]);
   show(Object.keys(models)[0]);
-  return [card("Graphs", null, table(["Graph", "Verdict", "Speed-up", "Size"], rows)), notices(warnings), chosen];
+  return [
+    card("Graphs", null, table(["Graph", "Verdict", "Speed-up", "Size"], rows)),
+    carriedNote(carried),
+    notices(warnings),
+    aside,
+    chosen,
+  ];
 }
 
-export function reportView(report, drawing) {
-  if (Object.keys(report.models ?? {}).length) return folderView(report);
+/** `aside` stands below the headline. */
+export function reportView(report, drawing, aside) {
+  if (Object.keys(report.models ?? {}).length) return folderView(report, aside);
   const blamed = report.blamed.map(
     (each) => `${each.owner}'s ${each.rule} went wrong and was left out: ${each.reason}`,
   );
   return [
     headline(report),
+    report.summary.options && h("p.note.options", `Compiled with ${spell.options(report.summary.options)}.`),
+    carriedNote(report.carried),
     notices([...report.warnings, ...blamed]),
     decodingCard(report),
     precisionCard(report),
-    h("div.pair", operatorsCard(report), rulesCard(report), stagesCard(report), profileCard(report)),
+    timeCard(report),
+    aside,
+    graphCard(drawing, report.native?.kernels),
     nativeCard(report),
-    memoryCard(report),
-    graphCard(drawing),
+    h("div.pair", operatorsCard(report), rulesCard(report), stagesCard(report), memoryCard(report)),
     backOffsCard(report),
     checksCard(report),
   ];

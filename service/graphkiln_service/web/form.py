@@ -4,21 +4,16 @@ from typing import Any
 
 from graphkiln.options import DECLARED, Option
 
-# Options of the other kinds are dropped as files, or typed as JSON. So is a list without a label.
-_KINDS = ("switch", "integer", "number", "text", "shapes")
+_DROPPED_AS_FILES = "files"
 
 
 def controls() -> list[dict[str, Any]]:
     """What `options.js` needs to show an option, read it, and spell it as a flag."""
-    return [_control(each) for each in DECLARED.values() if each.flags and _has_control(each)]
-
-
-def _has_control(option: Option) -> bool:
-    return option.kind in _KINDS or (option.kind == "list" and bool(option.control.label))
+    return [_control(o) for o in DECLARED.values() if o.flags and o.kind != _DROPPED_AS_FILES]
 
 
 def _control(option: Option) -> dict[str, Any]:
-    is_switch = option.kind == "switch"
+    is_switch, is_listed = option.kind == "switch", option.kind in ("list", "pairs")
     name = (
         option.help.removesuffix(".").partition(". ")[0]
         if is_switch
@@ -32,6 +27,7 @@ def _control(option: Option) -> dict[str, Any]:
         "flag": option.flags[0],
         "label": option.control.label or name[0].upper() + name[1:],
         "help": option.help,
-        "hint": option.control.hint or str(option.default or ""),
+        "hint": option.control.hint
+        or str(option.default or option.metavar or "") + ", ..." * is_listed,
         "isProminent": option.control.is_prominent,
     }

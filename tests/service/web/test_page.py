@@ -118,7 +118,7 @@ def test_a_folder_of_graphs_with_a_decoder(page, service, tmp_path):
     page.goto(service.rest_url)
     page.locator("input[webkitdirectory]").set_input_files(source)
     expect(page.get_by_text("scorer.onnx").first).to_be_visible()
-    expect(page.get_by_text("credentials.json")).to_have_count(0)
+    expect(page.get_by_role("row", name="credentials.json")).to_contain_text("suggests a secret")
     button(page, "Compile").click()
     is_verified(page)
     expect(page.get_by_role("cell", name="Decoding, with 64 tokens in the cache")).to_be_visible()
@@ -133,6 +133,7 @@ def test_a_folder_of_graphs_with_a_decoder(page, service, tmp_path):
     for language in ("curl", "CLI"):
         button(page, language).click()
         lines = page.get_by_label("The lines to copy").inner_text()
+        assert "credentials" not in lines
         subprocess.run(["bash", "-ec", lines], cwd=tmp_path, env=environment(PATH=path), check=True)
     assert json.loads((tmp_path / "done.json").read_text())["state"] == "succeeded"
     assert (tmp_path / "bundle/scorer.onnx").is_file()
@@ -157,7 +158,7 @@ def test_the_example_by_keyboard_and_the_other_pages(page, service):
         "API": "POST /v1/compilations?wait=",
     }.items():
         page.get_by_role("link", name=name, exact=True).press("Enter")
-        expect(page.get_by_role("cell", name=text, exact=True)).to_be_visible()
+        expect(page.get_by_role("cell").get_by_text(text, exact=True)).to_be_visible()
 
 
 def test_stages_are_live_and_a_compile_can_be_cancelled(page, service, tmp_path):

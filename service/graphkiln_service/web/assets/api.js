@@ -46,7 +46,7 @@ export const api = {
     return (await api.fetch(path, details)).json();
   },
 
-  /** fetch tells nothing of an upload's progress. */
+  /** fetch tells nothing of an upload's progress. Once all is sent it is too late to abort, so this resolves. */
   upload(form, onProgress, signal) {
     return new Promise((resolve, reject) => {
       const request = Object.assign(new XMLHttpRequest(), { onabort: () => reject(signal.reason) });
@@ -57,7 +57,9 @@ export const api = {
         [200, 202].includes(request.status)
           ? resolve(JSON.parse(request.response))
           : reject(Refusal.of(request.status, request.response));
-      signal.addEventListener("abort", () => request.abort());
+      const abort = () => request.abort();
+      signal.addEventListener("abort", abort);
+      request.upload.onload = () => signal.removeEventListener("abort", abort);
       request.send(form);
     });
   },
@@ -76,16 +78,16 @@ export const api = {
     }
   },
 
-  /** A link cannot send a key either, so with one the file passes through the page. */
-  downloadLink(spec, text, path, name, onError) {
+  /** A link fails in silence, so `check` is asked first. It cannot send a key either: then the file passes through the page. */
+  downloadLink(spec, text, path, name, check, onError) {
     const save = async (event) => {
-      if (!api.key) return;
       event.preventDefault();
       fill(link, "Downloading…");
       try {
-        const href = URL.createObjectURL(await (await api.fetch(path)).blob());
+        await check();
+        const href = api.key ? URL.createObjectURL(await (await api.fetch(path)).blob()) : path;
         h("a", { href, download: name }).click();
-        setTimeout(() => URL.revokeObjectURL(href), 60_000);
+        if (api.key) setTimeout(() => URL.revokeObjectURL(href), 60_000);
       } catch (error) {
         onError(error);
       }

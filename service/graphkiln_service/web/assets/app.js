@@ -1,15 +1,19 @@
 // Showing the page that the address names. A page is an async function of an abort signal.
 
 import { alertOf, api, Refusal } from "./api.js";
+import { addFiles } from "./chooser.js";
+import { comparisonPage } from "./comparison.js";
 import { compilationPage } from "./compilation.js";
 import { empty, fill, h, heading, themeButton } from "./dom.js";
 import { droppedFiles } from "./files.js";
-import { choice, formPage } from "./form.js";
+import { formPage } from "./form.js";
 import { cachePage, recentPage, routesPage, workersPage } from "./lists.js";
+import { forgetEndedUpload } from "./upload.js";
 
 const PAGES = new Map([
   ["", formPage],
   ["compilations", compilationPage],
+  ["compare", comparisonPage],
   ["recent", recentPage],
   ["workers", workersPage],
   ["cache", cachePage],
@@ -51,14 +55,15 @@ async function showPage() {
   leaving.abort();
   leaving = new AbortController();
   const { signal } = leaving;
-  const [name = "", argument] = location.hash.split("/").slice(1);
+  const [name = "", ...words] = location.hash.split("/").slice(1);
+  forgetEndedUpload();
   const main = document.getElementById("main");
   for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#/${name}` ? "page" : null;
   const slow = setTimeout(() => signal.aborted || fill(main, empty("Loading…")), 400);
   let content;
   try {
     if (!PAGES.has(name)) throw new Refusal("not_found", "There is no such page.");
-    content = await PAGES.get(name)(signal, argument);
+    content = await PAGES.get(name)(signal, ...words);
   } catch (error) {
     content = error.code === "unauthenticated" ? keyPage() : errorPage(error);
   }
@@ -73,12 +78,12 @@ async function showPage() {
 
 document.querySelector(".top").append(themeButton());
 addEventListener("hashchange", showPage);
-// The first page takes drops itself. From any other, they lead there.
+// Files may be dropped on any page, and lead to the first.
 addEventListener("dragover", (event) => event.preventDefault());
 addEventListener("drop", async (event) => {
-  if (event.defaultPrevented) return;
+  if (!event.dataTransfer.types.includes("Files")) return;
   event.preventDefault();
-  choice.add(await droppedFiles(event.dataTransfer).catch(() => []));
-  location.hash = "#/";
+  await addFiles(droppedFiles(event.dataTransfer));
+  if (!document.querySelector(".chooser")) location.hash = "#/";
 });
 showPage();

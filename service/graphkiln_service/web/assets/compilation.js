@@ -1,19 +1,19 @@
 // One compilation: its stages while it runs, and then its result.
 
 import { alertOf, api } from "./api.js";
+import { othersCard } from "./comparison.js";
 import { card, fill, h, heading, spell } from "./dom.js";
+import { hostingCard } from "./hosting.js";
 import { showAgain } from "./navigation.js";
 import { notices, reportView } from "./report.js";
+import { isGone, pathOf, stemOf, titleOf } from "./results.js";
 import { snippetsCard } from "./snippets.js";
 
 const CACHE_NOTES = { hit: "from the cache", joined: "shared with an identical request" };
+const GONE = "This result has left the cache. Compile the model again to get it back.";
 
 function isFinished(compilation) {
   return !["queued", "running"].includes(compilation.state);
-}
-
-export function titleOf(compilation) {
-  return compilation.label || compilation.model?.slice(0, 19) || compilation.id;
 }
 
 function progressCard(path, first, signal) {
@@ -58,29 +58,29 @@ function progressCard(path, first, signal) {
   );
 }
 
-function hostingCard(id) {
-  const [name, outcome] = [
-    h("input", { required: true, "aria-label": "A name for the model", placeholder: "my-model" }),
-    h("div", { role: "status" }),
+/** The request as this tab made it, or else as far as the service knows it, which keeps no names of files. */
+function scriptCard({ id, label, summary }, report) {
+  const own = JSON.parse(sessionStorage.getItem(`request ${id}`));
+  if (!own && !summary.options) return null;
+  const graphs = Object.values(report.models ?? {});
+  const { verification, patterns } = graphs[0] ?? report;
+  const samples = Math.max(0, ...Object.values(verification).map((check) => check.samples));
+  const isFolder = graphs.length > 0 || report.carried?.length > 0;
+  const name = label || "model.onnx";
+  const parts = [
+    { field: "model", path: isFolder && !/\.zip$/i.test(name) ? `${name}.zip` : name },
+    ...Array.from({ length: samples }, (_, index) => ({ field: "samples", path: `sample-${index + 1}.npz` })),
+    ...(patterns.length ? [{ field: "patterns", path: "patterns.yaml" }] : []),
   ];
-  const bind = async (event) => {
-    event.preventDefault();
-    try {
-      const bound = await api.json(`v1/models/${encodeURIComponent(name.value.trim())}`, {
-        method: "PUT",
-        body: { compilation: id },
-      });
-      fill(outcome, "Hosted at ", h("code", `${api.base}/v2/models/${bound.name}/infer`));
-    } catch (error) {
-      fill(outcome, alertOf(error));
-    }
-  };
-  const note = "Triton and KServe clients can call it by a name, which also keeps it in the cache.";
-  return card("Host this session", note, h("form.row", { onsubmit: bind }, name, h("button", "Host")), outcome);
+  const options = { ...(summary.target && { target: summary.target }), ...summary.options };
+  const note = "The service keeps no names of files: put in your own, and give curl any data files too.";
+  const snippets = snippetsCard("The same from a script", !own && note);
+  snippets.show(own ?? { parts, options });
+  return snippets;
 }
 
 export async function compilationPage(signal, id) {
-  const path = `v1/compilations/${encodeURIComponent(id)}`;
+  const path = pathOf(id);
   const compilation = await api.json(path, { signal });
   const { state, files, summary, error } = compilation;
   const about = [summary?.target, new Date(compilation.created_at).toLocaleString(), CACHE_NOTES[compilation.cache]];
@@ -96,30 +96,32 @@ export async function compilationPage(signal, id) {
       card("The compile failed", h("code", error.code), alertOf({ message: named(error.message) }), h("div.row", back)),
     ];
 
-  const report = await api.json(`${path}/files/report.json`, { signal });
+  if (await isGone(compilation, signal)) return [head(), card("No longer stored", GONE, h("div.row", back))];
+
+  const [report, others] = await Promise.all([
+    api.json(`${path}/files/report.json`, { signal }),
+    othersCard(compilation, signal),
+  ]);
   const trouble = h("div", { hidden: true });
-  const download = (spec, text, file, name = file) =>
-    api.downloadLink(
-      spec,
-      text,
-      `${path}/${file}`,
-      name,
-      (failure) => (fill(trouble, alertOf(failure)).hidden = false),
-    );
-  const isBundle = "manifest.json" in files;
-  const request = JSON.parse(sessionStorage.getItem(`request ${id}`));
-  const snippets = request && snippetsCard("The same from a script");
-  snippets?.show(request);
+  const check = async () => {
+    if (await isGone(compilation)) throw new Error(GONE);
+  };
+  const onError = (failure) => (fill(trouble, alertOf(failure)).hidden = false);
+  const download = (spec, text, file, name) => api.downloadLink(spec, text, `${path}/${file}`, name, check, onError);
+  const stem = stemOf(compilation);
+  const [zip, size] = [`${stem}.zip`, spell.size(compilation.bytes)];
   return [
     head(
-      "model.onnx" in files && download("a.button", "Download graph", "files/model.onnx", "model.onnx"),
+      "model.onnx" in files && download("a.button", "Download graph", "files/model.onnx", `${stem}.onnx`),
+      // The graph finds its weights by this name.
       "model.onnx.data" in files &&
         download("a.button", "Download its weights", "files/model.onnx.data", "model.onnx.data"),
-      isBundle && download("a.button.primary", `Download bundle (${spell.size(compilation.bytes)})`, "bundle.zip"),
+      "manifest.json" in files &&
+        download("a.button.primary", `Download bundle (${size})`, `bundle.zip?name=${encodeURIComponent(zip)}`, zip),
     ),
     trouble,
-    reportView(report, report.drawing),
-    snippets,
+    reportView(report, report.drawing, others),
+    scriptCard(compilation, report),
     report.placement && hostingCard(id),
   ];
 }

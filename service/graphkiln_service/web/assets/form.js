@@ -1,173 +1,94 @@
 // The first page: choose files and options, and send them.
 
 import { alertOf, api } from "./api.js";
-import { card, fill, h, heading, spell, table } from "./dom.js";
-import { Choice, droppedFiles, FOREIGN, inFolder, SPARE } from "./files.js";
-import { optionFields, readOptions } from "./options.js";
+import { addFiles, choice, chooser, tellOfFiles } from "./chooser.js";
+import { card, fill, h, heading } from "./dom.js";
+import { SPARE } from "./files.js";
+import { optionFields, placed, readOptions } from "./options.js";
+import { clearRefusals, refuse } from "./refusals.js";
 import { notices } from "./report.js";
 import { snippetsCard } from "./snippets.js";
-
-// They last while other pages are shown, so that a model can be compiled again with other options.
-export const choice = new Choice();
-let lastValues = null;
-
-function fileTable(refresh) {
-  const act = (action) => () => {
-    action();
-    refresh();
-    document.querySelector("form .primary").focus();
-  };
-  const row = (entry) => [
-    entry.path,
-    entry.role === SPARE
-      ? h("button.link", { type: "button", onclick: act(() => choice.choose(entry)) }, "Use this model")
-      : entry.role,
-    spell.size(entry.file.size),
-    h(
-      "button.link",
-      { type: "button", "aria-label": `Remove ${entry.path}`, onclick: act(() => choice.remove(entry)) },
-      "Remove",
-    ),
-  ];
-  return (
-    choice.entries.length > 0 && card("Files", null, table(["Name", "Used as", "Size", ""], choice.entries.map(row)))
-  );
-}
+import { isUploading, upload } from "./upload.js";
 
 export async function formPage(signal) {
   const { targets } = await api.json("v1/targets", { signal });
-  const [files, outcome, snippets] = [
-    h("div", { hidden: true }),
-    h("div", { hidden: true }),
-    snippetsCard("The same from a script"),
-  ];
+  const [outcome, snippets] = [h("div", { hidden: true }), snippetsCard("The same from a script")];
   const tell = (...content) => (fill(outcome, content).hidden = !content.length);
 
-  const request = () => {
-    lastValues = new FormData(form);
+  const read = () => {
+    const values = new FormData(form);
     const parts = choice.model ? choice.parts : [{ field: "model", path: "model.onnx" }];
-    return { parts, folder: choice.folder, options: readOptions(lastValues), noCache: lastValues.has("no_cache") };
+    const { options, refusals } = readOptions(values);
+    return { refusals, request: { parts, folder: choice.folder, options, noCache: values.has("no_cache") } };
   };
   const showLines = () => {
-    try {
-      snippets.show(request());
-    } catch {
-      // The lines stay as they were while something is half typed. Compile says what is wrong.
-    }
+    const { refusals, request } = read();
+    // The lines stay as they were while something is half typed. Compile says what is wrong.
+    if (!refusals.length) snippets.show(request);
   };
-  const refresh = () => {
-    fill(files, fileTable(refresh)).hidden = !choice.entries.length;
-    drop.classList.toggle("filled", choice.entries.length > 0);
-    tell();
+  const onInput = ({ target }) => {
+    clearRefusals(target.closest(".field") ?? outcome);
+    sessionStorage.setItem("options", new URLSearchParams(new FormData(form)));
     showLines();
   };
-  const add = (entries) => {
-    choice.add(entries);
-    refresh();
-    submit.focus();
+  const refuseOptions = (refusals) =>
+    refuse(refusals.map((each) => placed(each, new FormData(form))).map(([name, why]) => [form.elements[name], why]));
+  const refuseFiles = (error) => {
+    tellOfFiles(alertOf(error));
+    form.querySelector(".chooser [role=alert]").scrollIntoView({ block: "center" });
+  };
+  const onRefusal = (error) => {
+    if (signal.aborted) return false;
+    if (error.code === "unknown_target") refuseOptions([{ option: "target", reason: error.message }]);
+    else if (["invalid_options", "invalid_request", "too_large"].includes(error.code)) refuseFiles(error);
+    else return false;
+    return true;
   };
 
   const send = async () => {
-    const hasSeveral = choice.entries.some((each) => each.role === SPARE);
-    if (!choice.model)
-      throw new Error(
-        hasSeveral ? "There are several models: say which one to use." : "Choose a model first, or try the example.",
-      );
-    const asked = request();
-    const body = new FormData();
-    body.append("options", JSON.stringify(asked.options));
-    body.append("no_cache", asked.noCache);
-    if (asked.folder) {
-      body.append("model_path", asked.parts.find((part) => part.field === "model").name);
-      body.append("label", asked.folder);
+    if (!choice.model) {
+      const hasSeveral = choice.entries.some((each) => each.role === SPARE);
+      const message = hasSeveral
+        ? "There are several models: say which one to use."
+        : "Choose a model first, or try the example.";
+      return refuseFiles({ message });
     }
-    for (const { field, file, name } of asked.parts)
-      body.append(field, field === "model" && FOREIGN.test(name) ? file.slice(0, 4096) : file, name);
-    const stop = new AbortController();
-    const [bar, amount] = [h("progress", { "aria-label": "Upload" }), h("span.note")];
-    tell(
-      card(
-        "Uploading",
-        amount,
-        bar,
-        h("div.row", h("button", { type: "button", onclick: () => stop.abort() }, "Cancel")),
-      ),
-    );
-    outcome.scrollIntoView({ block: "nearest" });
-    const onProgress = (value, max) => {
-      Object.assign(bar, { max, value });
-      fill(amount, `${spell.size(value)} of ${spell.size(max)}`);
-    };
-    const { id } = await api.upload(body, onProgress, stop.signal);
-    sessionStorage.setItem(`request ${id}`, JSON.stringify(asked));
-    if (!signal.aborted) location.hash = `#/compilations/${id}`;
+    const { refusals, request } = read();
+    refusals.push(...(await api.json("v1/options/check", { method: "POST", body: request.options })).refusals);
+    if (refusals.length) return refuseOptions(refusals);
+    // A file may have been removed while the options were checked.
+    if (!choice.model) return send();
+    tellOfFiles();
+    await upload(read().request, onRefusal);
   };
   const guarded = (action) => async (event) => {
     event.preventDefault();
+    if (isUploading()) return tell(alertOf({ message: "An upload is under way: wait for it, or cancel it." }));
     if (submit.disabled) return;
     submit.disabled = true;
-    try {
-      await action(event);
-    } catch (error) {
-      error.name === "AbortError" ? tell() : tell(alertOf(error));
-      outcome.scrollIntoView({ block: "nearest" });
-    }
+    clearRefusals(form);
+    tell();
+    await action().catch((error) => tell(alertOf(error)));
     submit.disabled = false;
-    if (!signal.aborted) submit.focus();
   };
   const tryExample = async () => {
+    const isOwn = choice.entries.some((each) => !each.isExample);
+    if (isOwn && !confirm("Put the example in the place of the files that you chose?")) return;
+    const file = new File([await (await api.fetch("example.onnx")).blob()], "example.onnx");
     choice.entries = [];
-    for (const name of ["input_shapes", "test_shapes", "max_error", "error_metric", "precision"])
-      form.elements[name].value = "";
-    add([{ path: "example.onnx", file: new File([await (await api.fetch("example.onnx")).blob()], "example.onnx") }]);
+    await addFiles([{ path: file.name, file, isExample: true }]);
     await send();
   };
 
-  const pickerOf = (entriesOf, attributes) => {
-    const onchange = ({ target }) => {
-      add([...target.files].flatMap(entriesOf));
-      target.value = "";
-    };
-    return h("input", { type: "file", hidden: true, onchange, ...attributes });
-  };
-  const picker = pickerOf((file) => ({ path: file.name, file }), { multiple: true });
-  const folderPicker = pickerOf((file) => inFolder(file.webkitRelativePath, file), { webkitdirectory: true });
   const submit = h("button.primary", "Compile");
-  const drop = h(
-    "div.drop",
-    h("strong", "Drop an ONNX model here"),
-    h("p.note", "With its data files, .npz samples and patterns, if it has any. A folder or a zip works too."),
-    h(
-      "div.row",
-      h("button", { type: "button", onclick: () => picker.click() }, "Choose files"),
-      h("button", { type: "button", onclick: () => folderPicker.click() }, "Choose a folder"),
-      h("button", { type: "button", onclick: guarded(tryExample) }, "Try the example"),
-    ),
-    picker,
-    folderPicker,
-  );
+  const last = sessionStorage.getItem("options");
   const form = h(
     "form.stack",
-    { onsubmit: guarded(send), oninput: showLines },
-    drop,
-    files,
-    card("Options", null, optionFields(targets, lastValues), h("div.row", submit)),
-    outcome,
+    { onsubmit: guarded(send), oninput: onInput },
+    chooser(signal, showLines, h("button", { type: "button", onclick: guarded(tryExample) }, "Try the example")),
+    card("Options", null, optionFields(targets, last && new URLSearchParams(last)), h("div.row", submit), outcome),
   );
-
-  const dragging = (isOver) => (event) => {
-    event.preventDefault();
-    form.classList.toggle("dragging", isOver);
-  };
-  const listen = (name, action) => document.addEventListener(name, action, { signal });
-  listen("dragover", dragging(true));
-  listen("dragleave", dragging(false));
-  listen("drop", dragging(false));
-  listen(
-    "drop",
-    guarded(async (event) => add(await droppedFiles(event.dataTransfer))),
-  );
-  refresh();
+  showLines();
   return [
     heading(
       "Compile a model",

@@ -1,25 +1,25 @@
 // Recent compilations, workers, the cache, and the routes.
 
 import { alertOf, api } from "./api.js";
-import { titleOf } from "./compilation.js";
 import { card, empty, figure, fill, h, heading, spell, table } from "./dom.js";
 import { refreshButton, showAgain } from "./navigation.js";
-
-const TONES = { verified: "good", approximate: "fair", unverified: "fair", failed: "bad" };
+import { isGone, stateOf, titleOf } from "./results.js";
+import { speedOf } from "./speed.js";
 
 export async function recentPage(signal, token = "") {
   const page = await api.json(`v1/compilations?page_size=30&page_token=${encodeURIComponent(token)}`, { signal });
-  const row = (each) => {
-    const state = each.summary?.verdict ?? each.state;
-    return [
-      h("a", { href: `#/compilations/${each.id}` }, titleOf(each)),
-      h(`span.state.${TONES[state] ?? "plain"}`, state),
-      each.summary?.speed_up && `${each.summary.speed_up.toFixed(2)}×`,
-      each.summary && (each.summary.target ?? "graph alone"),
-      each.cache,
-      new Date(each.created_at).toLocaleString(),
-    ];
-  };
+  const gone = await Promise.all(page.compilations.map((each) => isGone(each, signal)));
+  const row = ({ summary, ...each }, index) => [
+    [
+      gone[index] ? titleOf(each) : h("a", { href: `#/compilations/${each.id}` }, titleOf(each)),
+      h("p.note", [each.model?.slice(7, 15), summary && spell.options(summary.options)].filter(Boolean).join(" · ")),
+    ],
+    stateOf(gone[index] ? "no longer stored" : (summary?.verdict ?? each.state)),
+    summary && speedOf(summary),
+    summary && (summary.target ?? "graph alone"),
+    each.cache,
+    new Date(each.created_at).toLocaleString(),
+  ];
   const none = empty("Nothing has been compiled lately", h("a", { href: "#/" }, "Compile a model"));
   const list = page.compilations.length
     ? table(["Model", "Result", "Speed-up", "Target", "Cache", "Asked at"], page.compilations.map(row))
@@ -62,10 +62,16 @@ export async function cachePage(signal) {
     method: "POST",
     body: { max_bytes: 0 },
   });
-  const row = ({ name, summary, bound_at }) => [
+  // A name outlives the record of its compilation.
+  const gone = await Promise.all(models.map((each) => isGone({ id: each.compilation, state: "succeeded" }, signal)));
+  const row = ({ name, summary, bound_at, ...named }, index) => [
     name,
-    summary.target,
-    summary.verdict,
+    [
+      gone[index] ? titleOf(named) : h("a", { href: `#/compilations/${named.compilation}` }, titleOf(named)),
+      h("p.note", `${summary.target} · ${spell.options(summary.options)}`),
+    ],
+    stateOf(summary.verdict),
+    speedOf(summary),
     new Date(bound_at).toLocaleString(),
     h(
       "button.link",
@@ -91,7 +97,7 @@ export async function cachePage(signal) {
     card(
       "Hosted models",
       "These are never evicted.",
-      models.length ? table(["Name", "Target", "Verdict", "Since", ""], models.map(row)) : none,
+      models.length ? table(["Name", "Model", "Result", "Speed-up", "Since", ""], models.map(row)) : none,
     ),
   ];
 }
@@ -102,10 +108,11 @@ export async function routesPage(signal) {
     Object.entries(methods).map(([method, route]) => ({ path, method, ...route })),
   );
   const prose = (text = "") => text.split("`").map((part, index) => (index % 2 ? h("code", part) : part));
+  const breakable = (text) => text.split(/(?<=\S)(?=[/?&])/).map((part) => [part, h("wbr")]);
   const query = ({ parameters = [] }) =>
     parameters.filter((each) => each.in === "query").map((each, index) => `${index ? "&" : "?"}${each.name}=`);
   const row = (route) => [
-    h("code", `${route.method.toUpperCase()} ${route.path}`, query(route)),
+    h("code", breakable(`${route.method.toUpperCase()} ${route.path}${query(route).join("")}`)),
     prose(route.description),
   ];
   const options = Object.entries(components.schemas.Options.properties).map(([name, each]) => [

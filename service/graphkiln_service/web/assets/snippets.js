@@ -66,6 +66,8 @@ function commandLines(request) {
     if (!kind || value === null || hasNoFlag) others[name] = value;
     else if (kind === "list") words.push(...value.map((each) => `${flag} ${shellWord(each)}`));
     else if (kind === "switch") words.push(value ? flag : flag.replace("--", "--no-"));
+    else if (kind === "pairs" && value.constructor === Object)
+      words.push(...Object.entries(value).map((pair) => `${flag} ${shellWord(pair.join("="))}`));
     else if (kind === "shapes")
       words.push(...Object.entries(value).map((pair) => `${flag} ${shellWord(pair.filter(Boolean).join(":"))}`));
     else words.push(`${flag} ${shellWord(value)}`);
@@ -98,7 +100,7 @@ function pythonLines(request) {
 const LANGUAGES = { curl: curlLines, CLI: commandLines, Python: pythonLines };
 
 /** A card with `show(request)`. */
-export function snippetsCard(title) {
+export function snippetsCard(title, caveat) {
   const code = h("pre", { tabindex: 0, "aria-label": "The lines to copy" });
   let [language, request] = ["curl", null];
   const show = (next) => {
@@ -131,6 +133,6 @@ export function snippetsCard(title) {
     }
   };
   const copy = h("button.copy", { type: "button", onclick: toClipboard, "aria-live": "polite" });
-  const note = api.key && "Each takes your key from GRAPHKILN_API_KEY.";
+  const note = [caveat, api.key && "Each takes your key from GRAPHKILN_API_KEY."].filter(Boolean).join(" ");
   return Object.assign(card(title, note, h("div.row.tabs", tabs, copy), code), { show });
 }
