@@ -130,8 +130,8 @@ def _disturb(running: Cluster, store: seaweed.Seaweed, done: threading.Event) ->
 
 
 def _holdings(running: Cluster) -> list[tuple[float, int]]:
-    """Each API's megabytes and descriptors, once its callers have gone."""
-    time.sleep(5)
+    """Each API's megabytes and descriptors, once its callers and its idle connections have gone."""
+    time.sleep(35)
     apis = [psutil.Process(api.running.pid) for api in running.apis]
     return [(api.memory_info().rss / 1e6, api.num_fds()) for api in apis]
 

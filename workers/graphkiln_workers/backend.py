@@ -22,7 +22,7 @@ from graphkiln_workers.store.blobs import BlobStore
 from graphkiln_workers.store.cache import ResultCache
 from graphkiln_workers.store.feed import Feed
 from graphkiln_workers.store.opening import explaining_store, open_store
-from graphkiln_workers.store.redis_client import Redis, check_server
+from graphkiln_workers.store.redis_client import Redis, check_server, keep_trimming
 
 OUTAGES = (RedisError, StoreError, OSError)
 """What a call raises while Redis or the store is away."""
@@ -90,7 +90,7 @@ async def open_backend(settings: Settings, url: str) -> AsyncIterator[Backend]:
         cache = ResultCache(redis, blobs, settings.record_ttl)
         registry, feed = Registry(redis, settings.worker_grace), Feed(redis)
         turns, blobs.on_change = Turns(redis, registry, queues), feed.notice
-        async with in_background([persistently(feed.keep_sending)]):
+        async with in_background([persistently(feed.keep_sending), keep_trimming(redis)]):
             yield Backend(url, redis, blobs, cache, jobs, registry, turns, feed)
 
 

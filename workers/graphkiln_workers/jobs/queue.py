@@ -29,6 +29,8 @@ _LEASE = timedelta(seconds=8)
 _RETRY_DELAY = timedelta(seconds=1)
 _TASK_NAME = "compile"
 _CONNECTIONS = 64
+# Docket's pools keep every connection that they have ever needed.
+_SENDERS = 2
 _KEY = TaskKey()
 # The keys of the tasks in a stream, and of those that wait to go back into it.
 _HELD = """
@@ -71,7 +73,7 @@ class Queues:
         self._dockets: dict[str, Docket] = {}
         self._open = contextlib.AsyncExitStack()
         self._opening = asyncio.Lock()
-        self._connections = asyncio.Semaphore(_CONNECTIONS)
+        self._connections = asyncio.Semaphore(_SENDERS)
 
     async def add(self, queue: str, tenant: str, job: str, delay: float = 0) -> None:
         """Queue a job. Adding one that is already queued or running does nothing."""
@@ -83,11 +85,12 @@ class Queues:
     async def ensure(self, queue: str, jobs: Sequence[tuple[str, str]]) -> None:
         """Add jobs by tenant and id, even if Redis has lost the stream that they were added to."""
         docket = await self._docket(queue)
-        async with docket.redis() as client:
-            held = await client.eval(_HELD, 2, docket.stream_key, docket.queue_key)
-        for tenant, job in jobs:
-            if (key := f"{tenant}-{job}").encode() not in held:
-                await docket.replace(_TASK_NAME, datetime.now(UTC), key)(tenant, job)
+        async with self._connections:
+            async with docket.redis() as client:
+                held = await client.eval(_HELD, 2, docket.stream_key, docket.queue_key)
+            for tenant, job in jobs:
+                if (key := f"{tenant}-{job}").encode() not in held:
+                    await docket.replace(_TASK_NAME, datetime.now(UTC), key)(tenant, job)
 
     async def _docket(self, queue: str) -> Docket:
         async with self._opening:

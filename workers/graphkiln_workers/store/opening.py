@@ -16,6 +16,7 @@ from obstore.store import LocalStore, ObjectStore, S3Store
 from graphkiln.errors import Code, GraphkilnError, explaining, explaining_os
 from graphkiln_workers.settings import Settings
 from graphkiln_workers.store.names import EVERYONE, FORMAT
+from graphkiln_workers.store.redis_client import IDLE_SECONDS
 
 if TYPE_CHECKING:
     from obstore.store import ClientConfig
@@ -54,6 +55,7 @@ def _bucket(url: str, read_timeout: timedelta) -> S3Store:
         # The default would cut off the download of a large blob after 30 seconds.
         "timeout": timedelta(days=7),
         "read_timeout": read_timeout,
+        "pool_idle_timeout": timedelta(seconds=IDLE_SECONDS),
         "connect_timeout": timedelta(seconds=5),
         # With options of our own, obstore no longer reads these from the environment.
         "allow_http": os.environ.get("AWS_ALLOW_HTTP", "").lower() in ("1", "true", "yes"),

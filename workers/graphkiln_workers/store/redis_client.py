@@ -14,6 +14,9 @@ from graphkiln.errors import Code, GraphkilnError
 # second has only some of the commands, which is why the service's tests run on both.
 Redis: TypeAlias = Any
 
+IDLE_SECONDS = 15
+"""How long a connection to Redis or to the store may stay open unused."""
+
 # Those of a cache hit. Neither blocks, so neither holds up the others in its batch.
 _BATCHED = ("GET", "EVAL")
 
@@ -72,6 +75,17 @@ class BatchingRedis(redis.asyncio.Redis):
                 reply.set_exception(result)
             else:
                 reply.set_result(result)
+
+
+async def keep_trimming(client: Redis) -> None:
+    """Until cancelled, close the connections that a burst has left. The pool would keep them."""
+    while isinstance(client, redis.asyncio.Redis):
+        await asyncio.sleep(IDLE_SECONDS)
+        # The pool's own `disconnect` can close one that a caller has just been given.
+        idle = client.connection_pool._available_connections
+        spare, idle[:] = idle[:-1], idle[-1:]
+        for connection in spare:
+            await connection.disconnect(nowait=True)
 
 
 async def run_of(client: Redis) -> str:
