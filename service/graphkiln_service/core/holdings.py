@@ -1,20 +1,24 @@
 """What one tenant has in the store, as entries that are evicted whole.
 
 Every figure and order is kept up to date as files come and go, so no question takes a scan.
+A digest is named in several places, and is interned so that it takes room once.
 """
 
 import heapq
-from collections import Counter, defaultdict
+import sys
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from graphkiln_workers.store.blobs import Stored, digest_at
+from graphkiln_workers.store.blobs import Stored, blob_path, digest_at
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Claim:
     """What one record in the store says of an entry."""
 
     entry: str
+    written: float
     blobs: tuple[str, ...] = ()
     graphs: tuple[str, ...] = ()
     """The model, and then the other graphs of its folder."""
@@ -24,7 +28,7 @@ class Claim:
     is_name: bool = False
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Entry:
     """A compile with its uploads and its result, under its cache key; or one blob of none.
 
@@ -72,15 +76,22 @@ class Holdings:
         self._entries: dict[str, Entry] = {}
         self._entry_at: dict[str, str] = {}
         self._written: dict[str, float] = {}
-        self._owners = defaultdict[str, set[str]](set)
-        self._with_graph = defaultdict[str, set[str]](set)
+        self._owners = Counter[str]()
+        self._with_graph: dict[str, list[str]] = {}
         # Heaps. An item that is out of date is dropped when it comes to the top.
         self._by_use: list[tuple[float, str]] = []
         self._hints_by_age: list[tuple[float, str]] = []
         self._hints: dict[str, float] = {}
 
+    def files(self) -> Iterator[tuple[str, float]]:
+        """The path of each, and when it was written."""
+        yield from ((blob_path(self.tenant, d), written) for d, written in self._written.items())
+        yield from self._hints.items()
+        for path, name in self._entry_at.items():
+            yield path, self._entries[name].claims[path].written
+
     def set_blob(self, path: str, stored: Stored | None) -> None:
-        digest = digest_at(path)
+        digest = sys.intern(digest_at(path))
         self.bytes -= self.sizes.pop(digest, 0)
         self._written.pop(digest, None)
         if stored:
@@ -88,14 +99,14 @@ class Holdings:
             self.bytes += stored.size
         self._review(digest)
 
-    def set_claim(self, path: str, claim: Claim | None, written: float = 0) -> None:
+    def set_claim(self, path: str, claim: Claim | None) -> None:
         if (name := claim.entry if claim else self._entry_at.get(path)) is None:
             return
         entry = self._entries.setdefault(name, Entry(name))
         before = self._count(entry, -1)
         if claim:
             entry.claims[path], self._entry_at[path] = claim, name
-            self.was_used(entry, written)
+            self.was_used(entry, claim.written)
         else:
             del entry.claims[path], self._entry_at[path]
         if not entry.claims:
@@ -112,16 +123,16 @@ class Holdings:
     def _count(self, entry: Entry, sign: int) -> set[str]:
         """Add an entry to the figures, or take it out. Return the blobs that it claims."""
         blobs = entry.blobs if entry.claims else set()
-        for index, digests in (self._owners, blobs), (self._with_graph, entry.graphs):
-            for digest in digests:
-                index[digest] ^= {entry.name}
-                if not index[digest]:
-                    del index[digest]
+        for digest in blobs:
+            _add(self._owners, digest, sign)
+        for digest in entry.graphs:
+            names = self._with_graph.setdefault(digest, [])
+            names.append(entry.name) if sign > 0 else names.remove(entry.name)
+            if not names:
+                del self._with_graph[digest]
         self.results += sign * bool(entry.bulk)
         if entry.bulk and (model := entry.model):
-            self.models[model] += sign
-            if not self.models[model]:
-                del self.models[model]
+            _add(self.models, model, sign)
         return blobs
 
     def _review(self, digest: str) -> None:
@@ -132,7 +143,7 @@ class Holdings:
             self._entries.pop(digest, None)
 
     def owners(self, digest: str) -> int:
-        return len(self._owners.get(digest, ()))
+        return self._owners[digest]
 
     def of_model(self, digest: str) -> list[Entry]:
         names = sorted({digest, *self._with_graph.get(digest, ())})
@@ -177,3 +188,9 @@ class Holdings:
         """Drop what is out of date from the heaps. A sorted list is a heap."""
         self._by_use = sorted((e.used, e.name) for e in self._entries.values() if not e.is_name)
         self._hints_by_age = sorted((written, path) for path, written in self._hints.items())
+
+
+def _add(counts: Counter[str], key: str, amount: int) -> None:
+    counts[key] += amount
+    if not counts[key]:
+        del counts[key]

@@ -1,8 +1,11 @@
 """Every tenant's holdings, kept in step with the store through the feed of its changes."""
 
 import asyncio
+import functools
 import math
+import sys
 import time
+from collections.abc import Iterable
 
 from graphkiln.protocol.wire import NamedModel
 from graphkiln_service.core.holdings import Claim, Holdings
@@ -20,7 +23,6 @@ class Inventory:
     def __init__(self, blobs: BlobStore, feed: Feed) -> None:
         self._blobs, self._feed = blobs, feed
         self._holdings: dict[str, Holdings] = {}
-        self._files: dict[str, Stored] = {}
         self._names: dict[str, set[str]] = {}
         self._cursor: Cursor | None = None
         self._reading = asyncio.Lock()
@@ -58,17 +60,14 @@ class Inventory:
             await self._set(path, None)
 
     async def _list(self) -> None:
-        listed = {
-            each.path: each
-            for tenant in await self._blobs.tenants()
-            for kind in KINDS
-            for each in await self._blobs.under(store_path(tenant, kind))
-        }
-        paths = listed.keys() | self._files.keys()
-        changed = [path for path in paths if listed.get(path) != self._files.get(path)]
-        await in_batches(self._set(path, listed.get(path)) for path in changed)
-        for holdings in self.all():
-            holdings.compact()
+        for tenant in {*await self._blobs.tenants(), *self._holdings}:
+            known = dict(self.of(tenant).files())
+            for kind in KINDS:
+                listed = await self._blobs.under(store_path(tenant, kind))
+                changed = [each for each in listed if known.pop(each.path, None) != each.modified]
+                await in_batches(self._set(each.path, each) for each in changed)
+            await in_batches(map(self._look_at, known))
+            self.of(tenant).compact()
         self.listed_at = time.monotonic()
 
     async def _look_at(self, path: str) -> None:
@@ -79,31 +78,31 @@ class Inventory:
         if kind == BLOBS:
             holdings.set_blob(path, stored)
         elif kind not in _RECORDS:
-            holdings.set_hint(path, stored)
+            holdings.set_hint(sys.intern(path), stored)
         elif stored:
-            holdings.set_claim(path, await self._claim(path), stored.modified)
+            holdings.set_claim(path, await self._claim(stored))
         else:
             holdings.set_claim(path, None)
-        self._files.pop(path, None)
-        if stored:
-            self._files[path] = stored
         if kind == bindings.FOLDER:
             names = self._names.setdefault(holdings.tenant, set())
             names.add(path) if stored else names.discard(path)
 
-    async def _claim(self, path: str) -> Claim:
+    async def _claim(self, stored: Stored) -> Claim:
         """A damaged record claims nothing, and still goes with its entry."""
-        kind, key = kind_of(path), notes.key_at(path)
-        if kind == bindings.FOLDER:
-            name = path.rpartition("/")[2]
-            if (named := await self._blobs.load(path, NamedModel)) is None:
-                return Claim(entry=name, is_name=True)
-            graphs = (named.model,) if named.model else ()
-            return Claim(entry=name, blobs=(*named.files.values(),), graphs=graphs, is_name=True)
+        path, kind = stored.path, kind_of(stored.path)
+        is_name = kind == bindings.FOLDER
+        entry = sys.intern(path.rpartition("/")[2] if is_name else notes.key_at(path))
+        claim = functools.partial(Claim, entry=entry, written=stored.modified, is_name=is_name)
+        if is_name and (named := await self._blobs.load(path, NamedModel)):
+            return claim(blobs=_once(named.files.values()), graphs=_once([named.model]))
         if kind == RESULTS and (result := await self._blobs.load(path, Result)):
-            bulk = max(result.sizes, key=result.sizes.__getitem__, default=None)
-            return Claim(entry=key, blobs=(*result.sizes,), bulk=bulk)
+            blobs = _once(result.sizes)
+            return claim(blobs=blobs, bulk=max(blobs, key=result.sizes.__getitem__, default=None))
         if kind == notes.REQUESTS and (note := await self._blobs.load(path, notes.Note)):
-            own = note.model, *note.graphs
-            return Claim(entry=key, blobs=(*note.blobs,), graphs=own, hints=(*note.hints,))
-        return Claim(entry=key)
+            graphs = _once([note.model, *note.graphs])
+            return claim(blobs=_once(note.blobs), graphs=graphs, hints=_once(note.hints))
+        return claim()
+
+
+def _once(texts: Iterable[str | None]) -> tuple[str, ...]:
+    return tuple(map(sys.intern, filter(None, texts)))
