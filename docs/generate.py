@@ -97,7 +97,7 @@ def errors() -> list[str]:
     return [
         "# Errors",
         "Branch on the code: messages may change. A status is that of a [refused request]"
-        "(../api.md#errors).\nA compilation that fails has the code in its `error`, and is read "
+        "(../service.md#errors).\nA compilation that fails has the code in its `error`, and is read "
         "with 200.",
         _table(["Code", "HTTP", "gRPC", "Cause"], rows),
     ]

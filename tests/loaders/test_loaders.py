@@ -1,7 +1,9 @@
 """From optimum's export to a compile, and back into optimum, sentence-transformers and genai."""
 
 import json
+import os
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,16 +14,35 @@ from graphkiln.tools.exports import pretrained
 from tests.backend.native.libraries import host_isa
 from tests.needs import loaders_python
 from tests.service.harness import environment
+from tests.test_docs import BLOCK, ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
-def program(*arguments):
-    command = [loaders_python(), "-P", Path(__file__).with_name("programs.py"), *arguments]
-    variables = environment(PYTHONPATH=Path(__file__).parents[2], HF_HUB_OFFLINE="1")
-    done = subprocess.run(command, env=variables, capture_output=True, text=True)
+def python(*arguments, folder=None):
+    command = [loaders_python(), "-P", *arguments]
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    variables = environment(PYTHONPATH=ROOT, HF_HUB_OFFLINE="1", PATH=path)
+    done = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def program(*arguments):
+    return python(Path(__file__).with_name("programs.py"), *arguments)
+
+
+def follow_the_guide(model, folder):
+    """Run the guide's steps on a model of ours, as one program, since the imports are slow."""
+    text = (ROOT / "docs/guides/embeddings.md").read_text()
+    steps = ["import subprocess"]
+    for note, kind, code, _ in BLOCK.findall(text):
+        if "tests/loaders runs it" in note:
+            shell = f"subprocess.run(['bash', '-euc', {code!r}], check=True)"
+            steps.append(code if kind == "python" else shell)
+    source = "\n".join(steps).replace("sentence-transformers/all-MiniLM-L6-v2", str(model))
+    python("-c", source, folder=folder)
+    assert any((folder / "fast-minilm").rglob("*.so"))
 
 
 def test_each_loader_gives_the_same_with_and_without_the_kernels(tmp_path):
@@ -41,3 +62,5 @@ def test_each_loader_gives_the_same_with_and_without_the_kernels(tmp_path):
             )
     (profile,) = (tmp_path / "exported/keyed").glob("run*.json")
     assert '"Region_' in profile.read_text()
+    (tmp_path / "guide").mkdir()
+    follow_the_guide(originals / "embedder", tmp_path / "guide")
