@@ -97,8 +97,8 @@ def errors() -> list[str]:
     return [
         "# Errors",
         "Branch on the code: messages may change. A status is that of a [refused request]"
-        "(../service.md#errors).\nA compilation that fails has the code in its `error`, and is read "
-        "with 200.",
+        "(../service.md#errors).\nA compilation that fails has the code in its `error`, and is "
+        "read with 200.",
         _table(["Code", "HTTP", "gRPC", "Cause"], rows),
     ]
 
