@@ -90,7 +90,9 @@ async def open_backend(settings: Settings, url: str) -> AsyncIterator[Backend]:
         cache = ResultCache(redis, blobs, settings.record_ttl)
         registry, feed = Registry(redis, settings.worker_grace), Feed(redis)
         turns, blobs.on_change = Turns(redis, registry, queues), feed.notice
-        async with in_background([persistently(feed.keep_sending), keep_trimming(redis)]):
+        async with in_background(
+            map(persistently, (feed.keep_sending, lambda: keep_trimming(redis)))
+        ):
             yield Backend(url, redis, blobs, cache, jobs, registry, turns, feed)
 
 

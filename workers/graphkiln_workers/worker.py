@@ -33,7 +33,7 @@ from graphkiln_workers.jobs.registry import Announcement, Offer
 from graphkiln_workers.process import confinement, logs
 from graphkiln_workers.process.children import cache_home
 from graphkiln_workers.process.signals import is_draining
-from graphkiln_workers.process.tasks import in_background
+from graphkiln_workers.process.tasks import in_background, persistently
 from graphkiln_workers.settings import Settings
 
 # A job that keeps taking its worker down with it must not go round for ever.
@@ -109,7 +109,7 @@ class _WorkerLoop:
         try:
             # The heart stops last, so that nobody takes over a job that is draining.
             async with (
-                in_background([self._heart.keep_beating()]) as beating,
+                in_background([persistently(self._heart.keep_beating)]) as beating,
                 in_background([*jobs, self._resources.compiler.lost()]) as duties,
             ):
                 try:

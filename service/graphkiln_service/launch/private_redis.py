@@ -16,7 +16,7 @@ from graphkiln.errors import Code, GraphkilnError, explaining_os
 from graphkiln.scratch import scratch_folder
 from graphkiln_service.launch.children import Child
 from graphkiln_workers.jobs import queue
-from graphkiln_workers.process.tasks import in_background
+from graphkiln_workers.process.tasks import in_background, persistently
 from graphkiln_workers.settings import Settings
 from graphkiln_workers.store.names import redis_key
 
@@ -83,7 +83,7 @@ async def running(program: str, folder: Path, lock: int) -> AsyncIterator[str]:
             async def start() -> bool:
                 child = Child(Path(program).name, [program, *arguments], inherit=[lock])
                 await stack.enter_async_context(
-                    in_background([child.keep_running(), _watch(child, url)])
+                    in_background([child.keep_running(), persistently(lambda: _watch(child, url))])
                 )
                 while not await _answers(url):
                     if child.exits:

@@ -9,6 +9,7 @@ from typing import Any
 
 _AGAIN_SECONDS = 5
 _AT_ONCE = 32
+_CANCEL_SECONDS = 1
 
 log = logging.getLogger(__name__)
 
@@ -30,13 +31,21 @@ async def in_background(
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def persistently(duty: Callable[[], Awaitable[None]]) -> None:
-    """Run a duty that nobody waits for, and start it again if it fails."""
+async def persistently(duty: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Run a duty that nobody waits for, and start it again if it fails.
+
+    It is cancelled until it ends, as a call to Redis can swallow a cancellation.
+    """
     while True:
+        task = asyncio.create_task(duty())
         try:
-            return await duty()
-        except Exception:
-            log.exception("a background duty has failed, and starts again")
+            await asyncio.wait([task])
+        finally:
+            while task.cancel():
+                await asyncio.wait([task], timeout=_CANCEL_SECONDS)
+        if task.cancelled() or task.exception() is None:
+            return
+        log.error("a background duty has failed, and starts again", exc_info=task.exception())
         await asyncio.sleep(_AGAIN_SECONDS)
 
 
