@@ -35,9 +35,9 @@ lowest: .venv/installed-dev
 	$(BIN)/uv pip install --quiet --python .devices/lowest --resolution lowest-direct -e .
 	.devices/lowest/bin/python examples/demo.py
 
-# Three processes, as the tests of the service mostly wait.
+# Four processes, as the tests of the service mostly wait.
 test: .venv/installed-dev
-	$(BIN)/python -m pytest -n 3 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 4 --dist worksteal $(ARGS)
 
 # The library alone: no service, command line, browser, device or installation.
 test-quick: SLOW = loaders service workers client cli tools/test_page.py targets/test_devices.py \

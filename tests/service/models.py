@@ -76,5 +76,5 @@ def sample(**inputs):
 def slow():
     """Like `endless`, but it ends."""
     model = onnx.load_from_string(endless())
-    model.graph.initializer[0].int64_data[0] = 30_000
+    model.graph.initializer[0].int64_data[0] = 6_000
     return model.SerializeToString()
