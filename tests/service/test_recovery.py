@@ -66,6 +66,14 @@ def test_a_purge_after_a_flush_stops_the_compile_that_another_request_began(clus
         assert (is_running(child), api.get(joined.id).state) == (False, "cancelled")
 
 
+def test_an_ending_that_only_the_list_has_shown_is_written_down(services):
+    service = services("redis")
+    with RestCaller(service) as api:
+        id = api.submit(api.request(models.cyclic())).id
+        eventually(lambda: api.page(1).compilations[0].state == "failed", "it is listed so")
+    assert f"{id}.json" in {path.name for path in service.stored("ended")}
+
+
 def test_a_damaged_record_holds_up_no_other(cluster):
     redis, serve, work = cluster
     service = serve()

@@ -104,8 +104,9 @@ class Core:
         await self.recovery.wait_for_list()
         newest = await self._jobs.newest(tenant, size + 1, token or None)
         records = [await self._jobs.read(tenant, id) for id in newest[:size]]
+        settled = await asyncio.gather(*(self.recovery.settled(tenant, r) for r in records if r))
         return CompilationPage(
-            compilations=[record.compilation for record in records if record],
+            compilations=[record.compilation for record in settled],
             next_page_token=newest[size - 1] if len(newest) > size else None,
         )
 
