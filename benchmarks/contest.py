@@ -1,6 +1,5 @@
 """Race one model's sessions in lower precision against its peers, on inputs that none has seen."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,14 +8,15 @@ import numpy as np
 
 from benchmarks.compiling import compile_verified
 from benchmarks.corpus import redrawn
-from benchmarks.measure import cost_of
+from benchmarks.machine import features
+from benchmarks.peers import QUANTISERS, quantised
 from benchmarks.race import Candidate, OpenVINO, Results, Trial, race
-from benchmarks.workspace import ROOT, Workspace
+from benchmarks.workspace import Workspace
 from graphkiln.tools.inspection import read_report
 
-_QUANTISERS = ("quantize_dynamic", "quantize_static")
 _OPENVINO = "OpenVINO bf16"
-PEERS = (_OPENVINO, *_QUANTISERS)
+# Where the CPU has no bf16, OpenVINO computes in float32.
+PEERS = (_OPENVINO, *QUANTISERS) if "bf16" in features() else QUANTISERS
 _ROUNDS, _SECONDS = 9, 3
 # The least and the most that `--max-error` is given for a peer's error.
 _BUDGETS = 1e-7, 0.99
@@ -74,7 +74,7 @@ def hold(workspace: Workspace, name: str, budgets: Sequence[float], scratch: Pat
 
     for budget in budgets:
         enter(budget)
-    contest.candidates |= {} if workspace.quick else _peers(workspace, name, scratch)
+    contest.candidates |= {} if workspace.quick else _peers(workspace, name)
     (contest.results,) = race(model, contest.candidates, 1, trials)
     raced = len(contest.candidates)
     for peer in PEERS:
@@ -94,15 +94,6 @@ def _unseen(samples: Sequence[Path], scratch: Path) -> list[Path]:
     return paths
 
 
-def _peers(workspace: Workspace, name: str, scratch: Path) -> dict[str, Candidate]:
-    """The static quantiser calibrates on the samples that the compiles get."""
-    model, script = workspace.model(name), ROOT / "benchmarks/quantisers.py"
-    peers: dict[str, Candidate] = {_OPENVINO: OpenVINO(model, workspace.peer_packages(), "bf16")}
-    for tool in _QUANTISERS:
-        out = scratch / f"{tool}.onnx"
-        command = [workspace.peers() / "python", script, tool, model, out, *workspace.samples(name)]
-        if cost_of(command).succeeded:
-            peers[tool] = out
-        else:
-            print(f"this fails: {' '.join(map(str, command))}", file=sys.stderr)
-    return peers
+def _peers(workspace: Workspace, name: str) -> dict[str, Candidate]:
+    openvino = OpenVINO(workspace.model(name), workspace.peer_packages(), "bf16")
+    return ({_OPENVINO: openvino} if _OPENVINO in PEERS else {}) | quantised(workspace, name)

@@ -134,7 +134,8 @@ def run(workspace: Workspace) -> None:
         rows += _with_avx2_alone(workspace, chat, work)
     rows.append(_times("Whisper, from audio to text through optimum", speech["race"]))
     print_table("At unchanged precision", ("Work", "Original ms", "graphkiln ms", "Speed-up"), rows)
-    print(f"\nSmolLM2 generates the same text: {text['is_same']}. Whisper hears: {speech['words']}")
+    header = "SmolLM2 generates the original's text", "Whisper hears"
+    print_table("Text and words", header, [["yes" if text["is_same"] else "no", speech["words"]]])
     _decode_in_lower_precision(workspace, chat)
 
 

@@ -7,27 +7,12 @@ from pathlib import Path
 
 import graphkiln
 from benchmarks.measure import Cost, cost_of, print_table
+from benchmarks.peers import OPTIMISERS, peer_commands
 from benchmarks.workspace import Workspace, graphkiln_command
 from graphkiln.ir import protos
 from graphkiln.ir.read import read_proto
 
 ROUNDS = 3
-
-_ONNXSCRIPT = """
-import sys, onnx_ir, onnxscript.optimizer
-model = onnx_ir.load(sys.argv[1])
-onnxscript.optimizer.optimize(model)
-onnx_ir.save(model, sys.argv[2])
-"""
-
-
-def peer_commands(peers: Path, model: Path, out: Path) -> dict[str, list[object]]:
-    """Each peer with its default settings, which do not verify."""
-    return {
-        "onnxsim": [peers / "onnxsim", model, out],
-        "onnxslim": [peers / "onnxslim", model, out],
-        "onnxscript": [peers / "python", "-c", _ONNXSCRIPT, model, out],
-    }
 
 
 def count_nodes(path: Path) -> int:
@@ -37,6 +22,7 @@ def count_nodes(path: Path) -> int:
 
 
 def _race(workspace: Workspace, model: Path, out: Path) -> dict[str, tuple[int, Cost]]:
+    """After the first round, only the fastest of the peers goes on."""
     commands = peer_commands(workspace.peers(), model, out)
     commands["graphkiln"] = [*graphkiln_command("compile", model, "-o", out, "--no-verify")]
     nodes: dict[str, int] = {}
@@ -48,6 +34,8 @@ def _race(workspace: Workspace, model: Path, out: Path) -> dict[str, tuple[int, 
                 costs[tool].append(cost)
                 nodes[tool] = count_nodes(out)
             out.unlink(missing_ok=True)
+        fastest = min((tool for tool in OPTIMISERS if costs[tool]), key=lambda t: min(costs[t]))
+        commands = {tool: commands[tool] for tool in (fastest, "graphkiln")}
     return {tool: (nodes[tool], sorted(costs[tool])[len(costs[tool]) // 2]) for tool in nodes}
 
 
@@ -59,7 +47,7 @@ def _rows(workspace: Workspace, scratch: Path) -> Iterator[list[object]]:
         nodes, ours = peers.pop("graphkiln")
         fastest = min(cost.seconds for _, cost in peers.values())
         ratios.append(ours.seconds / fastest)
-        report = graphkiln.compile(model, scratch / "bundle")
+        report = graphkiln.compile(model, scratch / "bundle", measure=False)
         yield [
             name,
             count_nodes(model),

@@ -1,5 +1,6 @@
 """The least time that a model's multiplications can take: their number, over the core's peak."""
 
+import functools
 import json
 import math
 import subprocess
@@ -28,6 +29,7 @@ _DEPTH = {
 }
 
 
+@functools.cache
 def peak_rate() -> float:
     """Measure one core's float32 operations a second."""
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,5 +1,6 @@
 """Time whole processes, and print tables."""
 
+import itertools
 import json
 import statistics
 import subprocess
@@ -16,6 +17,10 @@ child = subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL, stderr=subproc
 _, status, usage = os.wait4(child.pid, 0)
 print(json.dumps([time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6, status == 0]))
 """
+
+
+PRINTED: dict[str, str] = {}
+"""The tables that this run has printed, by title."""
 
 
 class Cost(NamedTuple):
@@ -40,9 +45,10 @@ def mean(ratios: Sequence[float]) -> str:
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print a Markdown table, each row as soon as it is measured."""
     print(f"\n### {title}\n")
-    print("| " + " | ".join(header) + " |\n|" + "---|" * len(header), flush=True)
-    for row in rows:
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    PRINTED[title] = ""
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
+        print(line := f"| {' | '.join(map(str, row))} |", flush=True)
+        PRINTED[title] += f"{line}\n"
 
 
 def spell(counts: Counter[str]) -> str:

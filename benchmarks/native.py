@@ -1,18 +1,20 @@
 """The default session of each corpus model: its speed, its limit, and what it costs."""
 
 import json
+import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import footprint, limit
+from benchmarks import footprint, limit, peers
 from benchmarks.compiling import try_compile
 from benchmarks.measure import Cost, mean, print_table
 from benchmarks.race import BASELINE, OpenVINO, Results, Trial, race, shown, shown_mean
-from benchmarks.workspace import AGAINST, Workspace
+from benchmarks.workspace import AGAINST, ROOT, Workspace
 
 _OURS, _GENERIC, _OPENVINO = "graphkiln", "`cpu:generic`", "OpenVINO"
+_PEER = "Best peer"
 _MEAN = "geometric mean"
 _LOW_SHARE = 0.7
 
@@ -44,16 +46,22 @@ def _measure(workspace: Workspace, name: str, scratch: Path, *, is_whole: bool) 
     candidates = {_OPENVINO: OpenVINO(model, workspace.peer_packages()), _OURS: ours}
     if is_whole:
         try_compile(workspace, name, generic, "--target", "cpu:generic", "--no-measure")
-        candidates[_GENERIC] = generic
+        candidates |= {_GENERIC: generic} | peers.optimised(workspace, name)
     if workspace.against:
         try_compile(workspace, name, other, packages=workspace.against)
         candidates[AGAINST] = other
+    one_thread, second_sample = race(
+        model, candidates, 1, [Trial(first, 11, 3), Trial(second, 3, 1)]
+    )
+    if ran := [one_thread[tool] for tool in peers.OPTIMISERS if tool in one_thread]:
+        one_thread[_PEER] = max(ran, key=lambda result: (not result.mismatch, result.speed_up))
     return _Measured(
         name,
         limit.count_operations(model, first),
         json.loads((ours / "report.json").read_text()),
         cost,
-        *race(model, candidates, 1, [Trial(first, 11, 3), Trial(second, 3, 1)]),
+        one_thread,
+        second_sample,
         *race(model, {_OURS: ours}, 2, [Trial(first, 9, 2)]),
         [footprint.measure(each, first) for each in (model, ours)],
     )
@@ -95,8 +103,27 @@ def _profile_rows(models: Sequence[_Measured], peak: float) -> Iterator[list[obj
             yield [model.name, ", ".join(f"{operator} {share:.0%}" for operator, share in largest)]
 
 
+def _draw(workspace: Workspace, models: Sequence[_Measured]) -> None:
+    legend = {
+        _OURS: _OURS,
+        _OPENVINO: _OPENVINO,
+        _PEER: f"The best of {', '.join(peers.OPTIMISERS)}",
+    }
+    series = {
+        title: {m.name: m.one_thread[label].speed_up for m in models if label in m.one_thread}
+        for label, title in legend.items()
+    }
+    chart = [workspace.peers() / "python", ROOT / "benchmarks/chart.py"]
+    subprocess.run(
+        [*chart, workspace.folder / "speed.svg"], input=json.dumps(series), text=True, check=True
+    )
+
+
 def compare(workspace: Workspace, names: Sequence[str], title: str, *, is_whole: bool) -> None:
-    """Print the tables for these models. If `is_whole`, `cpu:generic` races too."""
+    """Print the tables for these models.
+
+    If `is_whole`, `cpu:generic` and the peers' graphs race too, and a chart is drawn.
+    """
     models: list[_Measured] = []
 
     def measure_each() -> Iterator[_Measured]:
@@ -105,19 +132,18 @@ def compare(workspace: Workspace, names: Sequence[str], title: str, *, is_whole:
                 models.append(_measure(workspace, name, Path(scratch), is_whole=is_whole))
             yield models[-1]
 
-    labels = [_OPENVINO, *[AGAINST] * bool(workspace.against), *[_GENERIC] * is_whole, _OURS]
+    labels = [*[_PEER] * is_whole, _OPENVINO, *[AGAINST] * bool(workspace.against)]
+    labels += [*[_GENERIC] * is_whole, _OURS]
     peak = limit.peak_rate()
     header = ["Model", "Baseline ms", *labels, "Two threads", "Second sample", "Limit", "Reached"]
-    print_table(
-        f"{title} (peak: {peak / 1e9:.0f} GFLOP/s)",
-        [*header, "Verdict"],
-        _speed_rows(measure_each(), labels, peak),
-    )
+    print_table(title, [*header, "Verdict"], _speed_rows(measure_each(), labels, peak))
+    header = [f"Under {_LOW_SHARE:.0%} of its limit", "Shares of the session's time"]
+    print_table(f"{title}: profiles", header, _profile_rows(models, peak))
     header = ["Model", "Opens in ms", "Memory of a run, MB", "Peak of the process, MB"]
     header += ["Page faults of a run", "Compile s"]
-    print_table("Costs: baseline / graphkiln", header, _cost_rows(models))
-    header = ["Model", "Shares of the session's time"]
-    print_table(f"Under {_LOW_SHARE:.0%} of the limit", header, _profile_rows(models, peak))
+    print_table(f"{title}: costs", header, _cost_rows(models))
+    if is_whole:
+        _draw(workspace, models)
 
 
 def run(workspace: Workspace) -> None:

@@ -82,7 +82,7 @@ def _rows(workspace: Workspace) -> Iterator[list[str]]:
     for name in workspace.names:
         with tempfile.TemporaryDirectory(dir=workspace.folder) as scratch:
             bundle, sample = Path(scratch, "out"), workspace.samples(name)[0]
-            try_compile(workspace, name, bundle, "--no-verify", "--dump-ir")
+            try_compile(workspace, name, bundle, "--no-verify", "--no-measure", "--dump-ir")
             loops = _logged_loops(bundle, sample)
         alone = sum(loop.sum() for loop in loops[1])
         yield [name, *(cell for cores in _CORES for cell in _cells(cores, loops[cores], alone))]

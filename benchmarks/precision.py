@@ -14,7 +14,6 @@ from benchmarks.workspace import Workspace
 _BUDGETS = (0.001, 0.02, 0.05)
 _OTHERS = ("resnet50", "ocr-det", "ocr-rec", "magika", "piper")
 _GROUPS = {"the float transformers": TRANSFORMERS, "the others": _OTHERS}
-_FEATURES = {"VNNI": ("avx512_vnni", "avx_vnni"), "bf16": ("avx512_bf16", "bf16")}
 _HEADER = ("Model", "`--max-error`", "Speed-up", "Error on unseen inputs", "Search seconds")
 _PEER_HEADER = ("Model", "Peer", "Speed-up", "Error", "Ours at", "Speed-up", "Error", "Ahead")
 _TASK_HEADER = ("Session", "l2 error", "cosine error", "Top ten in agreement")
@@ -70,14 +69,6 @@ def _peer_rows(contests: Mapping[str, Contest]) -> Iterator[Row]:
         yield [f"geometric mean of {len(ran)} usable", peer, mean(ran), *[""] * 5]
 
 
-def _host() -> str:
-    flags = set(Path("/proc/cpuinfo").read_text().split())
-    words = (
-        f"{'with' if flags & {*any_} else 'without'} {name}" for name, any_ in _FEATURES.items()
-    )
-    return " and ".join(words)
-
-
 def run(workspace: Workspace) -> None:
     """Print the tables. With `--quick`, the peers are left out."""
     contests: dict[str, Contest] = {}
@@ -94,13 +85,12 @@ def run(workspace: Workspace) -> None:
                     retrievals.update(retrieval.retrieve(workspace, ran))
         yield from _mean_rows(contests)
 
-    print_table(f"Lower precision, on a CPU {_host()}", _HEADER, rows())
+    print_table("Lower precision", _HEADER, rows())
     if not workspace.quick:
-        title = "The peers, each beside our fastest session with no more error"
-        print_table(title, _PEER_HEADER, _peer_rows(contests))
+        print_table("Beside other quantisers", _PEER_HEADER, _peer_rows(contests))
     if retrievals:
         print_table(
-            "Retrieval of Python's docstrings, by the same sessions of minilm",
+            "Retrieval",
             _TASK_HEADER,
             (
                 [name, f"{each.l2:.2g}", f"{each.cosine:.2g}", f"{each.agreement:.1%}"]

@@ -42,7 +42,12 @@ def _rows(workspace: Workspace) -> Iterator[list[object]]:
         with tempfile.TemporaryDirectory(dir=workspace.folder) as scratch:
             out = Path(scratch, "out")
             report = graphkiln.compile(
-                workspace.model(name), out, samples=samples, segments=4, require_verified=True
+                workspace.model(name),
+                out,
+                samples=samples,
+                segments=4,
+                measure=False,
+                require_verified=True,
             )
             whole = graphkiln.load_session(out)
             names, distances = [arg.name for arg in whole.get_outputs()], []
