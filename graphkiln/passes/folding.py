@@ -1,4 +1,7 @@
-"""Compute constant nodes now, with ONNX Runtime's own kernels, unless that bloats the model."""
+"""Compute constant nodes now, with ONNX Runtime's own kernels, unless that bloats the model.
+
+onnx's reference evaluator would not do, as its results differ from those kernels' in places.
+"""
 
 import math
 

@@ -11,7 +11,10 @@ from graphkiln.runtime.manifest import SessionSpec
 from graphkiln.targets.target import Target
 
 LAYER, HOST_LAYER = "layer_ann", "cpu"
-"""The key and the value in a node's metadata that put it on the CPU, given `LAYER_CONFIG`."""
+"""The key and the value in a node's metadata that put it on the CPU, given `LAYER_CONFIG`.
+
+Unlike WebGPU's `forceCpuNodeNames`, this is the same for every provider, and is saved in the graph.
+"""
 LAYER_CONFIG = {"session.layer_assignment_settings": f"cpu(={HOST_LAYER})"}
 
 _TRIAL = """<ir_version: 8, opset_import: ["" : 13]>
