@@ -125,6 +125,7 @@ class BindRequest(_Request):
     """What a name is to mean."""
 
     compilation: str = Field(description="The id of one that has succeeded with a bundle.")
+    only_if_free: bool = Field(default=False, description="Refuse a name that is bound: `in_use`.")
 
 
 class NamedModel(BaseModel):

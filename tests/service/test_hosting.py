@@ -276,6 +276,9 @@ def test_names_over_grpc_and_bad_ones(service):
         id = api.compile(models.small()).id
         assert api.bind("a.b-c_1", id).summary.verdict == "verified"
         assert api._stub.GetModel(pb.GetModelRequest(name="a.b-c_1")).compilation == id
+        if_free = pb.BindModelRequest(name="a.b-c_1", compilation=id, only_if_free=True)
+        with pytest.raises(GraphkilnError, match="is in use"):
+            api._call(api._stub.BindModel, if_free)
         api._stub.DeleteModel(pb.DeleteModelRequest(name="a.b-c_1"))
         assert "a.b-c_1" not in [
             m.name for m in api._stub.ListModels(pb.ListModelsRequest()).models

@@ -831,18 +831,22 @@ class BindModelRequest(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     COMPILATION_FIELD_NUMBER: _builtins.int
+    ONLY_IF_FREE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     compilation: _builtins.str
     """The id of a compilation that has succeeded with a bundle."""
+    only_if_free: _builtins.bool
+    """Refuse a name that is bound, with the code `in_use`."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         compilation: _builtins.str = ...,
+        only_if_free: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compilation", b"compilation", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compilation", b"compilation", "name", b"name", "only_if_free", b"only_if_free"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

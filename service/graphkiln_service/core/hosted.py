@@ -40,9 +40,10 @@ class Hosted:
             limit = f"{self.max_bytes:,} bytes (GRAPHKILN_MAX_INFERENCE)"
             raise GraphkilnError(Code.TOO_LARGE, f"the request is over the limit of {limit}")
 
-    async def bind(self, tenant: str, name: str, id: str) -> NamedModel:
+    async def bind(self, tenant: str, name: str, id: str, *, replace: bool = True) -> NamedModel:
         check_name(name)
-        named = await self._names.bind(tenant, name, await self._with_bundle(tenant, id))
+        compilation = await self._with_bundle(tenant, id)
+        named = await self._names.bind(tenant, name, compilation, replace=replace)
         return await self._as_hosted(tenant, named)
 
     async def get(self, tenant: str, name: str) -> NamedModel:

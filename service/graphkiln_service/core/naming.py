@@ -25,15 +25,22 @@ class Names:
         self._known: dict[tuple[str, str], tuple[object, float, NamedModel]] = {}
         self._tokens = Dispensable()
 
-    async def bind(self, tenant: str, name: str, compilation: Compilation) -> NamedModel:
+    async def bind(
+        self, tenant: str, name: str, compilation: Compilation, *, replace: bool
+    ) -> NamedModel:
         """The compilation has succeeded, and its files are stored."""
         await provenance.check(self._blobs, tenant, compilation.files[MANIFEST])
         fields = compilation.model_dump(include={"model", "files", "summary", "label"})
         named = NamedModel(
             name=name, compilation=compilation.id, bound_at=datetime.now(UTC), **fields
         )
-        await self._let_go(tenant, name)
-        await self._blobs.save(bindings.path(tenant, name), named)
+        if replace:
+            await self._let_go(tenant, name)
+        record = named.model_dump_json().encode()
+        if not await self._blobs.write_record(
+            bindings.path(tenant, name), record, overwrite=replace
+        ):
+            raise GraphkilnError(Code.IN_USE, f"the name {name!r} is in use, and was not moved")
         # A sweep that has listed the store by now does not know of the name.
         await notes.touch(self._redis, tenant, named.files.values())
         await self._changed(tenant)

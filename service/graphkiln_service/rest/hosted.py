@@ -24,9 +24,9 @@ async def list_models(core: TheCore, tenant: Tenant) -> NamedModelList:
 
 @names.put("/{name}", openapi_extra=schema.json_body(BindRequest))
 async def bind_model(core: TheCore, tenant: Tenant, name: str, request: Request) -> NamedModel:
-    """Host a compilation under a name, in place of whatever had it."""
+    """Host a compilation under a name, in place of whatever had it unless `only_if_free`."""
     asked = BindRequest.parse(await bodies.json_body(request))
-    return await core.hosted.bind(tenant, name, asked.compilation)
+    return await core.hosted.bind(tenant, name, asked.compilation, replace=not asked.only_if_free)
 
 
 @names.get("/{name}")

@@ -150,7 +150,9 @@ class Compiler(Servicer, compiler_pb2_grpc.CompilerServicer):
 
     async def BindModel(self, request: pb.BindModelRequest, context: Context) -> pb.NamedModel:
         async with self._call(context) as tenant:
-            named = await self._core.hosted.bind(tenant, request.name, request.compilation)
+            named = await self._core.hosted.bind(
+                tenant, request.name, request.compilation, replace=not request.only_if_free
+            )
             return messages.encode_named(named)
 
     async def GetModel(self, request: pb.GetModelRequest, context: Context) -> pb.NamedModel:

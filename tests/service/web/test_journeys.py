@@ -269,6 +269,23 @@ def test_a_live_name_is_replaced_only_when_asked(page, service, results):
     expect(link).to_have_attribute("href", f"#/compilations/{results[1]['id']}")
 
 
+def test_a_name_that_is_taken_at_the_last_moment_is_kept(page, service, results):
+    def take(route):
+        service.http.put("/v1/models/late", json={"compilation": results[0]["id"]})
+        route.continue_()
+
+    open_result(page, service, results[1])
+    page.route("**/v1/models/late", take)
+    page.get_by_label("A name for the model").fill("late")
+    button(page, "Host").click()
+    outcome = card(page, "Host this session").get_by_role("status")
+    expect(outcome).not_to_be_empty()
+    bound = service.http.get("/v1/models/late").json()["compilation"]
+    service.http.delete("/v1/models/late")
+    assert bound == results[0]["id"]
+    expect(outcome).to_contain_text(f"late has served {LONG}")
+
+
 @each_width
 def test_every_page_fits_the_screen(page, service, results, size):
     page.set_viewport_size(size)

@@ -21,22 +21,29 @@ export function hostingCard(id) {
     reset();
     action().catch((error) => refuse([[input, error.message]]));
   };
-  const bind = async (name) => {
-    await api.fetch(`v1/models/${name}`, { method: "PUT", body: { compilation: id } });
-    fill(outcome, "Hosted at ", h("code", `${api.base}/v2/models/${name}/infer`));
+  const showAddress = (name) => fill(outcome, "Hosted at ", h("code", `${api.base}/v2/models/${name}/infer`));
+  const bind = async (name, condition) => {
+    await api.fetch(`v1/models/${name}`, { method: "PUT", body: { compilation: id, ...condition } });
+    showAddress(name);
+  };
+  const ask = async (name) => {
+    const live = (await api.json("v1/models")).models.find((each) => each.name === name);
+    if (live?.compilation === id) return showAddress(name);
+    const use = live ? `has served ${titleOf(live)} since ${new Date(live.bound_at).toLocaleString()}` : "is in use";
+    fill(
+      outcome,
+      h("p.notice", `${name} ${use}. Its callers would get this session at once.`),
+      h("button", { onclick: guarded(() => bind(name)) }, "Replace it"),
+      h("button", { onclick: reset }, "Keep it"),
+    );
   };
   const host = async () => {
     const name = input.value.trim();
     if (!NAME.test(name)) throw new Error(RULE);
-    const live = (await api.json("v1/models")).models.find((each) => each.name === name);
-    if (!live || live.compilation === id) return bind(name);
-    const since = new Date(live.bound_at).toLocaleString();
-    fill(
-      outcome,
-      h("p.notice", `${name} has served ${titleOf(live)} since ${since}. Its callers would get this session at once.`),
-      h("button", { onclick: guarded(() => bind(name)) }, "Replace it"),
-      h("button", { onclick: reset }, "Keep it"),
-    );
+    await bind(name, { only_if_free: true }).catch((error) => {
+      if (error.code !== "in_use") throw error;
+      return ask(name);
+    });
   };
   const form = h("form.field", { onsubmit: guarded(host), oninput: reset }, h("div.row", input, h("button", "Host")));
   const note = "Triton and KServe clients can call it by a name, which also keeps it in the cache.";
