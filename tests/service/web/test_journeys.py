@@ -11,7 +11,7 @@ import onnx
 import pytest
 from playwright.sync_api import expect
 
-from graphkiln.ir import folders
+from graphkiln.ir import carried, folders
 from graphkiln.options import DECLARED
 from tests.graphs import parse
 from tests.service import models
@@ -153,6 +153,18 @@ def test_no_file_goes_without_a_word(page, service, tmp_path):
         for name, why in left.items():
             expect(page.get_by_role("row", name=f"repo/{name}")).to_contain_text(why)
             expect(page.locator("pre")).not_to_contain_text(name)
+
+
+def test_what_lies_in_a_folder_of_secrets_is_not_sent(page, service, tmp_path):
+    (tmp_path / "repo/secrets").mkdir(parents=True)
+    for name in ("config.json", "password_strength.onnx", "secrets/hub.txt"):
+        (tmp_path / "repo" / name).write_text("x")
+    page.goto(service.rest_url)
+    page.locator("input[webkitdirectory]").set_input_files(tmp_path / "repo")
+    expect(page.locator("pre")).to_contain_text("password_strength.onnx")
+    assert "suggests a secret" in page.get_by_role("row", name="hub.txt").inner_text()
+    assert "hub.txt" not in page.locator("pre").inner_text()
+    assert f"/{carried._PRIVATE.pattern}/i" in service.http.get("/assets/files.js").text
 
 
 def test_a_variant_is_shown_to_be_passed_over(page, service, tmp_path):

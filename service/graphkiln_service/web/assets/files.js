@@ -13,14 +13,14 @@ export const FOREIGN = /\.(safetensors|pt|pth|pt2|ckpt|h5|keras|tflite|gguf)$|py
 // What lies beside a model in a repository, and is none of its data.
 const BYSTANDERS = /\.(md|txt|json|ya?ml|py|png|jpe?g)$/i;
 const HIDDEN = /^(.*?\/)?\.[^/]*/;
+// Of a file's or a folder's name. A graph and its data may have any.
+const PRIVATE = /credential|secret|passw|^id_(rsa|dsa|ecdsa|ed25519)|\.(env|pem|key|p12|pfx)$/i;
+const isPrivate = (path) => !/\.onnx[^/]*$/i.test(path) && path.split("/").some((name) => PRIVATE.test(name));
 // As on the command line, these stay on the user's machine when a whole folder is chosen.
 const NEVER_SENT = [
   [HIDDEN, "it is hidden"],
   [/\.(zip|msgpack|ot)$/i, "it is an archive, or weights for another framework"],
-  [
-    /(credential|secret|passw)(?!.*\.onnx)[^/]*$|\/id_(rsa|dsa|ecdsa|ed25519)|\.(env|pem|key|p12|pfx)$/i,
-    "its name suggests a secret",
-  ],
+  [{ test: isPrivate }, "its name suggests a secret"],
 ];
 // With one of these, a folder is what an application loads, and the service keeps its other files.
 const CONFIGURATION = /^[^/]*\/(config|genai_config|model_index|modules)\.json$/;
