@@ -202,6 +202,28 @@ def test_an_upload_stays_in_sight_and_ends_with_its_model(page, service):
     expect(page.get_by_role("heading", name="The compile failed")).to_be_visible()
 
 
+def test_an_upload_that_is_cancelled_after_its_last_byte_is_not_compiled(page, service):
+    """A routed request reports no progress, so the event for the last byte is sent by hand."""
+    page.add_init_script(
+        """const { send } = XMLHttpRequest.prototype;
+        XMLHttpRequest.prototype.send = function (body) {
+            send.call(this, body);
+            this.upload.dispatchEvent(new ProgressEvent("load"));
+        };"""
+    )
+    held, cancelled = [], []
+    page.route("**/v1/compilations", lambda route: held.append(route))
+    page.route("**/cancel", lambda route: (cancelled.append(route.request.url), route.fulfill()))
+    page.goto(service.rest_url)
+    choose(page, **{"m.onnx": b"never sent"})
+    with page.expect_request("**/v1/compilations"):
+        button(page, "Compile").click()
+    button(page, "Cancel").click()
+    held[0].fulfill(status=202, json={"id": "accepted"})
+    expect(page.get_by_role("complementary")).to_have_text("The upload was cancelled.")
+    assert cancelled == [f"{service.rest_url}/v1/compilations/accepted/cancel"]
+
+
 def test_a_result_shows_its_request_its_regions_and_its_source(page, service, results):
     open_result(page, service, results[0])
     expect(page.locator(".options")).to_contain_text("measure off; input_shapes x [8, 32]")
