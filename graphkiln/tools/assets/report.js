@@ -232,20 +232,21 @@ function carriedNote(carried = []) {
 }
 
 /** The graphs of a folder side by side, and the whole report of the one that is chosen. */
-function folderView({ models, warnings, carried }, aside) {
+function folderView({ summary: whole, models, warnings, carried }, aside) {
   const chosen = h("div.stack");
   const show = (name) => {
     fill(chosen, h("h2", name), reportView(models[name], models[name].drawing));
     for (const button of buttons) button.setAttribute("aria-pressed", button.textContent === name);
   };
   const buttons = Object.keys(models).map((name) => h("button.link", { onclick: () => show(name) }, name));
-  const rows = Object.values(models).map(({ summary }, index) => [
+  const rows = Object.values(models).map(({ summary, timing }, index) => [
     buttons[index],
     summary.verdict,
-    speedOf(summary),
+    timing ? timingOf(timing) : speedOf(summary),
     spell.size(summary.bytes_before),
   ]);
-  show(Object.keys(models)[0]);
+  // The largest word on the page must not be better than the folder's verdict, which is its worst graph's.
+  show(Object.keys(models).find((name) => models[name].summary.verdict === whole.verdict));
   return [
     card("Graphs", null, table(["Graph", "Verdict", "Speed-up", "Size"], rows)),
     carriedNote(carried),

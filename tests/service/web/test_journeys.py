@@ -253,6 +253,17 @@ def test_the_time_is_beside_the_originals_and_another_results(page, service, res
     assert_fits(page)
 
 
+def test_a_folder_opens_at_its_worst_graph(page, service, results):
+    good = service.http.get(f"/v1/compilations/{results[1]['id']}/files/report.json").json()
+    bad = good | {"summary": good["summary"] | {"verdict": "unverified", "speed_up": None}}
+    bad["timing"] = good["timing"] | {"is_judged": False}
+    folder = bad | {"models": {"first": good, "second": bad}}
+    page.route("**/report.json", lambda route: route.fulfill(json=folder))
+    open_result(page, service, results[1])
+    assert "Unverified" in page.locator(".figure").first.inner_text()
+    assert "not judged" in page.get_by_role("row", name="second").inner_text()
+
+
 def test_a_report_without_the_newer_fields_opens(page, service, results):
     newer = {"options", "is_even", "original_time_by_operator", "source", "kernel", "region"}
 
