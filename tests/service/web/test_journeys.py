@@ -11,7 +11,7 @@ import onnx
 import pytest
 from playwright.sync_api import expect
 
-from graphkiln.ir import folders
+from graphkiln.ir import carried, folders
 from graphkiln.options import DECLARED
 from tests.graphs import parse
 from tests.service import models
@@ -155,6 +155,18 @@ def test_no_file_goes_without_a_word(page, service, tmp_path):
             expect(page.locator("pre")).not_to_contain_text(name)
 
 
+def test_what_lies_in_a_folder_of_secrets_is_not_sent(page, service, tmp_path):
+    (tmp_path / "repo/secrets").mkdir(parents=True)
+    for name in ("config.json", "password_strength.onnx", "secrets/hub.txt"):
+        (tmp_path / "repo" / name).write_text("x")
+    page.goto(service.rest_url)
+    page.locator("input[webkitdirectory]").set_input_files(tmp_path / "repo")
+    expect(page.locator("pre")).to_contain_text("password_strength.onnx")
+    assert "suggests a secret" in page.get_by_role("row", name="hub.txt").inner_text()
+    assert "hub.txt" not in page.locator("pre").inner_text()
+    assert f"/{carried._PRIVATE.pattern}/i" in service.http.get("/assets/files.js").text
+
+
 def test_a_variant_is_shown_to_be_passed_over(page, service, tmp_path):
     assert f"/{folders._VARIANT.pattern}/i" in service.http.get("/assets/files.js").text
     for name in ("a.onnx", "b.onnx", "b_fp16.onnx"):
@@ -190,6 +202,28 @@ def test_an_upload_stays_in_sight_and_ends_with_its_model(page, service):
     expect(page.get_by_role("heading", name="The compile failed")).to_be_visible()
 
 
+def test_an_upload_that_is_cancelled_after_its_last_byte_is_not_compiled(page, service):
+    """A routed request reports no progress, so the event for the last byte is sent by hand."""
+    page.add_init_script(
+        """const { send } = XMLHttpRequest.prototype;
+        XMLHttpRequest.prototype.send = function (body) {
+            send.call(this, body);
+            this.upload.dispatchEvent(new ProgressEvent("load"));
+        };"""
+    )
+    held, cancelled = [], []
+    page.route("**/v1/compilations", lambda route: held.append(route))
+    page.route("**/cancel", lambda route: (cancelled.append(route.request.url), route.fulfill()))
+    page.goto(service.rest_url)
+    choose(page, **{"m.onnx": b"never sent"})
+    with page.expect_request("**/v1/compilations"):
+        button(page, "Compile").click()
+    button(page, "Cancel").click()
+    held[0].fulfill(status=202, json={"id": "accepted"})
+    expect(page.get_by_role("complementary")).to_have_text("The upload was cancelled.")
+    assert cancelled == [f"{service.rest_url}/v1/compilations/accepted/cancel"]
+
+
 def test_a_result_shows_its_request_its_regions_and_its_source(page, service, results):
     open_result(page, service, results[0])
     expect(page.locator(".options")).to_contain_text("measure off; input_shapes x [8, 32]")
@@ -217,6 +251,17 @@ def test_the_time_is_beside_the_originals_and_another_results(page, service, res
     expect(options).to_contain_text(["native off; threads 1", "measure off"])
     expect(page.get_by_role("row", name="A run of the original")).to_be_visible()
     assert_fits(page)
+
+
+def test_a_folder_opens_at_its_worst_graph(page, service, results):
+    good = service.http.get(f"/v1/compilations/{results[1]['id']}/files/report.json").json()
+    bad = good | {"summary": good["summary"] | {"verdict": "unverified", "speed_up": None}}
+    bad["timing"] = good["timing"] | {"is_judged": False}
+    folder = bad | {"models": {"first": good, "second": bad}}
+    page.route("**/report.json", lambda route: route.fulfill(json=folder))
+    open_result(page, service, results[1])
+    assert "Unverified" in page.locator(".figure").first.inner_text()
+    assert "not judged" in page.get_by_role("row", name="second").inner_text()
 
 
 def test_a_report_without_the_newer_fields_opens(page, service, results):
@@ -267,6 +312,23 @@ def test_a_live_name_is_replaced_only_when_asked(page, service, results):
     go(page, "Cache")
     link = page.get_by_role("row", name="live").get_by_role("link", name=LONG)
     expect(link).to_have_attribute("href", f"#/compilations/{results[1]['id']}")
+
+
+def test_a_name_that_is_taken_at_the_last_moment_is_kept(page, service, results):
+    def take(route):
+        service.http.put("/v1/models/late", json={"compilation": results[0]["id"]})
+        route.continue_()
+
+    open_result(page, service, results[1])
+    page.route("**/v1/models/late", take)
+    page.get_by_label("A name for the model").fill("late")
+    button(page, "Host").click()
+    outcome = card(page, "Host this session").get_by_role("status")
+    expect(outcome).not_to_be_empty()
+    bound = service.http.get("/v1/models/late").json()["compilation"]
+    service.http.delete("/v1/models/late")
+    assert bound == results[0]["id"]
+    expect(outcome).to_contain_text(f"late has served {LONG}")
 
 
 @each_width
