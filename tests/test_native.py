@@ -20,6 +20,7 @@ from graphkiln.backend.native.regions import operations
 from graphkiln.ir import protos, regions
 from graphkiln.ir.native import DOMAIN
 from graphkiln.runtime import host
+from tests import decoder
 from tests.bundles import assert_runs_like
 from tests.cli.test_commands import graphkiln as command
 from tests.cli.test_tools import rows
@@ -269,3 +270,11 @@ def test_a_node_that_no_kernel_takes_does_not_cost_its_neighbours_theirs(tmp_pat
     assert [(each.operator, each.reason) for each in native.others] == [
         ("Pad", "it is not next to a native convolution, so its channels are not last")
     ]
+
+
+def test_nodes_without_names_keep_their_own_time_and_reason(tmp_path):
+    onnx.save(decoder.build(), tmp_path / "m.onnx")
+    native = graphkiln.compile(tmp_path / "m.onnx", tmp_path / "out", threads=1).native
+    concats = {each.reason: each.nodes for each in native.others if each.operator == "Concat"}
+    assert concats.pop("it is arithmetic on shapes") == 4
+    assert sum(concats.values()) == 4  # The keys and values of two layers.

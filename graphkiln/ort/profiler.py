@@ -35,7 +35,8 @@ def profile(
 ) -> list[list[KernelRun]]:
     """Run once on each of `feeds`, and list each run's kernels; none if there are too many.
 
-    A region times its own steps, which are listed in its place, without their outputs.
+    A region times its own steps, which are listed in its place, without their outputs. One that
+    has no name goes by that of its first output.
     """
     timed: dict[str, regions.Timed] = {}
     if graph is None and spec.library is not None:
@@ -52,7 +53,9 @@ def profile(
             results = session.run_part(feed)
             for name, (output, owners) in timed.items():
                 spent = zip(owners, results[output].tolist(), strict=True)
-                run[name] = [KernelRun(n.name, n.op_type, t / 1000, []) for n, t in spent if t]
+                run[name] = [
+                    KernelRun(n.name or n.output[0], n.op_type, t / 1000, []) for n, t in spent if t
+                ]
         if (file := session.end_profiling()).stat().st_size > _MAX_PROFILE_BYTES:
             return runs
         try:

@@ -32,8 +32,8 @@ class Summary:
     """How many nodes each holds."""
     _others: Counter[tuple[str, str]] = field(default_factory=Counter)
     """How many nodes were left, by operator and reason."""
-    _reasons: dict[str, str] = field(default_factory=dict)
-    """By the names of those nodes."""
+    _reasons: dict[str | None, str] = field(default_factory=dict)
+    """By the names of those nodes, or else of their first outputs."""
     _makers: dict[str, tuple[str | None, str]] = field(default_factory=dict)
     """By each tensor's name: its kernel if it has one, and what its node in the session gives."""
 
@@ -46,7 +46,7 @@ class Summary:
     def add_other(self, node: ir.Node, reason: str) -> None:
         """Count a node that stays with ONNX Runtime."""
         self._others[node.op_type, reason] += 1
-        self._reasons[node.name or ""] = reason
+        self._reasons[node.name or node.outputs[0].name] = reason
         for name in filter(None, (value.name for value in node.outputs)):
             # A change of layout gives a kernel's result its own name back.
             self._makers.setdefault(name, (None, name))
