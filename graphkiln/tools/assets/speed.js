@@ -53,8 +53,9 @@ function chart(title, parts, total, longest) {
     values: [share * (total ?? 1)],
     text: total ? spell.time((share * total) / 1e3) : spell.share(share),
   }));
-  const head = h("h3", title, total && `: ${spell.time(total / 1e3)}`);
-  return h("div.column", head, barChart(rows, 8, total && longest));
+  // The original is cut by operator and a session by kernel, so only the whole runs compare.
+  if (total) rows.unshift({ name: "The whole run", values: [total], text: spell.time(total / 1e3) });
+  return h("div.column", h("h3", title), barChart(rows, 9, total && longest));
 }
 
 export function timeChart(title, report, longest) {
@@ -66,7 +67,7 @@ export function timeCard(report) {
   const [before, after] = [partsOf(timing?.original_time_by_operator), sessionParts(report)];
   const title = "Time by operator and kernel";
   if (!after.length) return card(title, null, empty("No profile", "It takes one verified session that was measured."));
-  const longest = timing && Math.max((before[0]?.share ?? 0) * timing.original_ms, after[0].share * timing.compiled_ms);
+  const longest = timing && Math.max(timing.original_ms, timing.compiled_ms);
   const own = native?.share
     ? ` ${spell.share(native.share)} of the session's time is in graphkiln's own kernels, which are in colour: click one for its source.`
     : "";

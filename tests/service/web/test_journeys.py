@@ -246,6 +246,12 @@ def test_the_time_is_beside_the_originals_and_another_results(page, service, res
     open_result(page, service, results[1])
     columns = card(page, "Time by operator").locator(".column")
     expect(columns).to_contain_text([re.compile(f"The {x}.*TopK") for x in ("original", "session")])
+    timing = service.http.get(f"/v1/compilations/{results[1]['id']}/files/report.json").json()[
+        "timing"
+    ]
+    bars = columns.locator("tr", has_text="The whole run").locator("i").all()
+    before, after = (bar.bounding_box()["width"] for bar in bars)
+    assert before / after == pytest.approx(timing["original_ms"] / timing["compiled_ms"], rel=0.05)
     go(page, "Compare")
     options = page.get_by_role("row", name="Options").get_by_role("cell")
     expect(options).to_contain_text(["native off; threads 1", "measure off"])
