@@ -72,7 +72,7 @@ class Code(enum.StrEnum):
     NO_RESULT = "no_result"
     """The compilation has not succeeded, or has no session to host."""
     IN_USE = "in_use"
-    """A model cannot be purged while a name is bound to it."""
+    """A model cannot be purged while a name is bound to it, or a name to be bound is not free."""
     TIME_LIMIT = "time_limit"
     """A compile or an inference took longer than the worker allows."""
     MEMORY_LIMIT = "memory_limit"

@@ -124,6 +124,20 @@ def test_unsigned_weights_become_a_need_for_vnni(bundle):
     assert "have VNNI" in triton.export(bundle, bundle.parent, "m", session=True).notes[0]
 
 
+def test_a_session_with_a_memory_budget_is_refused(tmp_path):
+    text = "g (float[2,4] x) => (float[2,4] y) { a = Tanh(x)  y = Add(a, x) }"
+    bundle = compiled(tmp_path, text, memory_budget=2**20)
+    with pytest.raises(graphkiln.GraphkilnError, match="memory budget would not hold"):
+        exported(bundle, session=True)
+    assert not (tmp_path / "m").exists()
+
+
+@pytest.mark.parametrize("session", [False, True])
+def test_an_export_says_if_its_answers_were_not_checked(for_cuda, session):
+    notes = triton.export(for_cuda, for_cuda.parent, "m", session=session).notes
+    assert any("could not be checked" in note for note in notes) == session
+
+
 def test_a_session_that_is_too_new_for_triton_says_what_to_do(for_cuda):
     notes = triton.export(for_cuda, for_cuda.parent, "m", session=True).notes
     assert any("compile with its version of ONNX Runtime" in note for note in notes)

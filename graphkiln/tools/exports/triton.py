@@ -64,8 +64,11 @@ def export(
     spec, notes = (_session_spec if session else _portable_spec)(bundle, manifest)
     try:
         with scratch_folder() as work:
-            graph = triton_graph.served(bundle, spec, _answers(bundle, manifest, spec), work)
+            answers = _answers(bundle, manifest, spec)
+            graph = triton_graph.served(bundle, spec, answers, work)
             notes += graph.notes
+            if answers is None:
+                notes.append("its answers could not be checked here with Triton's settings")
             files = {PORTABLE: graph.file, **data_files(bundle / spec.model)}
             folder, path = _next_version(repository / name), None
             if spec.library is not None:
@@ -129,6 +132,10 @@ def _session_spec(bundle: Path, manifest: Manifest) -> tuple[SessionSpec, list[s
         and (kept := _kept_on_cpu(read_report(bundle, manifest.name), _MOVED)) is not None
     ):
         raise GraphkilnError(Code.INVALID_OPTIONS, f"--session cannot be exported: {kept}")
+    if spec.reserve_bytes or spec.execution_order != "DEFAULT":
+        message = "--session cannot be exported: Triton cannot set the order of nodes, so the "
+        message += "memory budget would not hold. Compile without --memory-budget"
+        raise GraphkilnError(Code.INVALID_OPTIONS, message)
     manifest.check_files(bundle, [each.session for each in entries if each.session])
     isas = [AVX2, AVX512] if len(entries) > 1 and entries[0].isas == [AVX2] else entries[0].isas
     kinds = " or ".join(f"{CPU}:{isa}" for isa in isas) if manifest.is_for_cpu else manifest.target
@@ -145,8 +152,6 @@ def _session_spec(bundle: Path, manifest: Manifest) -> tuple[SessionSpec, list[s
         notes.append(f"for {CPU}:{isa}, name {PurePosixPath(library).name} in {CONFIG} instead")
     if spec.graph_optimization_level != UNOPTIMISED:
         notes.append("its convolutions are not laid out for the CPU; compile for cpu to have that")
-    if spec.reserve_bytes or spec.execution_order != "DEFAULT":
-        notes.append("Triton cannot set the order of nodes, so a memory budget will not hold")
     return spec, notes
 
 
