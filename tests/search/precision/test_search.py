@@ -64,8 +64,11 @@ def test_the_report_shows_what_other_budgets_would_buy(model):
 
 
 def test_a_budget_between_two_schemes_gets_a_mix_of_both(model):
-    report, errors = lowered(model, 0.01)
-    assert (set(report.precision.layers.values()), max(errors) <= 0.01) == ({"int8", "int16"}, True)
+    # The error of int8 in all layers depends on the CPU, which gives weights 7 bits or 8.
+    budget = 0.85 * float(max(lowered(model)[1]))
+    report, errors = lowered(model, budget)
+    assert set(report.precision.layers.values()) == {"int8", "int16"}
+    assert max(errors) <= budget
 
 
 @pytest.mark.parametrize("precision", ["int16", "int4"])
