@@ -10,8 +10,10 @@ C_FILES := $(wildcard graphkiln/backend/native/c/*.[ch] tests/backend/native/*.c
 COMPILE := $(BIN)/python -m compileall -q graphkiln workers service cli
 
 export ORT_DISABLE_TELEMETRY := 1
+# Tests start hundreds of interpreters, each of which would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run demo devices tools loaders lowest test test-quick test-gpu fuzz lint format stubs docs vendor bench clean
+.PHONY: run demo devices tools loaders lowest test test-all test-quick test-gpu fuzz lint format stubs docs vendor bench clean
 
 run: .venv/installed digits.onnx
 	@$(BIN)/graphkiln serve --data-dir .data $(ARGS)
@@ -37,13 +39,16 @@ lowest: .venv/installed-dev
 
 # Four processes, as the tests of the service mostly wait.
 test: .venv/installed-dev
+	$(BIN)/python -m pytest -n 4 --dist worksteal -m "not exhaustive" $(ARGS)
+
+test-all: .venv/installed-dev
 	$(BIN)/python -m pytest -n 4 --dist worksteal $(ARGS)
 
 # The library alone: no service, command line, browser, device or installation.
 test-quick: SLOW = loaders service workers client cli tools/test_page.py targets/test_devices.py \
 	test_docs.py test_install.py test_release.py
 test-quick: .venv/installed-dev
-	$(BIN)/python -m pytest -n 2 -m "not slow" $(SLOW:%=--ignore=tests/%) $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m "not slow and not exhaustive" $(SLOW:%=--ignore=tests/%) $(ARGS)
 
 # The tests that need an NVIDIA GPU. Without one it fails, before it installs anything large.
 test-gpu: .venv/installed-dev

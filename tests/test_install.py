@@ -96,6 +96,7 @@ def test_from_a_wheel_and_from_a_git_url(tmp_path):
     ).exists()
 
 
+@pytest.mark.exhaustive
 def test_the_image_fills_the_kernel_cache(digits, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     (module,) = re.findall(r"^RUN python -m (graphkiln\S+)$", DOCKERFILE, re.MULTILINE)

@@ -99,15 +99,18 @@ VARIANTS = {
 
 
 def check_each(subtests, cases, variant, check):
-    """One subtest for each case. Listing the cases takes seconds, too long to do in collection."""
-    ran = 0
-    for name, *case in cases:
+    """One subtest for each case. Listing the cases takes seconds, too long to do in collection.
+
+    In the quick run, neighbouring variants share the cases out between them.
+    """
+    ran, step = 0, 1 if CHOSEN or is_long_run() else 2
+    for name, *case in cases[list(VARIANTS).index(variant) % step :: step]:
         model, feed = VARIANTS[variant](*case)
         if try_run(model, feed) is not None:
             ran += 1
             with subtests.test(name):
                 check(model, feed)
-    assert ran >= (1 if CHOSEN else 1000)
+    assert ran >= (1 if CHOSEN else 1000 // step)
 
 
 @pytest.mark.parametrize("variant", list(VARIANTS)[: None if is_long_run() else 2])

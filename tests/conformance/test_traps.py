@@ -32,7 +32,7 @@ def test_the_rules_alone_are_sound(path):
 
 
 @each_trap
-@pytest.mark.parametrize("target", ["cpu", "webgpu"])
+@pytest.mark.parametrize("target", ["cpu", pytest.param("webgpu", marks=pytest.mark.exhaustive)])
 def test_stages_segments_and_operators_are_right(path, target, tmp_path):
     if target == "webgpu":
         need_webgpu()
@@ -53,7 +53,7 @@ def test_fusing_keeps_the_values_and_can_be_undone(path):
 def test_a_compile_with_composites_and_groups_is_right(path, tmp_path):
     model, feeds = read(path)
     onnx.save(model, tmp_path / "trap.onnx")
-    options = {"patterns": [ARITHMETIC], "fuse_groups": True}
+    options = {"patterns": [ARITHMETIC], "fuse_groups": True, "measure": False}
     report = graphkiln.compile(tmp_path / "trap.onnx", tmp_path / "bundle", **options)
     assert report.summary.verdict == "verified", report.summary.reason
     assert not [blame for blame in report.blamed if blame.owner == "graphkiln"]

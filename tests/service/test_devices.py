@@ -22,6 +22,7 @@ def attempts(service):
     return service.metric("graphkiln_attempts_total")
 
 
+@pytest.mark.exhaustive
 def test_minilm_goes_to_the_worker_with_webgpu_and_reuses_the_graph(cluster, tmp_path):
     need_webgpu()
     model, (_, serve, work) = minilm(), cluster

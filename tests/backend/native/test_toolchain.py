@@ -68,7 +68,7 @@ def test_our_declarations_agree_with_the_real_header(tmp_path):
     toolchain.compile_c([*host_isa().flags(), "-std=gnu23", "-c", "check.c"], tmp_path, tmp_path)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_racing_damaged_and_unusable_caches_give_the_same_library(tmp_path, monkeypatch):
     def library(name):
         (tmp_path / name).mkdir()
