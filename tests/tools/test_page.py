@@ -33,7 +33,7 @@ def test_a_bundle_in_light_and_dark(page, digits, tmp_path):
     page.emulate_media(color_scheme="dark")
     show(page, tmp_path / "out")
     expect(page.locator(".figure")).to_contain_text(["Verified", "a run", "kB", "from 19"])
-    for title in ("Operators before", "Rules that", "Time by stage", "Time by operator", "Memory"):
+    for title in ("Operators before", "Rules that", "Time by phase", "Time by operator", "Memory"):
         card = page.locator(".card", has=page.get_by_role("heading", name=title))
         expect(card.locator(".bar i, .area path").first).to_be_attached()
     dark = picture(page), page.evaluate("getComputedStyle(document.body).backgroundColor")

@@ -100,7 +100,7 @@ function stagesCard({ stages, summary }) {
   const rows = stages
     .filter((stage) => stage.seconds >= summary.seconds / 500)
     .map((stage) => ({ name: stage.name, values: [stage.seconds], text: spell.time(stage.seconds) }));
-  return card("Time by stage", `The compile took ${spell.time(summary.seconds)}.`, barChart(rows, 16));
+  return card("Time by phase", `The compile took ${spell.time(summary.seconds)}.`, barChart(rows, 16));
 }
 
 function nativeCard({ native }) {
