@@ -24,14 +24,14 @@ IN_THE_MANUAL = (
     "native",
     "held_out",
     "parallel",
-    "precision",
-    "folders",
-    "segments",
-    "budget",
     "graphs",
     "traps",
+    "segments",
+    "budget",
     "scale",
     "load",
+    "precision",
+    "folders",
     "faults",
 )
 BENCHMARKS = (*IN_THE_MANUAL, "others", "tuning")

@@ -18,7 +18,7 @@ from benchmarks.workspace import ROOT, Workspace
 
 _ROWS, _WIDTH, _ROUNDS = 4096, 256, 9
 _GRAPHS = {
-    "48 like layers": [_WIDTH] * 49,
+    "48 equal layers": [_WIDTH] * 49,
     "24 widening layers": [_WIDTH + 16 * i for i in range(25)],
 }
 _SHARES = (1.0, 0.5, 0.25)

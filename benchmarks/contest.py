@@ -68,7 +68,7 @@ def hold(workspace: Workspace, name: str, budgets: Sequence[float], scratch: Pat
     def enter(budget: float) -> None:
         if (entry := label(budget)) not in contest.candidates:
             out = contest.candidates[entry] = scratch / f"bundle-{len(contest.candidates)}"
-            compile_verified(workspace, name, out, "--threads", 1, *entry.split())
+            compile_verified(workspace, name, out, "--threads", 1, "--no-measure", *entry.split())
             search = read_report(out).precision
             contest.search_seconds[entry] = search and search.seconds
 

@@ -45,13 +45,13 @@ def _measure(workspace: Workspace, name: str, scratch: Path, *, is_whole: bool) 
         raise RuntimeError(f"{name} does not compile")
     candidates = {_OPENVINO: OpenVINO(model, workspace.peer_packages()), _OURS: ours}
     if is_whole:
-        try_compile(workspace, name, generic, "--target", "cpu:generic", "--no-measure")
+        try_compile(workspace, name, generic, "--target", "cpu:generic", "--no-verify")
         candidates |= {_GENERIC: generic} | peers.optimised(workspace, name)
     if workspace.against:
         try_compile(workspace, name, other, packages=workspace.against)
         candidates[AGAINST] = other
     one_thread, second_sample = race(
-        model, candidates, 1, [Trial(first, 11, 3), Trial(second, 3, 1)]
+        model, candidates, 1, [Trial(first, 11, 3), Trial(second, 3, 1, only=[_OURS])]
     )
     if ran := [one_thread[tool] for tool in peers.OPTIMISERS if tool in one_thread]:
         one_thread[_PEER] = max(ran, key=lambda result: (not result.mismatch, result.speed_up))
@@ -135,7 +135,7 @@ def compare(workspace: Workspace, names: Sequence[str], title: str, *, is_whole:
     labels = [*[_PEER] * is_whole, _OPENVINO, *[AGAINST] * bool(workspace.against)]
     labels += [*[_GENERIC] * is_whole, _OURS]
     peak = limit.peak_rate()
-    header = ["Model", "Baseline ms", *labels, "Two threads", "Second sample", "Limit", "Reached"]
+    header = ["Model", "Baseline ms", *labels, "Two threads", "Other sizes", "Limit", "Share of it"]
     print_table(title, [*header, "Verdict"], _speed_rows(measure_each(), labels, peak))
     header = [f"Under {_LOW_SHARE:.0%} of its limit", "Shares of the session's time"]
     print_table(f"{title}: profiles", header, _profile_rows(models, peak))

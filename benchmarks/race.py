@@ -48,6 +48,8 @@ class Trial(NamedTuple):
     seconds: float = 5
     judged_on: Sequence[Path] = ()
     """For lower precision: the samples to take the error on, with no verifier's tolerance."""
+    only: Sequence[str] = ()
+    """The candidates that take part, if not all do."""
 
 
 class Result(NamedTuple):
@@ -145,7 +147,8 @@ def _race(
     results = []
     for trial in trials:
         feed = dict(np.load(trial.sample))
-        checks = _check(model, sessions, trial)
+        wanted = {BASELINE, *(trial.only or sessions)}
+        checks = _check(model, {n: each for n, each in sessions.items() if n in wanted}, trial)
         times = _time_rounds({name: sessions[name] for name in checks}, feed, threads, trial)
         results.append({})
         for name, own in times.items():
