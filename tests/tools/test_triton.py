@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime as ort
@@ -10,8 +11,10 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 import graphkiln
+from graphkiln.ort.session import OrtError, open_session
+from graphkiln.runtime.host import Fingerprint
 from graphkiln.runtime.providers import CPU_PROVIDER, CUDA_PROVIDER
-from graphkiln.tools.exports import triton
+from graphkiln.tools.exports import triton, triton_graph
 from tests.graphs import normal, run, write
 from tests.needs import oldest_python
 
@@ -35,6 +38,21 @@ def for_cuda(bundle):
     manifest["session"], manifest["fingerprint"]["provider"] = session, CUDA_PROVIDER
     (bundle / "manifest.json").write_text(json.dumps(manifest))
     return bundle
+
+
+@pytest.fixture
+def gpu(for_cuda, monkeypatch):
+    """The CPU stands in for the bundle's GPU. The list gets each spec that is opened."""
+    opened = []
+
+    def on_the_cpu(folder, spec, graph):
+        opened.append(spec)
+        spec = replace(spec, providers=[CPU_PROVIDER], provider_options=[{}])
+        return open_session(folder, spec, graph)
+
+    monkeypatch.setattr(Fingerprint, "differences", lambda *_: [])
+    monkeypatch.setattr(triton_graph, "open_session", on_the_cpu)
+    return opened
 
 
 def config_of(version):
@@ -78,15 +96,34 @@ def test_triton_runs_no_optimiser(bundle, session):
 
 
 @pytest.mark.parametrize("session", [False, True])
-def test_a_gpu_keeps_its_options(for_cuda, session):
+def test_a_gpu_keeps_its_options_and_is_checked_with_them(for_cuda, gpu, session):
     config = exported(for_cuda, session=session)
+    (checked,) = gpu
+    assert (checked.providers[0], checked.provider_options[0]) == (CUDA_PROVIDER, {"use_tf32": "0"})
     (cuda,) = config.optimization.execution_accelerators.gpu_execution_accelerator
     assert (cuda.name, dict(cuda.parameters)) == ("cuda", {"use_tf32": "0"})
     assert config.instance_group[0].kind == model_config_pb2.ModelInstanceGroup.KIND_GPU
 
 
+def test_the_portable_graph_stays_off_a_gpu_that_it_was_not_checked_on(for_cuda):
+    made = triton.export(for_cuda, for_cuda.parent, "m", session=False)
+    (group,) = config_of(made.folder).instance_group
+    assert group.kind == model_config_pb2.ModelInstanceGroup.KIND_CPU
+    assert any("cannot check it on the GPU" in note for note in made.notes)
+
+
+def test_a_graph_that_the_gpu_does_not_open_is_refused(for_cuda, gpu, monkeypatch):
+    def refuse(*_):
+        raise OrtError("no kernel")
+
+    monkeypatch.setattr(triton_graph, "open_session", refuse)
+    with pytest.raises(graphkiln.GraphkilnError, match="Triton's settings: no kernel"):
+        exported(for_cuda, session=False)
+    assert not (for_cuda.parent / "m").exists()
+
+
 @pytest.mark.parametrize("reason", ["pinned", "wrong_result", "island"])
-def test_a_node_that_must_stay_off_the_gpu_does(for_cuda, reason):
+def test_a_node_that_must_stay_off_the_gpu_does(for_cuda, gpu, reason):
     report = json.loads((for_cuda / "report.json").read_text())
     back_off = {
         "node": "y",
@@ -103,7 +140,7 @@ def test_a_node_that_must_stay_off_the_gpu_does(for_cuda, reason):
         exported(for_cuda, session=True)
 
 
-def test_options_that_the_backend_overwrites_are_given_where_it_reads_them(for_cuda):
+def test_options_that_the_backend_overwrites_are_given_where_it_reads_them(for_cuda, gpu):
     options = {"cudnn_conv_algo_search": "HEURISTIC", "arena_extend_strategy": "kSameAsRequested"}
     options |= {"gpu_mem_limit": "4096", "use_tf32": "1"}
     with_session(for_cuda, provider_options=[options, {}], enable_mem_pattern=False)

@@ -94,10 +94,10 @@ def _needs(spec: SessionSpec) -> list[str]:
 
 
 def _answers(bundle: Path, manifest: Manifest, spec: SessionSpec) -> Answers | None:
-    """What the graph must give on this host's CPU; None if it is for other hardware."""
+    """What the graph must give on this host; None if it is for other hardware."""
     entry = next((each for each in manifest.entries if each.session == spec), None)
     is_portable = spec.model == manifest.fallback.model
-    suits = is_portable or (manifest.is_for_cpu and entry is not None and not entry.differences())
+    suits = is_portable or (entry is not None and not entry.differences())
     return Answers.of(bundle, manifest) if suits and not any(map(lacks, _needs(spec))) else None
 
 
@@ -112,9 +112,11 @@ def _portable_spec(bundle: Path, manifest: Manifest) -> tuple[SessionSpec, list[
         return spec, notes
     if (kept := _kept_on_cpu(report, _MUST_STAY)) is not None or manifest.session is None:
         return spec, [*notes, f"it runs on the CPU, since {kept or 'it needs several sessions'}"]
+    if differences := manifest.fingerprint.differences():
+        reason = f"it runs on the CPU, since this host cannot check it on the GPU: {differences[0]}"
+        return spec, [*notes, reason]
     # TF32 is lower precision, which only the session was measured with.
     options = [manifest.session.provider_options[0] | cuda.EXACT, {}]
-    notes.append("it was verified on the CPU, and only the session on the GPU")
     return replace(spec, providers=manifest.session.providers, provider_options=options), notes
 
 

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,18 +75,27 @@ def _tried(
     bundle: Path, spec: SessionSpec, graph: bytes | None, answers: Answers | None
 ) -> tuple[dict[str, list[int]], list[str]]:
     """The sizes of the outputs, which Triton wants exactly as ONNX Runtime has them; and notes."""
+    plain = SessionSpec(spec.model, library=spec.library)
+    if answers:
+        plain = replace(plain, providers=spec.providers, provider_options=spec.provider_options)
     try:
-        session = open_session(bundle, SessionSpec(spec.model, library=spec.library), graph)
+        session = open_session(bundle, plain, graph)
     except OrtError as error:  # It has a custom operator, or one for other hardware.
-        return {}, [f"it was not tried, as it does not open on this CPU: {plain_words(error)}"]
+        if answers and answers.tests:
+            raise _wrong(spec, plain_words(error)) from None
+        return {}, [f"it was not tried, as it does not open on this host: {plain_words(error)}"]
     if answers and (fault := answers.difference(session, is_portable=spec.model == PORTABLE)):
-        message = f"{spec.model} cannot be exported, as it goes wrong with Triton's settings"
-        raise GraphkilnError(Code.VERIFICATION_FAILED, f"{message}: {fault}")
+        raise _wrong(spec, fault)
     sizes = {
         output.name: [size if isinstance(size, int) else -1 for size in output.shape]
         for output in session.outputs
     }
     return sizes, []
+
+
+def _wrong(spec: SessionSpec, fault: str) -> GraphkilnError:
+    message = f"{spec.model} cannot be exported, as it goes wrong with Triton's settings: {fault}"
+    return GraphkilnError(Code.VERIFICATION_FAILED, message)
 
 
 def _inputs(graph: onnx.GraphProto) -> list[End]:
