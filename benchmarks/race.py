@@ -132,6 +132,7 @@ def open_candidate(candidate: Candidate, threads: int) -> Runnable:
 def _race(
     model: Path, candidates: Mapping[str, Candidate], threads: int, trials: Sequence[Trial]
 ) -> list[Results]:
+    ort.set_default_logger_severity(3)  # A model that declares a wrong shape warns at every run.
     sessions, openings = {}, {}
     for name, candidate in {BASELINE: model, **candidates}.items():
         # The tables' ratios are of the baseline and bundles. The others are slow to open.
