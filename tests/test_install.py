@@ -70,23 +70,31 @@ def check_service(python, folder):
     subprocess.run([command[0], "inspect", "out", "--html", "out.html"], cwd=folder, check=True)
 
 
+def run_module(folder, *command):
+    subprocess.run([sys.executable, "-m", *map(str, command)], check=True, cwd=folder)
+
+
+def install(package, folder):
+    """Install into a new environment, and return its Python."""
+    run_module(folder, "venv", "--without-pip", "env")
+    python = folder / "env/bin/python"
+    pip = "pip", "--python", python, "--quiet", "--disable-pip-version-check", "install"
+    run_module(folder, *pip, "--no-compile", "--constraint", ROOT / "constraints.txt", package)
+    return python
+
+
 @pytest.mark.timeout(600)
-def test_from_a_wheel_and_from_a_git_url(tmp_path):
-    def module(*command):
-        subprocess.run([sys.executable, "-m", *map(str, command)], check=True, cwd=tmp_path)
-
-    module("venv", "--without-pip", "env")
-    python = tmp_path / "env/bin/python"
-    pip = "pip", "--python", python, "--quiet", "--disable-pip-version-check"
-    module("build", "--outdir", "dist", ROOT)  # The wheel is built from the source archive.
+def test_from_a_wheel(tmp_path):
+    run_module(tmp_path, "build", "--outdir", "dist", ROOT)  # By way of the source archive.
     (wheel,) = tmp_path.glob("dist/*.whl")
-    module(*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", wheel)
-    check_service(python, tmp_path / "wheel")
+    check_service(install(wheel, tmp_path), tmp_path / "wheel")
 
-    if not (ROOT / ".git").exists():
-        pytest.skip("the wheel works; this is no git checkout to install from")
-    module(*pip, "uninstall", "--yes", "graphkiln")
-    module(*pip, "install", f"git+{ROOT.as_uri()}")
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(600)
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is no git checkout")
+def test_from_a_git_url(tmp_path):
+    python = install(f"git+{ROOT.as_uri()}", tmp_path)
     (folder := tmp_path / "git").mkdir()
     bare = environment(PATH=python.parent, XDG_CACHE_HOME=tmp_path / "cache")
     check_native_session(python, folder, bare)

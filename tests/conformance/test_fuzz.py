@@ -68,6 +68,7 @@ def multiply_by_reciprocal(x, k, g):
     return g.Mul(x, np.asarray(1 / divisor)) if is_moderate else None
 
 
+@pytest.mark.exhaustive
 def test_a_rule_that_is_wrong_in_the_last_bit_is_found_and_saved(tmp_path, monkeypatch):
     with monkeypatch.context() as planted:
         planted.setitem(passes.PASSES, "fuse", [*passes.PASSES["fuse"], multiply_by_reciprocal])

@@ -119,6 +119,7 @@ def test_compiled_cases_give_the_same_values(subtests, cases, variant):
 
 
 @pytest.mark.parametrize("variant", list(VARIANTS)[: None if is_long_run() else 1])
+@pytest.mark.exhaustive
 def test_fused_cases_give_the_same_values(subtests, cases, variant):
     check_each(subtests, cases, variant, lambda model, feed: fused(model, [feed]))
 

@@ -50,6 +50,7 @@ def test_fusing_keeps_the_values_and_can_be_undone(path):
 
 
 @each_trap
+@pytest.mark.exhaustive
 def test_a_compile_with_composites_and_groups_is_right(path, tmp_path):
     model, feeds = read(path)
     onnx.save(model, tmp_path / "trap.onnx")

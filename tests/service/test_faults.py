@@ -160,6 +160,7 @@ def test_transfers_go_on_where_they_broke(services, tmp_path, kind, monkeypatch)
     assert service.stored("parts") == set()
 
 
+@pytest.mark.exhaustive
 def test_a_long_outage_of_redis_does_not_start_a_running_job_again(cluster):
     redis, serve, work = cluster
     service, workers, server = serve(), [work(), work()], redis.info()["process_id"]

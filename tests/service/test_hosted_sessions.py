@@ -152,6 +152,7 @@ def test_a_run_that_will_not_stop_is_killed(service):
     assert data(post(service, "stubborn", np.ones((1, 1, 1), "f"))) == [1]
 
 
+@pytest.mark.exhaustive
 def test_runs_that_fit_in_memory_only_alone_take_turns(tmp_path):
     # It holds 120 MB for as many steps as its input says.
     graph = """g (float[1] x) => (float[1] y) <bool go = {1}, int64[1] most = {30000000}> {

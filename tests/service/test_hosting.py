@@ -86,6 +86,7 @@ def scaled(factor):
     return f"g (float[n, 4] x) => (float[n, 4] y) <float k = {{{factor}}}> {{ y = Mul(x, k) }}"
 
 
+@pytest.mark.exhaustive
 def test_minilm_gives_the_original_embeddings(service, triton, tmp_path):
     model = minilm()
     with Client(service.grpc_url) as client:

@@ -63,6 +63,7 @@ def test_a_job_outlasts_an_outage_of_the_store_and_is_compiled_once(cluster, tmp
     assert service.metric("graphkiln_stage_seconds_count", stage="store") == 1
 
 
+@pytest.mark.exhaustive
 def test_the_state_of_redis_is_named_and_warm_inference_goes_on(cluster):
     redis, serve, work = cluster
     service, _ = serve(), work()
@@ -162,7 +163,9 @@ def test_jobs_outlast_zeros_at_the_end_of_the_append_only_file(tmp_path):
         assert api.get(done.id).files == done.files
 
 
-@pytest.mark.parametrize("program", ["standalone", "compile.forkserver"])
+@pytest.mark.parametrize(
+    "program", [pytest.param("standalone", marks=pytest.mark.exhaustive), "compile.forkserver"]
+)
 def test_a_frozen_process_is_replaced(tmp_path, program):
     with Service(tmp_path) as service, RestCaller(service) as api:
         (process,) = service.find(f"graphkiln_workers.{program}")
@@ -171,6 +174,7 @@ def test_a_frozen_process_is_replaced(tmp_path, program):
         all_exit([process])
 
 
+@pytest.mark.exhaustive
 def test_a_frozen_compile_starts_again(services):
     service = services("redis")
     with RestCaller(service) as api, api.busy() as blocker:
@@ -181,6 +185,7 @@ def test_a_frozen_compile_starts_again(services):
         assert api.get(blocker.id).state == "running"
 
 
+@pytest.mark.exhaustive
 def test_a_shared_sample_keeps_no_entry_and_a_sweep_needs_no_write(cluster):
     redis, serve, work = cluster
     limits = {f"GRAPHKILN_CACHE_{k}": v for k, v in {"SIZE": 1, "GRACE": 5, "SWEEP": 0.2}.items()}

@@ -86,6 +86,7 @@ def test_a_damaged_record_holds_up_no_other(cluster):
         eventually(lambda: redis.exists(lost), "it is put back")
 
 
+@pytest.mark.exhaustive
 def test_older_data_undoes_no_cancel_or_deletion_and_a_frozen_redis_is_replaced(tmp_path):
     with Service(tmp_path, GRAPHKILN_WORKER_GRACE=1) as service, RestCaller(service) as api:
         deleted, cancelled = api.compile(models.small(), **QUICK), api.start_endless()
@@ -108,7 +109,16 @@ def test_older_data_undoes_no_cancel_or_deletion_and_a_frozen_redis_is_replaced(
         eventually(lambda: states() == [404, "cancelled", "running"], "all is as it was told")
 
 
-@pytest.mark.parametrize("lost", ["*", "*:queue:*:stream", "*:job:*", "*:backlog:*"])
+@pytest.mark.parametrize(
+    "lost",
+    [
+        "*",
+        *(
+            pytest.param(keys, marks=pytest.mark.exhaustive)
+            for keys in ("*:queue:*:stream", "*:job:*", "*:backlog:*")
+        ),
+    ],
+)
 def test_a_job_ends_though_nobody_asks_and_redis_has_lost_keys(cluster, lost):
     redis, serve, work = cluster
     service = serve()
@@ -123,7 +133,7 @@ def test_a_job_ends_though_nobody_asks_and_redis_has_lost_keys(cluster, lost):
         assert [api.get(id, WAIT).state for id in ids] == ["succeeded"] * 3
 
 
-@pytest.mark.parametrize("store", ["embedded", "redis"])
+@pytest.mark.parametrize("store", ["embedded", pytest.param("redis", marks=pytest.mark.exhaustive)])
 def test_jobs_and_ids_outlast_a_kill_with_no_redis_or_a_damaged_one(tmp_path, store):
     with Service(tmp_path, store=store) as service, RestCaller(service) as api:
         done, blocker = api.compile(models.small(), **QUICK), api.start_endless()

@@ -68,6 +68,7 @@ def test_the_job_of_a_killed_worker_goes_to_another(cluster):
         assert len(list(service.data_dir.glob("scratch/*"))) == 1
 
 
+@pytest.mark.exhaustive
 def test_a_busy_worker_does_not_hold_a_job_that_an_idle_one_could_run(cluster):
     _, serve, work = cluster
     work()
@@ -79,6 +80,7 @@ def test_a_busy_worker_does_not_hold_a_job_that_an_idle_one_could_run(cluster):
         assert api.get(blocker.id).state == "running"
 
 
+@pytest.mark.exhaustive
 def test_a_job_waits_for_a_restarting_worker_but_not_for_ever(cluster):
     redis, serve, work = cluster
     with RestCaller(serve(GRAPHKILN_WORKER_GRACE=1)) as api:
@@ -136,6 +138,7 @@ def test_cpus_that_build_differently_share_no_queue_and_no_result(cluster, tmp_p
     assert found == [(True, 1), (False, 1)]
 
 
+@pytest.mark.exhaustive
 def test_a_name_is_unverified_once_its_workers_have_too_old_an_onnx_runtime(cluster, tmp_path):
     _, serve, work = cluster
     older = "import onnxruntime; onnxruntime.__version__ = '1.23.1'"

@@ -184,6 +184,7 @@ def test_the_plan_is_for_the_test_shapes_or_the_largest_sample(tmp_path):
     )
 
 
+@pytest.mark.exhaustive
 def test_plans_of_random_graphs_run_in_one_buffer(tmp_path):
     shared = 0
     for seed in range(40):

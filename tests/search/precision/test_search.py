@@ -231,6 +231,7 @@ def test_a_veto_by_a_metric_that_counts_leads_to_a_finer_scheme(model):
     assert "only 400 held-out cases in 'y', and needs 500" in report.warnings[0]
 
 
+@pytest.mark.exhaustive
 def test_stages_and_any_cpu(model):
     report, errors = lowered(model, segments=2, target="cpu:generic")
     assert (report.summary.verdict, 1e-3 < max(errors) <= 0.05) == ("approximate", True)

@@ -44,7 +44,9 @@ def s3(server):
     return seaweed.with_bucket(server.endpoint), seaweed.variables_for(server.endpoint)
 
 
-@pytest.mark.parametrize("server", ["moto", "seaweed"], indirect=True)
+@pytest.mark.parametrize(
+    "server", [pytest.param("moto", marks=pytest.mark.exhaustive), "seaweed"], indirect=True
+)
 def test_hosts_share_a_bucket_and_no_disk(s3, tmp_path, monkeypatch):
     bucket, variables = s3
 
@@ -90,6 +92,7 @@ def test_hosts_share_a_bucket_and_no_disk(s3, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("server", ["seaweed"], indirect=True)
+@pytest.mark.exhaustive
 def test_jobs_outlast_a_server_that_is_killed(server, s3, tmp_path):
     with Service(tmp_path, **s3[1]) as service, RestCaller(service) as api:
         with api.busy():

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -111,7 +112,12 @@ def tools(tmp_path, monkeypatch):
 
     def started():
         last = psutil.Process(int(eventually(pids.read_text, "the last tool runs")))
-        server = [p for p in last.parents() if "compile.forkserver" in " ".join(p.cmdline())][-1]
+
+        def servers():
+            with suppress(psutil.NoSuchProcess):  # The parent that the tool leaves may just end.
+                return [p for p in last.parents() if "compile.forkserver" in " ".join(p.cmdline())]
+
+        server = eventually(servers, "the tool has its final parent")[-1]
         family = server.children(recursive=True)
         assert last in family
         return family

@@ -15,6 +15,11 @@ from tests.graphs import run
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
+@pytest.mark.parametrize(
+    "isa",
+    ["avx2", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("avx512", "neon"))],
+    indirect=True,
+)
 def test_the_library_agrees_with_scalar_loops(isa, tmp_path):  # noqa: F811
     command = sanitized(isa, tmp_path, Path(__file__).with_name("sweep.c"))
     done = subprocess.run(command, capture_output=True, text=True, check=False)
