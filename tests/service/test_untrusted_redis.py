@@ -38,13 +38,15 @@ def test_nothing_in_redis_runs_or_writes_on_a_worker(cluster, tmp_path):
         assert "is absolute" in api.get(escaping, WAIT).error.message
 
         # An upload that Redis passes off as a result could be any native library.
-        done = api.compile(models.small(), **options)
+        # A hit's record is in Redis alone, so the service cannot put it right from the store.
+        request = api.request(models.small(), **options)
+        _, done = api.submit(request, WAIT), api.submit(request, WAIT)
+        assert done.cache == "hit"
         real = done.files["manifest.json"]
         forged = api.put(api.fetch(real) + b" ")
-        job = f"graphkiln:v1:default:job:{done.id}"
-        redis.hset(
-            job, "outcome", redis.hget(job, "outcome").replace(real.encode(), forged.encode())
-        )
+        record = f"graphkiln:v1:default:compilation:{done.id}"
+        outcome = redis.hget(record, "outcome")
+        redis.hset(record, "outcome", outcome.replace(real.encode(), forged.encode()))
         answer = service.http.put("/v1/models/forged", json={"compilation": done.id})
         assert "not among the stored results" in answer.text
         assert "not among the stored results" in service.http.get(f"/v2/models/{done.id}").text
