@@ -167,6 +167,44 @@ def test_a_result_is_served_without_workers_and_without_redis(cluster):
         assert service.http.get(f"/v1/compilations/{hit.id}/bundle.zip").is_success
 
 
+@pytest.mark.parametrize("told", ["from Redis", "while Redis hangs"])
+def test_an_ending_stands_though_redis_is_behind(cluster, told):
+    redis, serve, work = cluster
+    service, worker = serve(), work()
+    with RestCaller(service) as api, GrpcCaller(service) as rpc:
+        request = api.request(models.small(), **QUICK)
+        id = api.submit(request, idempotency_key="once").id
+        record, job = (f"graphkiln:v1:default:{kind}:{id}" for kind in ("compilation", "job"))
+        eventually(lambda: redis.hget(job, "state") == b"succeeded", "it is compiled")
+        worker.stop()
+
+        def fall_behind():
+            redis.hdel(record, "outcome", "written")
+            redis.hdel(job, "outcome")
+            redis.hset(job, "state", "running")
+
+        if told == "while Redis hangs":
+            fall_behind()
+            redis.client_pause(3000)
+        done = api.get(id)
+        assert done.state == "succeeded"
+        for ask in (
+            api.get,
+            api.cancel,
+            lambda id: next(iter(rpc.watch(id))),
+            lambda _: api.page().compilations[0],
+            lambda _: api.submit(request, idempotency_key="once"),
+        ):
+            fall_behind()
+            assert ask(id) == done
+        fall_behind()
+        assert service.http.get(f"/v1/compilations/{id}/bundle.zip").is_success
+
+        fall_behind()
+        redis.hset(job, mapping={"state": "failed", "outcome": '{"state": "failed"}'})
+        assert [api.get(id), api.get(id)] == [done, done]
+
+
 class TenantCaller(RestCaller):
     def __init__(self, service, tenant):
         line = [*GRAPHKILN, "keys", "add", tenant, "--data-dir", service.data_dir]

@@ -63,6 +63,8 @@ class Admission:
                     graphs=request.other_graphs,
                 )
             record = await self._jobs.admit(tenant, spec, hit, once)
+        if record.is_repeat:
+            record = await self._recovery.confirmed(tenant, record) or record
         if record.job:
             await self._accept(tenant, record, spec, once)
         return await self._recovery.settled(tenant, record)

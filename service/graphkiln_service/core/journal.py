@@ -36,12 +36,15 @@ class Journal:
     async def accept(self, tenant: str, id: str, accepted: Accepted) -> None:
         await self._blobs.save(_path(tenant, ACCEPTED, id), accepted)
 
-    async def end(self, tenant: str, compilation: Compilation) -> None:
-        """The first ending stands, and so does a deletion."""
+    async def end(self, tenant: str, compilation: Compilation) -> Compilation:
+        """The first ending stands and is returned. A deletion stands too."""
         record = Ended(compilation=compilation).model_dump_json().encode()
         path = _path(tenant, ENDED, compilation.id)
-        await self._blobs.write_record(path, record, overwrite=False)
+        if not await self._blobs.write_record(path, record, overwrite=False):
+            first = await self.ending(tenant, compilation.id)
+            compilation = (first and first.compilation) or compilation
         await self.drop(tenant, ACCEPTED, compilation.id)
+        return compilation
 
     async def delete(self, tenant: str, id: str) -> None:
         await self._blobs.save(_path(tenant, ENDED, id), Ended(compilation=None))

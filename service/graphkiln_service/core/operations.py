@@ -87,11 +87,14 @@ class Core:
 
     async def get(self, tenant: str, id: str, wait: float = 0) -> Compilation:
         _check_wait(wait)
-        return await self._wait(tenant, await self._tended(tenant, id), wait)
+        record = await self._tend(tenant, await self._read_first(tenant, id))
+        return await self._wait(tenant, record, wait)
 
     async def watch(self, tenant: str, id: str) -> AsyncGenerator[Compilation]:
         """Yield a compilation now, at each change, and unchanged now and then as a sign of life."""
-        record = await self._read(tenant, id)
+        if not (record := await self._read_first(tenant, id)).job:
+            yield record.compilation
+            return
         async with contextlib.aclosing(self._follow(tenant, record, math.inf)) as readings:
             async for compilation in readings:
                 yield compilation
@@ -104,6 +107,7 @@ class Core:
         await self.recovery.wait_for_list()
         newest = await self._jobs.newest(tenant, size + 1, token or None)
         records = [await self._jobs.read(tenant, id) for id in newest[:size]]
+        records = await asyncio.gather(*(self.recovery.confirmed(tenant, r) for r in records if r))
         settled = await asyncio.gather(*(self.recovery.settled(tenant, r) for r in records if r))
         return CompilationPage(
             compilations=[record.compilation for record in settled],
@@ -111,7 +115,7 @@ class Core:
         )
 
     async def cancel(self, tenant: str, id: str) -> Compilation:
-        if not (record := await self._read(tenant, id)).job:
+        if not (record := await self._read_first(tenant, id)).job:
             return record.compilation
         await self._jobs.leave(tenant, id, delete=False)
         compilation = (await self._read(tenant, id)).compilation
@@ -182,14 +186,18 @@ class Core:
     async def _read(self, tenant: str, id: str) -> Record:
         if record := await self.recovery.read(tenant, id):
             return record
-        message = f"no compilation {id[:100]!r}: it never existed, was deleted or has expired"
-        raise GraphkilnError(Code.NOT_FOUND, message)
+        raise _unknown(id)
 
-    async def _tended(self, tenant: str, id: str) -> Record:
-        """Read a compilation, and see to it that its caller is not waiting for nothing."""
-        record = await self._read(tenant, id)
+    async def _read_first(self, tenant: str, id: str) -> Record:
+        """A request's first reading, which must not undo what an earlier request was told."""
+        if record := await self.recovery.confirmed(tenant, await self._read(tenant, id)):
+            return record
+        raise _unknown(id)
+
+    async def _tend(self, tenant: str, record: Record) -> Record:
+        """See to it that a compilation's caller is not waiting for nothing."""
         if record.job and await self._handover.see_to(tenant, record, may_fail=True):
-            return await self._read(tenant, id)
+            return await self._read(tenant, record.compilation.id)
         return record
 
     async def _wait(self, tenant: str, record: Record, seconds: float) -> Compilation:
@@ -205,17 +213,18 @@ class Core:
         id = record.compilation.id
         keys = (compilation_key(tenant, id), job_key(tenant, record.job))
         with self._changes.notice(*keys) as changed:
-            read = self._read
+            is_quiet = False
             while True:
                 changed.clear()
-                compilation = (await read(tenant, id)).compilation
+                record = await self._read(tenant, id)
+                compilation = (await self._tend(tenant, record) if is_quiet else record).compilation
                 yield compilation
                 left = deadline - time.monotonic()
                 if compilation.state.finished or left <= 0 or self._closing:
                     return
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(changed.wait(), min(left, _REREAD_SECONDS))
-                read = self._read if changed.is_set() else self._tended
+                is_quiet = not changed.is_set()
 
 
 @contextlib.asynccontextmanager
@@ -234,6 +243,11 @@ async def open_core(backend: Backend, settings: ServiceSettings, gate: Gate) -> 
         contextlib.aclosing(core.forwarder),
     ):
         yield core
+
+
+def _unknown(id: str) -> GraphkilnError:
+    message = f"no compilation {id[:100]!r}: it never existed, was deleted or has expired"
+    return GraphkilnError(Code.NOT_FOUND, message)
 
 
 def _check_wait(seconds: float) -> None:

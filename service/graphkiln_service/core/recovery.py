@@ -5,7 +5,8 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import replace
 
 from graphkiln.errors import Code, GraphkilnError, one_line
 from graphkiln.protocol.wire import Cache, Compilation, State
@@ -47,19 +48,39 @@ class Recovery:
         """A compilation, even if Redis has lost it; or is away, if it has ended."""
 
         async def without_redis() -> Record | None:
-            found = await self.journal.recall(tenant, id)
-            return Record(found, is_written=True) if isinstance(found, Compilation) else None
+            if not isinstance(found := await self.journal.recall(tenant, id), Compilation):
+                return None
+            # The worker may have stored its result and not yet told Redis.
+            if found.cache != Cache.HIT:
+                async with _briefly():
+                    found = await self.journal.end(tenant, found)
+            return Record(found, is_written=True)
 
         record = await hedged(self._read(tenant, id), without_redis)
         return record and await self.settled(tenant, record)
 
+    async def confirmed(self, tenant: str, record: Record) -> Record | None:
+        """Ask the store about what Redis calls unfinished: it may be behind. None if deleted."""
+        id, ending = record.compilation.id, None
+        if record.job:
+            async with _briefly():
+                ending = await self.journal.ending(tenant, id)
+        if ending is None:
+            return record
+        async with _briefly():
+            await self._apply(tenant, id, ending)
+        return Record(ending.compilation, is_written=True) if ending.compilation else None
+
     async def settled(self, tenant: str, record: Record) -> Record:
         """Write an ending down before a caller sees it, so that it is never seen to change."""
         if not (record.job or record.is_written or record.compilation.cache == Cache.HIT):
-            with contextlib.suppress(*OUTAGES):  # The next round will.
-                async with asyncio.timeout(_BRIEF_SECONDS):
-                    await self.journal.end(tenant, record.compilation)
-                    await self._jobs.mark_written(tenant, record.compilation.id)
+            async with _briefly():  # Or else the next round will.
+                first = await self.journal.end(tenant, record.compilation)
+                if first == record.compilation:
+                    await self._jobs.mark_written(tenant, first.id)
+                else:
+                    record = replace(record, compilation=first)
+                    await self._jobs.restore(tenant, first, is_written=True)
         return record
 
     async def is_starting_afresh(self) -> bool:
@@ -155,7 +176,10 @@ class Recovery:
         self._expired_at = time.monotonic()
 
     async def _replay(self, tenant: str, id: str) -> None:
-        match await self.journal.ending(tenant, id):
+        await self._apply(tenant, id, await self.journal.ending(tenant, id))
+
+    async def _apply(self, tenant: str, id: str, ending: Ended | None) -> None:
+        match ending:
             case Ended(compilation=None):
                 await self._jobs.leave(tenant, id, delete=True)
             case Ended(compilation=Compilation() as ended):
@@ -178,6 +202,14 @@ class Recovery:
         if record := await self._jobs.read(tenant, id):
             return record
         raise GraphkilnError(Code.UNAVAILABLE, "Redis keeps losing its data: try again shortly")
+
+
+@contextlib.asynccontextmanager
+async def _briefly() -> AsyncIterator[None]:
+    """Leave the block if Redis or the store is away or slow."""
+    with contextlib.suppress(*OUTAGES):
+        async with asyncio.timeout(_BRIEF_SECONDS):
+            yield
 
 
 async def _apart(step: Callable[[str, str], Awaitable[None]], tenant: str, id: str) -> None:
