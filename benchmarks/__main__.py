@@ -19,20 +19,21 @@ from benchmarks.corpus import MODELS
 from benchmarks.measure import PRINTED
 from benchmarks.workspace import ROOT, Workspace
 
+# Those with the most moving parts come first, so that a fault shows early in a long run.
 IN_THE_MANUAL = (
     "machine",
+    "load",
+    "budget",
+    "scale",
+    "folders",
+    "faults",
     "native",
     "held_out",
     "parallel",
     "graphs",
     "traps",
     "segments",
-    "budget",
-    "scale",
-    "load",
     "precision",
-    "folders",
-    "faults",
 )
 BENCHMARKS = (*IN_THE_MANUAL, "others", "tuning")
 

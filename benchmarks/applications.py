@@ -189,7 +189,7 @@ def speech(original: str, exported: str, *voice: str) -> dict[str, Any]:
 
     ours = transcriber(exported, graphkiln.session_options(exported, threads=1))
     race = _race([transcriber(original, _one_thread()), ours], 11)
-    return {"race": race, "words": [words[original], words[exported]]}
+    return {"race": race, "is_same": "" != words[original] == words[exported]}
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import graphkiln
 from benchmarks.measure import print_table
 from benchmarks.workspace import ROOT, Workspace
 
-_ROWS, _WIDTH, _ROUNDS = 4096, 256, 9
+_ROWS, _WIDTH, _ROUNDS = 1024, 256, 15
 _GRAPHS = {
     "48 equal layers": [_WIDTH] * 49,
     "24 widening layers": [_WIDTH + 16 * i for i in range(25)],

@@ -134,8 +134,9 @@ def run(workspace: Workspace) -> None:
         rows += _with_avx2_alone(workspace, chat, work)
     rows.append(_times("Whisper, from audio to text through optimum", speech["race"]))
     print_table("At unchanged precision", ("Work", "Original ms", "graphkiln ms", "Speed-up"), rows)
-    header = "SmolLM2 generates the original's text", "Whisper hears"
-    print_table("Text and words", header, [["yes" if text["is_same"] else "no", speech["words"]]])
+    header = "SmolLM2 generates the original's text", "Whisper hears the original's words"
+    answers = ["yes" if same else "no" for same in (text["is_same"], speech["is_same"])]
+    print_table("Text and words", header, [answers])
     _decode_in_lower_precision(workspace, chat)
 
 

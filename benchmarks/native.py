@@ -138,7 +138,7 @@ def compare(workspace: Workspace, names: Sequence[str], title: str, *, is_whole:
     header = ["Model", "Baseline ms", *labels, "Two threads", "Other sizes", "Limit", "Share of it"]
     print_table(title, [*header, "Verdict"], _speed_rows(measure_each(), labels, peak))
     header = [f"Under {_LOW_SHARE:.0%} of its limit", "Shares of the session's time"]
-    print_table(f"{title}: profiles", header, _profile_rows(models, peak))
+    print_table(f"{title}: profiles", header, list(_profile_rows(models, peak)) or [["none", ""]])
     header = ["Model", "Opens in ms", "Memory of a run, MB", "Peak of the process, MB"]
     header += ["Page faults of a run", "Compile s"]
     print_table(f"{title}: costs", header, _cost_rows(models))

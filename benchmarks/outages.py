@@ -33,7 +33,7 @@ from graphkiln.client.transport import Link, Transport
 from graphkiln.protocol.digests import Hasher
 from graphkiln.protocol.wire import Compilation, CompileRequest
 
-_JOBS, _WARMING, _CLIENTS, _BACKLOG = 2000, 120, 12, 200
+_JOBS, _WARMING, _CLIENTS, _BACKLOG = 600, 120, 12, 200
 _TENANTS = "red", "green", "blue"
 _PATIENCE_SECONDS = 600
 # Most jobs leave out the race and the C compiler, which would take the time of many others.

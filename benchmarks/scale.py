@@ -82,13 +82,14 @@ def _rows(scratch: Path) -> Iterator[list[object]]:
         seconds = statistics.median(cost.seconds for cost in costs)
         return [label, round(seconds, 1), round(max(cost.megabytes for cost in costs))]
 
-    for count in (10_000, 100_000):
+    for count, rounds in (10_000, 3), (100_000, 1):
         write_deep(scratch / "deep.onnx", count)
         label = f"{count:,} nodes, graph alone, `--no-verify`"
-        yield measure(label, scratch / "deep.onnx", "out.onnx", "--no-verify", rounds=3)
+        yield measure(label, scratch / "deep.onnx", "out.onnx", "--no-verify", rounds=rounds)
         for verb, source, out in (("fuse", "deep", "fused"), ("defuse", "fused", "out")):
             label = f"{count:,} nodes, `{verb}`"
-            yield measure(label, scratch / f"{source}.onnx", f"{out}.onnx", rounds=3, verb=verb)
+            model = scratch / f"{source}.onnx"
+            yield measure(label, model, f"{out}.onnx", rounds=rounds, verb=verb)
     heavy = scratch / "heavy.onnx"
     write_heavy(heavy)
     yield measure("3 GB, graph alone, `--no-verify`", heavy, "out.onnx", "--no-verify")
