@@ -14,9 +14,11 @@ import httpx
 from benchmarks.workspace import graphkiln_command
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+def free_ports(count: int) -> list[int]:
+    """All are held at once, or the system could give the same one twice."""
+    with contextlib.ExitStack() as held:
+        probes = (held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count))
+        return [probe.getsockname()[1] for probe in probes]
 
 
 class Process:
@@ -45,13 +47,13 @@ class Cluster:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("GRAPHKILN_")}
         self._variables = {**inherited, **given, "GRAPHKILN_DATA_DIR": str(folder / "data")}
         start = functools.partial(Process, log=folder / "log", variables=self._variables)
-        port = _free_port()
+        port, *others = free_ports(1 + 2 * apis)
         self.redis_url, self.data_dir = f"redis://127.0.0.1:{port}", folder / "data"
         storing = ["--appendonly", "yes", "--save", "", "--dir", str(folder)]
         self.redis = start(["redis-server", "--bind", "127.0.0.1", "--port", str(port), *storing])
         time.sleep(0.3)
         shared = ["--redis-url", self.redis_url]
-        ports = [(_free_port(), _free_port()) for _ in range(apis)]
+        ports = list(zip(others[::2], others[1::2], strict=True))
         self.rest = [f"http://127.0.0.1:{rest}" for rest, _ in ports]
         self.grpc = [f"grpc://127.0.0.1:{grpc}" for _, grpc in ports]
         serve = ["serve", "--workers", 0, *shared]

@@ -2,9 +2,9 @@
 
 import random
 import re
+import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -81,6 +81,7 @@ def _rows(folder: Path) -> Iterator[list[object]]:
 
 
 def run(workspace: Workspace) -> None:
-    """Print the table."""
-    with tempfile.TemporaryDirectory(dir=workspace.folder) as scratch:
-        print_table("The service under faults", ("", "Measured"), _rows(Path(scratch)))
+    """Print the table. The logs stay in `faults` until the next run, to explain a lost job."""
+    shutil.rmtree(folder := workspace.folder / "faults", ignore_errors=True)
+    folder.mkdir()
+    print_table("The service under faults", ("", "Measured"), _rows(folder))

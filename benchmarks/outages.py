@@ -35,7 +35,8 @@ from graphkiln.protocol.wire import Compilation, CompileRequest
 
 _JOBS, _WARMING, _CLIENTS, _BACKLOG = 600, 120, 12, 200
 _TENANTS = "red", "green", "blue"
-_PATIENCE_SECONDS = 600
+# For a job to end, and for a call to be answered.
+_JOB_SECONDS, _CALL_SECONDS = 600, 120
 # Most jobs leave out the race and the C compiler, which would take the time of many others.
 _BRIEF = {"measure": False, "native": False}
 _OPTIONS = ({}, _BRIEF | {"segments": 2}, _BRIEF | {"memory_budget": "1MB"}, *[_BRIEF] * 17)
@@ -52,7 +53,7 @@ def _connect(url: str, key: str) -> Transport:
 
 def _again(call: Callable[[], T]) -> T:
     """As a pipeline would, on being told to try again."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _CALL_SECONDS
     while True:
         try:
             return call()
@@ -70,7 +71,7 @@ def _submit(api: Transport, model: bytes, options: dict[str, object]) -> Compila
 
 def _outcome(api: Transport, found: Compilation) -> Compilation:
     """Nothing is submitted again, as `Client` would do, so a job that is lost shows."""
-    deadline, id = time.monotonic() + _PATIENCE_SECONDS, found.id
+    deadline, id = time.monotonic() + _JOB_SECONDS, found.id
     while not found.state.finished and time.monotonic() < deadline:
         found = _again(lambda: api.get(id, 20))
     return found
@@ -91,7 +92,7 @@ def _job(number: int, api: Transport, folder: Path) -> str:
             (path := folder / str(number) / place).parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(_again(lambda digest=digest: b"".join(api.download(digest))))
     except graphkiln.GraphkilnError as error:
-        return f"lost ({error.code})"
+        return f"lost ({error.code}: {error.message})"
     if done.error:
         is_right = is_broken and done.error.code == "invalid_model"
         return "rightly refused" if is_right else f"lost ({done.error.message})"
@@ -156,15 +157,16 @@ def under_faults(folder: Path) -> Iterator[list[object]]:
                 return _job(number, api, folder)
 
         time.sleep(3)  # Until every API asks for a key.
-        warming = set(pool.map(job, range(_JOBS, _JOBS + _WARMING)))
-        assert warming <= {"right", "rightly refused"}, warming
+        for end in pool.map(job, range(_JOBS, _JOBS + _WARMING)):
+            assert end in ("right", "rightly refused"), f"before any fault, a job was {end}"
         before, done = _holdings(running), threading.Event()
         disturbing = pool.submit(_disturb, running, store, done)
         try:
             ends = Counter(pool.map(job, range(_JOBS)))
         finally:
             done.set()
-        yield [f"{_JOBS:,} jobs of three tenants, with {spell(disturbing.result())}", spell(ends)]
+        yield [f"{_JOBS:,} jobs of three tenants", spell(ends)]
+        yield ["Faults meanwhile", ", ".join(f"{k}: {n}" for k, n in disturbing.result().items())]
         pairs = list(zip(before, _holdings(running), strict=True))
     for index, what in enumerate(("memory, MB", "descriptors")):
         changes = (f"{warm[index]:.0f} to {last[index]:.0f}" for warm, last in pairs)

@@ -1,7 +1,6 @@
 """SeaweedFS on loopback, as a real S3 server. `make tools` installs it."""
 
 import contextlib
-import socket
 import subprocess
 import time
 from pathlib import Path
@@ -10,6 +9,8 @@ from typing import Any, Self
 import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
+
+from benchmarks.cluster import free_ports
 
 BUCKET = "kiln"
 _KEYS = {"aws_access_key_id": "test", "aws_secret_access_key": "test"}
@@ -40,9 +41,7 @@ def with_bucket(endpoint: str) -> Any:
 
 class Seaweed:
     def __init__(self, program: str | Path, folder: Path) -> None:
-        with contextlib.ExitStack() as held:
-            free = (held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in _PORTS)
-            ports = {name: each.getsockname()[1] for name, each in zip(_PORTS, free, strict=True)}
+        ports = dict(zip(_PORTS, free_ports(len(_PORTS)), strict=True))
         flags = ports | {"ip": "127.0.0.1", "ip.bind": "127.0.0.1", "dir": ".", "s3": "true"}
         flags |= {"s3.port.iceberg": 0, "master.telemetry": "false", "volume.max": 50}
         flags |= {"master.volumeSizeLimitMB": 200, "master.raftHashicorp": "true"}
