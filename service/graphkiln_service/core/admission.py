@@ -63,11 +63,11 @@ class Admission:
                     graphs=request.other_graphs,
                 )
             record = await self._jobs.admit(tenant, spec, hit, once)
-        if record.is_repeat:
-            record = await self._recovery.confirmed(tenant, record) or record
+        check = self._recovery.confirmed if record.is_repeat else self._recovery.settled
+        record = await check(tenant, record) or record
         if record.job:
             await self._accept(tenant, record, spec, once)
-        return await self._recovery.settled(tenant, record)
+        return record
 
     async def _accept(
         self, tenant: str, record: Record, spec: Spec, once: Idempotency | None

@@ -10,7 +10,7 @@ from graphkiln.protocol.identifiers import is_id
 from graphkiln.protocol.wire import Cache, Compilation
 from graphkiln_workers.backend import Backend
 from graphkiln_workers.jobs import ids
-from graphkiln_workers.jobs.records import Idempotency, Outcome, Spec
+from graphkiln_workers.jobs.records import Idempotency, Outcome, Record, Spec
 from graphkiln_workers.store import notes
 from graphkiln_workers.store.names import store_path
 
@@ -65,27 +65,30 @@ class Journal:
     async def ending(self, tenant: str, id: str) -> Ended | None:
         return await self._blobs.load(_path(tenant, ENDED, id), Ended)
 
-    async def recall(self, tenant: str, id: str) -> Compilation | Accepted | None:
+    async def recall(self, tenant: str, id: str) -> Record | Accepted | None:
         """A compilation that has ended, or what is needed to take one up again."""
         if not (is_id(id) and self._is_current(id)):
             return None
         # In this order, one that is moving is found in either place.
         accepted = await self._blobs.load(_path(tenant, ACCEPTED, id), Accepted)
         if ended := await self.ending(tenant, id):
-            return ended.compilation
+            return Record(ended.compilation, is_written=True) if ended.compilation else None
         if accepted is None:
             return await self._hit(tenant, id)
         request = accepted.spec.request
         if request.no_cache or not (result := await self._cache.stored(tenant, accepted.spec.key)):
             return accepted
-        return Outcome.of(result).as_compilation(id, accepted.cache, request.model, request.label)
+        # The worker has stored its result, though it may not have told Redis.
+        about = id, accepted.cache, request.model, request.label
+        return Record(Outcome.of(result).as_compilation(*about))
 
-    async def _hit(self, tenant: str, id: str) -> Compilation | None:
+    async def _hit(self, tenant: str, id: str) -> Record | None:
         if (found := await notes.find(self._blobs, tenant, ids.start_of_key(id))) is None:
             return None
         key, note = found
-        result = await self._cache.stored(tenant, key)
-        return Outcome.of(result).as_compilation(id, Cache.HIT, note.model, "") if result else None
+        if (result := await self._cache.stored(tenant, key)) is None:
+            return None
+        return Record(Outcome.of(result).as_compilation(id, Cache.HIT, note.model, ""))
 
     def _is_current(self, id: str) -> bool:
         # The clocks of hosts may differ a little.

@@ -87,12 +87,12 @@ class Core:
 
     async def get(self, tenant: str, id: str, wait: float = 0) -> Compilation:
         _check_wait(wait)
-        record = await self._tend(tenant, await self._read_first(tenant, id))
+        record = await self._tend(tenant, await self._read(tenant, id, is_first=True))
         return await self._wait(tenant, record, wait)
 
     async def watch(self, tenant: str, id: str) -> AsyncGenerator[Compilation]:
         """Yield a compilation now, at each change, and unchanged now and then as a sign of life."""
-        if not (record := await self._read_first(tenant, id)).job:
+        if not (record := await self._read(tenant, id, is_first=True)).job:
             yield record.compilation
             return
         async with contextlib.aclosing(self._follow(tenant, record, math.inf)) as readings:
@@ -108,14 +108,13 @@ class Core:
         newest = await self._jobs.newest(tenant, size + 1, token or None)
         records = [await self._jobs.read(tenant, id) for id in newest[:size]]
         records = await asyncio.gather(*(self.recovery.confirmed(tenant, r) for r in records if r))
-        settled = await asyncio.gather(*(self.recovery.settled(tenant, r) for r in records if r))
         return CompilationPage(
-            compilations=[record.compilation for record in settled],
+            compilations=[record.compilation for record in records if record],
             next_page_token=newest[size - 1] if len(newest) > size else None,
         )
 
     async def cancel(self, tenant: str, id: str) -> Compilation:
-        if not (record := await self._read_first(tenant, id)).job:
+        if not (record := await self._read(tenant, id, is_first=True)).job:
             return record.compilation
         await self._jobs.leave(tenant, id, delete=False)
         compilation = (await self._read(tenant, id)).compilation
@@ -183,16 +182,11 @@ class Core:
         self._closing = True
         self._changes.wake_all()
 
-    async def _read(self, tenant: str, id: str) -> Record:
-        if record := await self.recovery.read(tenant, id):
+    async def _read(self, tenant: str, id: str, *, is_first: bool = False) -> Record:
+        if record := await self.recovery.read(tenant, id, is_first=is_first):
             return record
-        raise _unknown(id)
-
-    async def _read_first(self, tenant: str, id: str) -> Record:
-        """A request's first reading, which must not undo what an earlier request was told."""
-        if record := await self.recovery.confirmed(tenant, await self._read(tenant, id)):
-            return record
-        raise _unknown(id)
+        message = f"no compilation {id[:100]!r}: it never existed, was deleted or has expired"
+        raise GraphkilnError(Code.NOT_FOUND, message)
 
     async def _tend(self, tenant: str, record: Record) -> Record:
         """See to it that a compilation's caller is not waiting for nothing."""
@@ -243,11 +237,6 @@ async def open_core(backend: Backend, settings: ServiceSettings, gate: Gate) -> 
         contextlib.aclosing(core.forwarder),
     ):
         yield core
-
-
-def _unknown(id: str) -> GraphkilnError:
-    message = f"no compilation {id[:100]!r}: it never existed, was deleted or has expired"
-    return GraphkilnError(Code.NOT_FOUND, message)
 
 
 def _check_wait(seconds: float) -> None:

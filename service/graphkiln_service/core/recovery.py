@@ -16,7 +16,7 @@ from graphkiln_service.core.readiness import hedged
 from graphkiln_workers.backend import OUTAGES, Backend
 from graphkiln_workers.jobs.records import Record
 from graphkiln_workers.jobs.registry import HEARTBEAT_SECONDS
-from graphkiln_workers.process.tasks import in_batches
+from graphkiln_workers.process.tasks import AT_ONCE, in_batches
 from graphkiln_workers.store.names import EVERYONE, redis_key
 from graphkiln_workers.store.redis_client import run_of
 
@@ -39,48 +39,51 @@ class Recovery:
         self._backend, self._redis, self._jobs = backend, backend.redis, backend.jobs
         self.journal, self._handover = journal, handover
         self._restoring = asyncio.Lock()
+        # A page of the list has hundreds of rows, and each call to a bucket takes a connection.
+        self._connections = asyncio.Semaphore(AT_ONCE)
         self._is_in_doubt = True
         self._needs_replay = False
         self._run = ""
         self._expired_at = -math.inf
 
-    async def read(self, tenant: str, id: str) -> Record | None:
-        """A compilation, even if Redis has lost it; or is away, if it has ended."""
+    async def read(self, tenant: str, id: str, *, is_first: bool = False) -> Record | None:
+        """A compilation, even if Redis has lost it; or is away, if it has ended.
+
+        A request's first reading is `confirmed`. Its later ones, while it waits, need not be.
+        """
 
         async def without_redis() -> Record | None:
-            if not isinstance(found := await self.journal.recall(tenant, id), Compilation):
-                return None
-            # The worker may have stored its result and not yet told Redis.
-            if found.cache != Cache.HIT:
-                async with _briefly():
-                    found = await self.journal.end(tenant, found)
-            return Record(found, is_written=True)
+            found = await self.journal.recall(tenant, id)
+            return await self._written(tenant, found) if isinstance(found, Record) else None
 
         record = await hedged(self._read(tenant, id), without_redis)
-        return record and await self.settled(tenant, record)
+        return record and await (self.confirmed if is_first else self.settled)(tenant, record)
 
     async def confirmed(self, tenant: str, record: Record) -> Record | None:
-        """Ask the store about what Redis calls unfinished: it may be behind. None if deleted."""
+        """Like `settled`, but it also finds an ending that Redis has lost. None if deleted."""
+        if not record.job:
+            return await self.settled(tenant, record)
         id, ending = record.compilation.id, None
-        if record.job:
-            async with _briefly():
-                ending = await self.journal.ending(tenant, id)
+        async with _briefly(), self._connections:
+            if ending := await self.journal.ending(tenant, id):
+                await self._apply(tenant, id, ending)
         if ending is None:
             return record
-        async with _briefly():
-            await self._apply(tenant, id, ending)
         return Record(ending.compilation, is_written=True) if ending.compilation else None
 
     async def settled(self, tenant: str, record: Record) -> Record:
         """Write an ending down before a caller sees it, so that it is never seen to change."""
+        written = await self._written(tenant, record)
+        if written.is_written and not record.is_written:
+            async with _briefly():
+                await self._jobs.mark_written(tenant, written.compilation)
+        return written
+
+    async def _written(self, tenant: str, record: Record) -> Record:
         if not (record.job or record.is_written or record.compilation.cache == Cache.HIT):
-            async with _briefly():  # Or else the next round will.
+            async with _briefly(), self._connections:  # Or else the next round will.
                 first = await self.journal.end(tenant, record.compilation)
-                if first == record.compilation:
-                    await self._jobs.mark_written(tenant, first.id)
-                else:
-                    record = replace(record, compilation=first)
-                    await self._jobs.restore(tenant, first, is_written=True)
+                record = replace(record, compilation=first, is_written=True)
         return record
 
     async def is_starting_afresh(self) -> bool:
@@ -149,9 +152,8 @@ class Recovery:
 
     async def aclose(self) -> None:
         """Write down what has ended, as the embedded store goes with this process."""
-        with contextlib.suppress(GraphkilnError, *OUTAGES):
-            async with asyncio.timeout(_BRIEF_SECONDS):
-                await self._settle_all()
+        async with _briefly():
+            await self._settle_all()
 
     async def _settle_all(self) -> None:
         for tenant in await self._backend.blobs.tenants():
@@ -196,7 +198,7 @@ class Recovery:
             await self._jobs.readmit(tenant, id, found.cache, found.job, found.spec, found.once)
             await self._backend.turns.advance(tenant, found.spec.queue)
         elif found:
-            await self._jobs.restore(tenant, found, is_written=False)
+            await self._jobs.restore(tenant, found.compilation, is_written=found.is_written)
         else:
             return None
         if record := await self._jobs.read(tenant, id):
@@ -207,7 +209,7 @@ class Recovery:
 @contextlib.asynccontextmanager
 async def _briefly() -> AsyncIterator[None]:
     """Leave the block if Redis or the store is away or slow."""
-    with contextlib.suppress(*OUTAGES):
+    with contextlib.suppress(GraphkilnError, *OUTAGES):
         async with asyncio.timeout(_BRIEF_SECONDS):
             yield
 

@@ -10,6 +10,7 @@ from datetime import timedelta
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 from moto.server import ThreadedMotoServer
 
@@ -104,6 +105,18 @@ def test_jobs_outlast_a_server_that_is_killed(server, s3, tmp_path):
             server.__enter__()
             eventually(lambda: service.http.get("/v1/cache").is_success, "it is back")
         assert [api.get(job.id, WAIT).state for job in jobs] == ["succeeded"] * 3
+
+
+@pytest.mark.parametrize("server", ["seaweed"], indirect=True)
+def test_a_long_list_does_not_take_a_connection_for_each_row(server, s3, tmp_path):
+    with Service(tmp_path, **s3[1]) as service, RestCaller(service) as api, api.busy():
+        request = api.request(models.small())
+        ids = [api.submit(request).id for _ in range(150)]
+        assert [each.id for each in api.page(150).compilations] == ids[::-1]
+        # The idle ones are kept for a while.
+        held = psutil.Process(service.process.pid).net_connections()
+        port = urlsplit(server.endpoint).port
+        assert 0 < sum(each.raddr[1:] == (port,) for each in held) < 75
 
 
 @contextlib.contextmanager

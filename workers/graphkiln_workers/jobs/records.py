@@ -138,7 +138,7 @@ class Jobs:
             id=ended.id,
             written="1" * is_written,
             cache=ended.cache,
-            outcome=ended.model_dump_json(include=set(Outcome.model_fields)),
+            outcome=_outcome_of(ended),
             model=ended.model or "",
             label=ended.label,
             score=_score(ended.id),
@@ -146,8 +146,10 @@ class Jobs:
             left=self._left(ended.id),
         )
 
-    async def mark_written(self, tenant: str, id: str) -> None:
-        await self._run(scripts.MARK_WRITTEN, {"record": compilation_key(tenant, id)})
+    async def mark_written(self, tenant: str, ended: Compilation) -> None:
+        """Record the ending that the store has, unless the request has been deleted meanwhile."""
+        keys = {"record": compilation_key(tenant, ended.id)}
+        await self._run(scripts.MARK_WRITTEN, keys, outcome=_outcome_of(ended))
 
     def _left(self, id: str) -> int:
         return max(self._ttl - int(ids.age(id)), 1)
@@ -319,6 +321,10 @@ class Jobs:
 
     async def _on_job(self, script: str, tenant: str, job: str, **args: str | float) -> Any:
         return await self._run(script, {"job": job_key(tenant, job)}, **args)
+
+
+def _outcome_of(ended: Compilation) -> str:
+    return ended.model_dump_json(include=set(Outcome.model_fields))
 
 
 def _list_key(tenant: str) -> str:

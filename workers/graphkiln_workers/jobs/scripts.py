@@ -174,7 +174,9 @@ return 1
 """
 
 MARK_WRITTEN = """
-if redis.call('EXISTS', keys.record) == 1 then redis.call('HSET', keys.record, 'written', '1') end
+if redis.call('EXISTS', keys.record) == 1 then
+  redis.call('HSET', keys.record, 'outcome', args.outcome, 'written', '1')
+end
 return 1
 """
 

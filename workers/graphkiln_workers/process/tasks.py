@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Itera
 from typing import Any
 
 _AGAIN_SECONDS = 5
-_AT_ONCE = 32
+AT_ONCE = 32
 _CANCEL_SECONDS = 1
 
 log = logging.getLogger(__name__)
@@ -52,6 +52,6 @@ async def persistently(duty: Callable[[], Coroutine[Any, Any, None]]) -> None:
 async def in_batches(steps: Iterable[Awaitable[None]]) -> None:
     """A bucket answers slowly, but many at once."""
     waiting = iter(steps)
-    while batch := list(itertools.islice(waiting, _AT_ONCE)):
+    while batch := list(itertools.islice(waiting, AT_ONCE)):
         for error in filter(None, await asyncio.gather(*batch, return_exceptions=True)):
             raise error
