@@ -1,5 +1,6 @@
 """An accepted job ends in its result, whatever Redis loses, and tenants take turns."""
 
+import contextlib
 import itertools
 import os
 import signal
@@ -203,6 +204,50 @@ def test_an_ending_stands_though_redis_is_behind(cluster, told):
         fall_behind()
         redis.hset(job, mapping={"state": "failed", "outcome": '{"state": "failed"}'})
         assert [api.get(id), api.get(id)] == [done, done]
+
+
+@pytest.mark.parametrize("state", ["queued", "failed"])
+def test_a_deletion_stands_though_redis_is_behind(cluster, state):
+    redis, serve, work = cluster
+    service, _ = serve(), work()
+    with RestCaller(service) as api, contextlib.ExitStack() as held:
+        if state == "queued":
+            held.enter_context(api.busy())
+        request = api.request(models.cyclic())
+        first = api.submit(request, WAIT * (state == "failed"), idempotency_key="once")
+        assert first.state == state
+        keys = [f"graphkiln:v1:default:{kind}:{first.id}" for kind in ("compilation", "job")]
+        keys += [*redis.keys("*:compilations"), *redis.keys("*:idempotency:*")]
+        older = {key: redis.dump(key) for key in keys}
+        api.delete(first.id)
+
+        def fall_behind():
+            redis.delete(*redis.keys("*:deleted:*"))
+            for key, value in older.items():
+                redis.restore(key, 0, value, replace=True)
+
+        for path in "", "/bundle.zip":
+            fall_behind()
+            assert service.http.get(f"/v1/compilations/{first.id}{path}").status_code == 404
+        fall_behind()
+        assert first.id not in [each.id for each in api.page().compilations]
+        fall_behind()
+        again = api.submit(request, idempotency_key="once")
+        assert api.get(again.id).id != first.id
+
+
+def test_an_ending_that_the_store_has_refused_is_soon_written(cluster):
+    redis, serve, work = cluster
+    service = serve()
+    work("--target", "cpu:generic").stop()
+    with RestCaller(service) as api:
+        id = api.submit(api.request(models.small())).id
+        redis.set("graphkiln:v1:_all:settling", "1")  # No round comes by turn.
+        (accepted,) = service.stored("accepted")
+        (obstacle := accepted.parent.with_name("ended")).symlink_to("nowhere")
+        assert api.cancel(id).state == "cancelled"
+        obstacle.unlink()
+        eventually(lambda: service.stored("ended"), "it is written down")
 
 
 class TenantCaller(RestCaller):

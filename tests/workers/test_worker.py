@@ -100,6 +100,24 @@ def test_a_request_that_just_missed_a_result_does_not_start_a_job(run):
     run(scenario)
 
 
+def test_what_was_read_before_a_deletion_is_not_put_back_after_it(run):
+    async def scenario(backend, settings):
+        jobs, model = backend.jobs, (await put(backend, b"1")).digest
+        spec = Spec(key=KEY, queue="q", request=CompileRequest(model=model))
+        record = await jobs.admit("a", spec, None)
+        id = record.compilation.id
+        await jobs.leave("a", id, delete=False)
+        cancelled = (await jobs.read("a", id)).compilation
+        await jobs.leave("a", id, delete=True)
+
+        await jobs.restore("a", cancelled, is_written=True)
+        await jobs.readmit("a", id, "miss", record.job, spec, None)
+        await jobs.mark_written("a", cancelled)
+        assert (await jobs.read("a", id), await jobs.newest("a", 10)) == (None, [])
+
+    run(scenario)
+
+
 def test_tenants_share_nothing(run):
     async def scenario(backend, settings):
         published = await backend.cache.publish("a", KEY, await result(backend, b"1"))

@@ -62,9 +62,9 @@ class Admission:
                     request.blobs(),
                     graphs=request.other_graphs,
                 )
-            record = await self._jobs.admit(tenant, spec, hit, once)
-        check = self._recovery.confirmed if record.is_repeat else self._recovery.settled
-        record = await check(tenant, record) or record
+            if record := await self._jobs.admit(tenant, spec, hit, once):
+                check = self._recovery.confirmed if record.is_repeat else self._recovery.settled
+                record = await check(tenant, record)
         if record.job:
             await self._accept(tenant, record, spec, once)
         return record

@@ -37,7 +37,7 @@ class Journal:
         await self._blobs.save(_path(tenant, ACCEPTED, id), accepted)
 
     async def end(self, tenant: str, compilation: Compilation) -> Compilation:
-        """The first ending stands and is returned. A deletion stands too."""
+        """The first ending stands and is returned. A deletion stands too, but is not."""
         record = Ended(compilation=compilation).model_dump_json().encode()
         path = _path(tenant, ENDED, compilation.id)
         if not await self._blobs.write_record(path, record, overwrite=False):

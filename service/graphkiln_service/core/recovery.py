@@ -61,14 +61,13 @@ class Recovery:
 
     async def confirmed(self, tenant: str, record: Record) -> Record | None:
         """Like `settled`, but it also finds an ending that Redis has lost. None if deleted."""
-        if not record.job:
-            return await self.settled(tenant, record)
         id, ending = record.compilation.id, None
         async with _briefly(), self._connections:
-            if ending := await self.journal.ending(tenant, id):
+            ending = await self.journal.ending(tenant, id)
+            if ending and ending.compilation != record.compilation:
                 await self._apply(tenant, id, ending)
         if ending is None:
-            return record
+            return await self.settled(tenant, record)
         return Record(ending.compilation, is_written=True) if ending.compilation else None
 
     async def settled(self, tenant: str, record: Record) -> Record:
@@ -81,9 +80,11 @@ class Recovery:
 
     async def _written(self, tenant: str, record: Record) -> Record:
         if not (record.job or record.is_written or record.compilation.cache == Cache.HIT):
-            async with _briefly(), self._connections:  # Or else the next round will.
+            async with _briefly(), self._connections:
                 first = await self.journal.end(tenant, record.compilation)
-                record = replace(record, compilation=first, is_written=True)
+                return replace(record, compilation=first, is_written=True)
+            # It is told all the same, or a full disk would hide why a compile has failed.
+            self._is_in_doubt = True
         return record
 
     async def is_starting_afresh(self) -> bool:
@@ -130,9 +131,9 @@ class Recovery:
             self._run, self._is_in_doubt, self._needs_replay = run, True, True
         await self.catch_up()
         if is_turn or self._is_in_doubt:
+            self._is_in_doubt = False
             await self._settle_all()
         await self._backend.turns.mend()
-        self._is_in_doubt = False
 
     async def keep_endings(self) -> None:
         """Until cancelled. There can be a day's worth of them, so no job waits for this."""
@@ -203,6 +204,8 @@ class Recovery:
             return None
         if record := await self._jobs.read(tenant, id):
             return record
+        if await self._jobs.is_deleted(tenant, id):
+            return None
         raise GraphkilnError(Code.UNAVAILABLE, "Redis keeps losing its data: try again shortly")
 
 

@@ -127,14 +127,14 @@ class Jobs:
     async def readmit(
         self, tenant: str, id: str, cache: Cache, job: str, spec: Spec, once: Idempotency | None
     ) -> None:
-        """Record an unfinished request again, unless Redis still has it."""
+        """Record an unfinished request again, unless Redis still has it or it is deleted."""
         await self._admit(tenant, id, spec, None, once, restored_as=cache, job=job)
 
     async def restore(self, tenant: str, ended: Compilation, *, is_written: bool) -> None:
-        """Record how a request has ended, whatever Redis says of it."""
+        """Record how a request has ended, whatever Redis says of it, unless it is deleted."""
         await self._run(
             scripts.RESTORE,
-            {"record": compilation_key(tenant, ended.id), "list": _list_key(tenant)},
+            _keys_of(tenant, ended.id),
             id=ended.id,
             written="1" * is_written,
             cache=ended.cache,
@@ -164,9 +164,7 @@ class Jobs:
         restored_as: str = "",
         job: str = "",
     ) -> tuple[str, str]:
-        keys = {
-            "record": compilation_key(tenant, id),
-            "list": _list_key(tenant),
+        keys = _keys_of(tenant, id) | {
             "flight": _flight_key(tenant, spec.key, forced=spec.request.no_cache),
             "result": index_key(tenant, spec.key),
             "once": redis_key(tenant, "idempotency", hashed(once.key) if once else ""),
@@ -229,7 +227,7 @@ class Jobs:
             return False
         existed = await self._run(
             scripts.LEAVE,
-            {"record": compilation_key(tenant, id), "list": _list_key(tenant)},
+            _keys_of(tenant, id),
             id=id,
             prefix=redis_key(tenant),
             cancelled=Outcome(state=State.CANCELLED).model_dump_json(),
@@ -237,6 +235,9 @@ class Jobs:
             delete=delete,
         )
         return bool(existed)
+
+    async def is_deleted(self, tenant: str, id: str) -> bool:
+        return bool(await self._redis.exists(_keys_of(tenant, id)["deleted"]))
 
     async def start(
         self, tenant: str, job: str, worker: str, *, is_sure: bool = True
@@ -321,6 +322,15 @@ class Jobs:
 
     async def _on_job(self, script: str, tenant: str, job: str, **args: str | float) -> Any:
         return await self._run(script, {"job": job_key(tenant, job)}, **args)
+
+
+def _keys_of(tenant: str, id: str) -> dict[str, str]:
+    """`deleted` stops those who read the store before a deletion from putting the request back."""
+    return {
+        "record": compilation_key(tenant, id),
+        "list": _list_key(tenant),
+        "deleted": redis_key(tenant, "deleted", id),
+    }
 
 
 def _outcome_of(ended: Compilation) -> str:

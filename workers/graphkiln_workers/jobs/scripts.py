@@ -113,7 +113,9 @@ local queues = {prefix .. ':unfinished', keys.unfinished}
 local is_new = args.restored_as == ''
 
 if not is_new then
-  if is_whole(record, prefix) then return {'repeat', args.id} end
+  if is_whole(record, prefix) or redis.call('EXISTS', keys.deleted) == 1 then
+    return {'repeat', args.id}
+  end
 elseif args.request_hash ~= '' then
   local earlier = redis.call('HGET', keys.once, 'id')
   if earlier and redis.call('EXISTS', prefix .. ':compilation:' .. earlier) == 1 then
@@ -165,6 +167,7 @@ return {cache, args.id}
 """
 
 RESTORE = """
+if redis.call('EXISTS', keys.deleted) == 1 then return 0 end
 redis.call('HSET', keys.record, 'cache', args.cache, 'outcome', args.outcome,
   'model', args.model, 'label', args.label, 'written', args.written)
 redis.call('EXPIRE', keys.record, args.left)
@@ -219,6 +222,7 @@ return {cache, field(job, 'outcome'), id, field(job, 'state'), field(job, 'stage
 
 LEAVE = """
 local record = keys.record
+if args.delete == 'True' then redis.call('SET', keys.deleted, '1', 'EX', args.ttl) end
 if redis.call('EXISTS', record) == 0 then return 0 end
 if not redis.call('HGET', record, 'outcome') then
   local job = args.prefix .. ':job:' .. redis.call('HGET', record, 'job')
