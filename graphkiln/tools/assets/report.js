@@ -120,7 +120,7 @@ function nativeCard({ native }) {
       (native.libraries ?? []).map((each) => [each.isa, each.verdict, each.reason ?? ""]),
     ),
     list(
-      ["Kernel", "Nodes", "Time", "What it computes"],
+      ["Kernel", "Calls", "Time", "What it computes"],
       native.kernels.map((each) => [
         kernelButton(each),
         spell.count(each.nodes),
@@ -185,6 +185,7 @@ function checksCard({ verification, timing, precision }) {
       index < check.outputs.length ? output.name : `${output.name} (inside)`,
       spell.error(output.max_abs_error),
       `${spell.error(output.atol)} + ${spell.error(output.rtol)} × |expected|`,
+      spell.error(output.noise_floor),
     ]),
   );
   if (precision?.error != null) {
@@ -193,6 +194,7 @@ function checksCard({ verification, timing, precision }) {
       `the worst, on ${dataOf(precision)}`,
       `${spell.error(precision.error)} (${metricsOf(precision)})`,
       `${precision.max_error}`,
+      null,
     ]);
   }
   const race =
@@ -200,7 +202,14 @@ function checksCard({ verification, timing, precision }) {
     `The speed-up is over ONNX Runtime's default session of the original on the compiling host's CPU, in ` +
       `${timing.rounds} rounds, half of them between ${timing.low.toFixed(2)}× and ${timing.high.toFixed(2)}×, on ` +
       `${timing.is_sample ? "a sample" : "generated inputs"} (${spell.shapes(timing.input_shapes)}).`;
-  const checked = abridged(rows, (shown) => table(["Of the", "Output", "Largest error", "Allowed"], shown));
+  const checked = [
+    abridged(rows, (shown) => table(["Of the", "Output", "Largest error", "Allowed", "Noise floor"], shown)),
+    h(
+      "p.note",
+      "Each row is the test with the largest error, which may have extreme inputs. The noise floor is how far the " +
+        "original itself moves there when its weights and inputs change in the last digit. Up to four times that is allowed.",
+    ),
+  ];
   const gaps = ((verification.session ?? verification.graph)?.unreached ?? []).map((each) => [
     each.place,
     spell.count(each.nodes.length),
@@ -248,7 +257,7 @@ function folderView({ summary: whole, models, warnings, carried }, aside) {
   // The largest word on the page must not be better than the folder's verdict, which is its worst graph's.
   show(Object.keys(models).find((name) => models[name].summary.verdict === whole.verdict));
   return [
-    card("Graphs", null, table(["Graph", "Verdict", "Speed-up", "Size"], rows)),
+    card("Graphs", null, table(["Graph", "Verdict", "Speed-up", "Size of the original"], rows)),
     carriedNote(carried),
     notices(warnings),
     aside,

@@ -76,7 +76,7 @@ def card(page, title):
 
 def assert_fits(page):
     """Nothing lies beyond the screen, or beyond the box that would scroll it."""
-    overflowing = "[...document.querySelectorAll('html, .scroll')]"
+    overflowing = "[...document.querySelectorAll('html, .scroll, .figure')]"
     overflowing += ".filter((e) => e.scrollWidth > e.clientWidth).map((e) => e.innerText)"
     assert page.evaluate(overflowing) == []
 
@@ -134,7 +134,9 @@ def test_no_file_goes_without_a_word(page, service, tmp_path):
     choose(page, **{"wrong.pt": b"", "a.npz": b"", "b.npz": b""})
     choose(page, **{"m.onnx": b"", "config.json": b'{"nodes": 3}', "p.yaml": b"patterns:\n- 1"})
     expect(page.get_by_text("has taken the place of wrong.pt.")).to_be_visible()
-    expect(page.get_by_role("cell", name="sample", exact=True)).to_have_count(2)
+    # An error about a sample gives its number.
+    for number, name in enumerate(("a.npz", "b.npz"), 1):
+        expect(page.get_by_role("row", name=name)).to_contain_text(f"sample {number}")
     expect(page.get_by_role("row", name="config.json")).to_contain_text("holds no patterns")
     button(page, "Compile").click()
     expect(page.locator(".chooser").get_by_role("alert")).to_contain_text("p.yaml")
@@ -229,6 +231,7 @@ def test_a_result_shows_its_request_its_regions_and_its_source(page, service, re
     expect(page.locator(".options")).to_contain_text("measure off; input_shapes x [8, 32]")
     button(page, "CLI").click()
     expect(page.get_by_label("The lines to copy")).to_contain_text("--input-shape x:8,32")
+    expect(card(page, "What was checked").get_by_role("columnheader")).to_contain_text(["Noise"])
     expect(page.get_by_label("Colours")).to_have_value("native")
     page.get_by_label("Search the graph").fill("TopK")
     expect(page.locator(".details")).not_to_contain_text("Kernel")
@@ -346,6 +349,22 @@ def test_every_page_fits_the_screen(page, service, results, size):
         go(page, name)
         expect(page.locator("h1")).to_contain_text(name)
         assert_fits(page)
+
+
+@pytest.mark.parametrize("width", [360, 390, 700, 1280])
+def test_the_longest_verdict_fits_on_one_line(page, service, results, width):
+    report = service.http.get(f"/v1/compilations/{results[1]['id']}/files/report.json").json()
+    report["summary"]["verdict"] = "approximate"
+    page.route("**/report.json", lambda route: route.fulfill(json=report))
+    page.set_viewport_size({"width": width, "height": 800})
+    open_result(page, service, results[1])
+    expect(page.locator(".figure").first).to_contain_text("Approximate")
+    assert_fits(page)
+    go(page, "Compare")
+    lines = (
+        "e => { const r = new Range(); r.selectNodeContents(e); return r.getClientRects().length }"
+    )
+    assert page.get_by_role("cell", name="approximate").first.evaluate(lines) == 1
 
 
 def test_a_pinch_zooms_the_graph(page, service, results):

@@ -44,9 +44,12 @@ function filesCard() {
     return h("button.link", { type: "button", "aria-label": label, onclick }, text);
   };
   const remove = (entry) => act(`Remove ${entry.path}`, "Remove", () => choice.remove(entry));
+  // An error about a sample gives its number.
+  const samples = choice.entries.filter((each) => each.role === "sample");
+  const roleOf = (entry) => (samples.includes(entry) ? `sample ${samples.indexOf(entry) + 1}` : entry.role);
   const row = ({ entry }) => [
     entry.path,
-    entry.role === SPARE ? [`${SPARE} `, act(null, "Use this model", () => choice.choose(entry))] : entry.role,
+    entry.role === SPARE ? [`${SPARE} `, act(null, "Use this model", () => choice.choose(entry))] : roleOf(entry),
     spell.size(entry.file.size),
     remove(entry),
   ];
