@@ -112,7 +112,6 @@ def test_what_was_read_before_a_deletion_is_not_put_back_after_it(run):
 
         await jobs.restore("a", cancelled, is_written=True)
         await jobs.readmit("a", id, "miss", record.job, spec, None)
-        await jobs.mark_written("a", cancelled)
         assert (await jobs.read("a", id), await jobs.newest("a", 10)) == (None, [])
 
     run(scenario)

@@ -28,6 +28,9 @@ class Ended(BaseModel):
     compilation: Compilation | None
     """None once it is deleted."""
 
+    def as_record(self) -> Record | None:
+        return Record(self.compilation, is_written=True) if self.compilation else None
+
 
 class Journal:
     def __init__(self, backend: Backend, ttl: int) -> None:
@@ -72,7 +75,7 @@ class Journal:
         # In this order, one that is moving is found in either place.
         accepted = await self._blobs.load(_path(tenant, ACCEPTED, id), Accepted)
         if ended := await self.ending(tenant, id):
-            return Record(ended.compilation, is_written=True) if ended.compilation else None
+            return ended.as_record()
         if accepted is None:
             return await self._hit(tenant, id)
         request = accepted.spec.request

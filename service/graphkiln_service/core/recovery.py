@@ -66,16 +66,14 @@ class Recovery:
             ending = await self.journal.ending(tenant, id)
             if ending and ending.compilation != record.compilation:
                 await self._apply(tenant, id, ending)
-        if ending is None:
-            return await self.settled(tenant, record)
-        return Record(ending.compilation, is_written=True) if ending.compilation else None
+        return ending.as_record() if ending else await self.settled(tenant, record)
 
     async def settled(self, tenant: str, record: Record) -> Record:
         """Write an ending down before a caller sees it, so that it is never seen to change."""
         written = await self._written(tenant, record)
         if written.is_written and not record.is_written:
             async with _briefly():
-                await self._jobs.mark_written(tenant, written.compilation)
+                await self._jobs.restore(tenant, written.compilation, is_written=True)
         return written
 
     async def _written(self, tenant: str, record: Record) -> Record:

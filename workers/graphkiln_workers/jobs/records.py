@@ -138,18 +138,13 @@ class Jobs:
             id=ended.id,
             written="1" * is_written,
             cache=ended.cache,
-            outcome=_outcome_of(ended),
+            outcome=ended.model_dump_json(include=set(Outcome.model_fields)),
             model=ended.model or "",
             label=ended.label,
             score=_score(ended.id),
             ttl=self._ttl,
             left=self._left(ended.id),
         )
-
-    async def mark_written(self, tenant: str, ended: Compilation) -> None:
-        """Record the ending that the store has, unless the request has been deleted meanwhile."""
-        keys = {"record": compilation_key(tenant, ended.id)}
-        await self._run(scripts.MARK_WRITTEN, keys, outcome=_outcome_of(ended))
 
     def _left(self, id: str) -> int:
         return max(self._ttl - int(ids.age(id)), 1)
@@ -331,10 +326,6 @@ def _keys_of(tenant: str, id: str) -> dict[str, str]:
         "list": _list_key(tenant),
         "deleted": redis_key(tenant, "deleted", id),
     }
-
-
-def _outcome_of(ended: Compilation) -> str:
-    return ended.model_dump_json(include=set(Outcome.model_fields))
 
 
 def _list_key(tenant: str) -> str:

@@ -176,13 +176,6 @@ redis.call('EXPIRE', keys.list, args.ttl)
 return 1
 """
 
-MARK_WRITTEN = """
-if redis.call('EXISTS', keys.record) == 1 then
-  redis.call('HSET', keys.record, 'outcome', args.outcome, 'written', '1')
-end
-return 1
-"""
-
 KEEP_WAITING = """
 if unfinished(keys.job) then keep_waiting(keys.job) end
 return 1
