@@ -1,6 +1,7 @@
 """What a user meets on the page: refusals, choices that must not get lost, and results.
 
-The tests share one service and two results. The last one clears the cache.
+Each test runs at a phone's width and at a desktop's. At each, the tests share one service and two
+results, and the last one clears the cache.
 """
 
 import json
@@ -20,11 +21,20 @@ from tests.service.web.test_page import MARKUP, button, drop
 
 LONG = f"{'a_very_long_name_' * 8}ö.onnx"
 PHONE, DESKTOP = {"width": 390, "height": 800}, {"width": 1280, "height": 800}
-each_width = pytest.mark.parametrize("size", [PHONE, DESKTOP], ids=["phone", "desktop"])
+
+
+@pytest.fixture(scope="module", params=[PHONE, DESKTOP], ids=["phone", "desktop"])
+def size(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def screen(page, size):
+    page.set_viewport_size(size)
 
 
 @pytest.fixture(scope="module")
-def service(tmp_path_factory):
+def service(tmp_path_factory, size):
     with Service(tmp_path_factory.mktemp("journeys")) as running:
         yield running
 
@@ -81,9 +91,7 @@ def assert_fits(page):
     assert page.evaluate(overflowing) == []
 
 
-@each_width
-def test_each_refusal_stands_beside_its_field(page, service, size):
-    page.set_viewport_size(size)
+def test_each_refusal_stands_beside_its_field(page, service):
     page.goto(service.rest_url)
     choose(page, **{"m.onnx": b"never sent"})
     page.get_by_text("More options").click()
@@ -134,6 +142,7 @@ def test_no_file_goes_without_a_word(page, service, tmp_path):
     choose(page, **{"wrong.pt": b"", "a.npz": b"", "b.npz": b""})
     choose(page, **{"m.onnx": b"", "config.json": b'{"nodes": 3}', "p.yaml": b"patterns:\n- 1"})
     expect(page.get_by_text("has taken the place of wrong.pt.")).to_be_visible()
+    expect(page.get_by_role("cell", name=re.compile(r"sample \d+$"))).to_have_count(2)
     # An error about a sample gives its number.
     for number, name in enumerate(("a.npz", "b.npz"), 1):
         expect(page.get_by_role("row", name=name)).to_contain_text(f"sample {number}")
@@ -142,7 +151,7 @@ def test_no_file_goes_without_a_word(page, service, tmp_path):
     expect(page.locator(".chooser").get_by_role("alert")).to_contain_text("p.yaml")
     page.once("dialog", lambda asked: asked.dismiss())
     button(page, "Try the example").click()
-    expect(page.get_by_role("cell", name="m.onnx", exact=True)).to_be_visible()
+    expect(page.get_by_role("cell").get_by_text("m.onnx", exact=True)).to_be_visible()
 
     left = {".git": "hidden", "key.pem": "secret", "w.pt": "framework", "README.md": "config.json"}
     (tmp_path / "repo/.git").mkdir(parents=True)
@@ -231,7 +240,7 @@ def test_a_result_shows_its_request_its_regions_and_its_source(page, service, re
     expect(page.locator(".options")).to_contain_text("measure off; input_shapes x [8, 32]")
     button(page, "CLI").click()
     expect(page.get_by_label("The lines to copy")).to_contain_text("--input-shape x:8,32")
-    expect(card(page, "What was checked").get_by_role("columnheader")).to_contain_text(["Noise"])
+    expect(card(page, "What was checked").locator("th")).to_contain_text(["Noise floor"])
     expect(page.get_by_label("Colours")).to_have_value("native")
     page.get_by_label("Search the graph").fill("TopK")
     expect(page.locator(".details")).not_to_contain_text("Kernel")
@@ -245,7 +254,6 @@ def test_a_result_shows_its_request_its_regions_and_its_source(page, service, re
 
 
 def test_the_time_is_beside_the_originals_and_another_results(page, service, results):
-    page.set_viewport_size(PHONE)
     open_result(page, service, results[1])
     columns = card(page, "Time by operator").locator(".column")
     expect(columns).to_contain_text([re.compile(f"The {x}.*TopK") for x in ("original", "session")])
@@ -340,9 +348,7 @@ def test_a_name_that_is_taken_at_the_last_moment_is_kept(page, service, results)
     expect(outcome).to_contain_text(f"late has served {LONG}")
 
 
-@each_width
-def test_every_page_fits_the_screen(page, service, results, size):
-    page.set_viewport_size(size)
+def test_every_page_fits_the_screen(page, service, results):
     open_result(page, service, results[0])
     assert_fits(page)
     for name in ("Recent", "Cache", "API"):
@@ -351,12 +357,13 @@ def test_every_page_fits_the_screen(page, service, results, size):
         assert_fits(page)
 
 
-@pytest.mark.parametrize("width", [360, 390, 700, 1280])
-def test_the_longest_verdict_fits_on_one_line(page, service, results, width):
+@pytest.mark.parametrize("is_narrow", [False, True])
+def test_the_longest_verdict_fits_on_one_line(page, service, results, size, is_narrow):
     report = service.http.get(f"/v1/compilations/{results[1]['id']}/files/report.json").json()
     report["summary"]["verdict"] = "approximate"
     page.route("**/report.json", lambda route: route.fulfill(json=report))
-    page.set_viewport_size({"width": width, "height": 800})
+    if is_narrow:
+        page.set_viewport_size(size | {"width": 360 if size == PHONE else 700})
     open_result(page, service, results[1])
     expect(page.locator(".figure").first).to_contain_text("Approximate")
     assert_fits(page)
@@ -368,7 +375,6 @@ def test_the_longest_verdict_fits_on_one_line(page, service, results, width):
 
 
 def test_a_pinch_zooms_the_graph(page, service, results):
-    page.set_viewport_size(PHONE)
     open_result(page, service, results[0])
     canvas, touch = page.locator("canvas"), page.context.new_cdp_session(page)
     canvas.scroll_into_view_if_needed()

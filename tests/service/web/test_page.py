@@ -34,13 +34,14 @@ def button(page, name):
 
 def drop(page, *paths):
     """Drag files from the disk, through the browser's own input pipeline."""
+    page.locator(".drop").scroll_into_view_if_needed()
     box = page.locator(".drop").bounding_box()
     data = {"items": [], "files": list(map(str, paths)), "dragOperationsMask": 1}
     session = page.context.new_cdp_session(page)
     for kind in ("dragEnter", "dragOver", "drop"):
         event = {"type": kind, "x": box["x"] + 20, "y": box["y"] + 20, "data": data}
         session.send("Input.dispatchDragEvent", event)
-    expect(page.get_by_role("cell", name="model", exact=True)).to_be_visible()
+    expect(page.get_by_role("cell").get_by_text("model", exact=True)).to_be_visible()
 
 
 def download(page, text):
